@@ -1,0 +1,2 @@
+# Master weights and optimizer state are sharded.
+stage: 1

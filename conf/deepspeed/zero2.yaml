@@ -1,0 +1,2 @@
+# Master weights, optimizer state and gradients are sharded.
+stage: 2

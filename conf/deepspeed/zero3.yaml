@@ -1,0 +1,2 @@
+# Everything is sharded, the weights of frozen models too.
+stage: 3

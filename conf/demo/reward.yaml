@@ -1,0 +1,14 @@
+# @package _global_
+# Teach DistilGPT-2 to score praise above complaints.
+model:
+  path: distilbert/distilgpt2
+data:
+  train: demo:pairs.train.jsonl
+  eval: demo:pairs.eval.jsonl
+train:
+  epochs: 2
+  batch_size: 16
+optimizer:
+  lr: 5e-5
+checkpoint:
+  every: null

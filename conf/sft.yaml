@@ -1,0 +1,12 @@
+# Supervised fine-tuning. Every setting and its type is in rlhf/config/sections.py.
+defaults:
+  - rlhf_schema
+  - _self_
+  - deepspeed: zero2
+  - demo: null
+  - rlhf_file  # what --config names
+
+optimizer:
+  lr: 2e-5
+  schedule: cosine
+  warmup: 0.03

@@ -1,0 +1,47 @@
+"""Train language models from human feedback.
+
+The public API is the names in `__all__` and those of `rlhf.precision`. Other modules are private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rlhf.config import load_config
+    from rlhf.errors import RLHFError
+    from rlhf.loop import RunResult
+    from rlhf.rewards import RewardModel
+    from rlhf.trainers.api import PPOTrainer, RewardTrainer, SFTTrainer
+
+__all__ = [
+    "PPOTrainer",
+    "RLHFError",
+    "RewardModel",
+    "RewardTrainer",
+    "RunResult",
+    "SFTTrainer",
+    "load_config",
+]
+
+# Resolved on first use, so that `import rlhf.precision` loads neither transformers nor DeepSpeed.
+_HOMES = {
+    "PPOTrainer": "rlhf.trainers.api",
+    "RLHFError": "rlhf.errors",
+    "RewardModel": "rlhf.rewards",
+    "RewardTrainer": "rlhf.trainers.api",
+    "RunResult": "rlhf.loop",
+    "SFTTrainer": "rlhf.trainers.api",
+    "load_config": "rlhf.config",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "precision":
+        return import_module("rlhf.precision")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'rlhf' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "precision"]

@@ -1,0 +1,1 @@
+"""Save and resume runs, and export models in Hugging Face format."""

@@ -1,0 +1,115 @@
+"""Write a Hugging Face folder from a blueprint and a stream of weights, a shard at a time."""
+
+import itertools
+import json
+import re
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
+
+from rlhf.checkpoint.blueprint import SHAPES
+from rlhf.checkpoint.files import publishing
+from rlhf.errors import RLHFError
+from rlhf.precision.dtypes import NAMES
+
+Weights = Iterable[tuple[str, Tensor]]
+
+
+def write_export(
+    folder: Path, blueprint: Path, weights: Weights, dtype: torch.dtype, shard_mb: float
+) -> None:
+    """`folder` appears only if every weight is there, has its shape, and is finite in `dtype`."""
+    shapes = json.loads((blueprint / SHAPES).read_text())
+    with publishing(folder) as draft:
+        shutil.copytree(blueprint, draft, ignore=shutil.ignore_patterns(SHAPES), dirs_exist_ok=True)
+        checked = _checked(weights, shapes, dtype)
+        write_weights(draft, _as_published(checked, blueprint), dtype, shard_mb)
+
+
+def write_weights(folder: Path, weights: Weights, dtype: torch.dtype, shard_mb: float) -> None:
+    """Write the safetensors files, and set the dtype in the config that `folder` already holds."""
+    names: list[list[str]] = []
+    shard: dict[str, Tensor] = {}
+    held = total = 0
+
+    def flush() -> None:
+        save_file(shard, folder / f"{len(names)}.part", metadata={"format": "pt"})
+        names.append(list(shard))
+        shard.clear()
+
+    for name, tensor in weights:
+        if shard and held + tensor.nbytes > shard_mb * 1e6:
+            flush()
+            held = 0
+        shard[name] = tensor.contiguous()
+        held, total = held + tensor.nbytes, total + tensor.nbytes
+    flush()
+
+    files = [f"model-{i + 1:05d}-of-{len(names):05d}.safetensors" for i in range(len(names))]
+    if len(files) == 1:
+        files = ["model.safetensors"]
+    else:
+        places = {name: file for file, group in zip(files, names, strict=True) for name in group}
+        index = {"metadata": {"total_size": total}, "weight_map": places}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+    for number, file in enumerate(files):
+        (folder / f"{number}.part").rename(folder / file)
+        shutil.copymode(folder / "config.json", folder / file)  # safetensors makes files private
+    config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
+    config["dtype"] = str(dtype).removeprefix("torch.")
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+
+
+def converted(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """A copy on the CPU in `dtype`, if that is finite."""
+    if not tensor.is_floating_point():
+        return tensor.to("cpu", copy=True)
+    result = tensor.detach().to("cpu", dtype, copy=True)
+    if result.numel() and not torch.stack(result.aminmax()).isfinite().all():
+        if not tensor.isfinite().all():
+            raise RLHFError(f"Nothing was exported: the weight {name} is not finite.")
+        raise RLHFError(
+            f"Nothing was exported: the weight {name} reaches {tensor.abs().max().item():.6g}, "
+            f"which {NAMES[dtype]} cannot hold. Export in bf16 or fp32."
+        )
+    return result
+
+
+def _checked(weights: Weights, shapes: dict[str, list[int]], dtype: torch.dtype) -> Weights:
+    """A name that the blueprint lacks is the second name of a tied weight."""
+    missing = dict(shapes)
+    for name, tensor in weights:
+        if name in missing:
+            if list(tensor.shape) != missing.pop(name):
+                raise RLHFError(f"The weight {name} has shape {tensor.shape}, not {shapes[name]}.")
+            yield name, converted(name, tensor, dtype)
+    if missing:
+        raise RLHFError(f"Nothing was exported: the weight {next(iter(missing))} is missing.")
+
+
+def _as_published(weights: Weights, blueprint: Path) -> Iterator[tuple[str, Tensor]]:
+    """transformers renames and fuses some weights as it loads them. Other tools need that undone."""
+    skeleton = _skeleton(blueprint)
+    # Weights that are converted together lie in one layer, and follow each other.
+    for _, group in itertools.groupby(weights, lambda item: re.sub(r"(\.\d+)\..*", r"\1", item[0])):
+        if skeleton is None:
+            yield from group
+        else:
+            yield from revert_weight_conversion(skeleton, dict(group)).items()
+
+
+def _skeleton(blueprint: Path) -> Any:
+    """The model without weights, if transformers itself defines it."""
+    settings = json.loads((blueprint / "config.json").read_text(encoding="utf-8"))
+    kind = getattr(transformers, settings["architectures"][0], None)
+    if kind is None or "auto_map" in settings:
+        return None
+    with torch.device("meta"):
+        return kind(kind.config_class.from_pretrained(blueprint))

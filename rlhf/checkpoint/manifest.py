@@ -1,0 +1,64 @@
+"""The file that makes a folder a checkpoint. It is written last, and lists all the others."""
+
+import hashlib
+import json
+import re
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from rlhf.errors import RLHFError
+
+FORMAT = 1
+NAME = "manifest.json"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    format: int
+    trainer: str
+    step: int
+    ranks: int
+    models: list[str]  # the trained ones; the first is the run's product
+    files: dict[str, dict[str, Any]]  # path -> bytes and sha256
+
+    def write(self, folder: Path) -> None:
+        (folder / NAME).write_text(json.dumps(asdict(self), indent=1))
+
+
+class Damaged(RLHFError):
+    """A checkpoint that is not whole."""
+
+
+def read_manifest(folder: Path) -> Manifest:
+    try:
+        content = json.loads((folder / NAME).read_text())
+        if content["format"] > FORMAT:
+            raise RLHFError(
+                f"{folder} has checkpoint format {content['format']}, and this release reads up to "
+                f"{FORMAT}. Upgrade rlhf."
+            )
+        return Manifest(**content)
+    except (OSError, ValueError, TypeError, KeyError):
+        raise Damaged(f"{folder} is not a whole checkpoint: it has no readable {NAME}.") from None
+
+
+def describe(file: Path) -> dict[str, Any]:
+    with file.open("rb") as content:
+        digest = hashlib.file_digest(content, "sha256").hexdigest()
+    return {"bytes": file.stat().st_size, "sha256": digest}
+
+
+def first_damage(folder: Path, files: dict[str, dict[str, Any]]) -> str | None:
+    for name, expected in files.items():
+        if not (folder / name).is_file():
+            return f"{folder} is not a whole checkpoint: {name} is missing."
+        if describe(folder / name) != expected:
+            return f"{folder} is not a whole checkpoint: {name} fails its checksum."
+    return None
+
+
+def checkpoints_in(run: Path) -> list[Path]:
+    """Newest first."""
+    found = [p for p in run.glob("checkpoints/step-*") if re.fullmatch(r"step-\d+", p.name)]
+    return sorted(found, key=lambda path: -int(path.name.removeprefix("step-")))

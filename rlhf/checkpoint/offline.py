@@ -1,0 +1,68 @@
+"""`rlhf export`: from a saved run to a Hugging Face folder, in one process on a CPU."""
+
+import logging
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from rlhf.checkpoint.export import converted, write_export, write_weights
+from rlhf.checkpoint.files import publishing
+from rlhf.checkpoint.manifest import NAME, Damaged, checkpoints_in, first_damage, read_manifest
+from rlhf.checkpoint.store import BLUEPRINT
+from rlhf.engine.shards import read_weights
+from rlhf.errors import RLHFError
+
+log = logging.getLogger(__name__)
+
+
+def export_saved(
+    source: Path, folder: Path, dtype: torch.dtype, shard_mb: float, model: str | None
+) -> Path:
+    """Export a checkpoint, or a run's newest weights. Returns the folder that they came from."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise RLHFError(f"{folder} exists and is not empty. Name a new folder.")
+    folder = folder.resolve()
+    if (source / NAME).exists():
+        _export_checkpoint(source, folder, dtype, shard_mb, model)
+        return source
+    for checkpoint in checkpoints_in(source):
+        try:
+            _export_checkpoint(checkpoint, folder, dtype, shard_mb, model)
+            return checkpoint
+        except Damaged as damage:
+            log.warning("Passing over a checkpoint. %s", damage)
+    # A run without checkpoints has its weights in its exports alone.
+    exported = source / ("hf" if model in (None, "policy", "reward") else f"hf_{model}")
+    if not exported.is_dir():
+        problem = "holds no checkpoint and no export" if source.is_dir() else "does not exist"
+        raise RLHFError(f"{source} {problem}. Name a run, or one of its checkpoints/step-N.")
+    with publishing(folder) as draft:
+        others = shutil.ignore_patterns("*.safetensors", "*.safetensors.index.json")
+        shutil.copytree(exported, draft, ignore=others, dirs_exist_ok=True)
+        write_weights(draft, _exported_weights(exported, dtype), dtype, shard_mb)
+    return exported
+
+
+def _export_checkpoint(
+    checkpoint: Path, folder: Path, dtype: torch.dtype, shard_mb: float, model: str | None
+) -> None:
+    manifest = read_manifest(checkpoint)
+    name = model or manifest.models[0]
+    if name not in manifest.models:
+        raise RLHFError(f"{checkpoint} has no {name}; it holds: {', '.join(manifest.models)}.")
+    needed = {file: x for file, x in manifest.files.items() if file.startswith(f"{name}/")}
+    if damage := first_damage(checkpoint, needed):
+        raise Damaged(damage)
+    saved = checkpoint / name
+    write_export(folder, saved / BLUEPRINT, read_weights(saved), dtype, shard_mb)
+
+
+def _exported_weights(folder: Path, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+    for file in sorted(folder.glob("*.safetensors")):
+        with safe_open(file, "pt") as content:
+            for name in content.keys():  # noqa: SIM118 (it is no dict)
+                yield name, converted(name, content.get_tensor(name), dtype)

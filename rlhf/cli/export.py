@@ -1,0 +1,34 @@
+"""`rlhf export`."""
+
+import argparse
+from pathlib import Path
+
+from rlhf.errors import RLHFError
+
+
+def main(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(
+        "rlhf export",
+        description="Write a Hugging Face folder from saved weights, in one process on a CPU. "
+        "DeepSpeed's shards are pickles: export only checkpoints that you trust.",
+    )
+    parser.add_argument("source", type=Path, metavar="RUN_OR_CHECKPOINT")
+    parser.add_argument("folder", type=Path, metavar="OUT_DIR")
+    parser.add_argument("--dtype", choices=["fp32", "bf16", "fp16"], default="fp32")
+    parser.add_argument("--shard-mb", type=float, default=2000, help="largest file (default: 2000)")
+    parser.add_argument("--model", help="another of the run's trained models, such as critic")
+    options = parser.parse_args(arguments)
+    if not options.shard_mb > 0:
+        parser.error("--shard-mb must be above 0")
+
+    from rlhf.checkpoint.offline import export_saved
+    from rlhf.precision.dtypes import DTYPES
+    from rlhf.tracking.console import say, show_notes
+
+    show_notes(is_main=True)
+    dtype = DTYPES[options.dtype]
+    try:
+        used = export_saved(options.source, options.folder, dtype, options.shard_mb, options.model)
+    except OSError as error:
+        raise RLHFError(f"Nothing was exported: {error}") from None
+    say(f"Exported {used} to {options.folder} in {options.dtype}.")

@@ -1,0 +1,158 @@
+"""Compose a config with Hydra, and hand on a checked dataclass."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import pydantic
+import yaml
+from hydra import compose, initialize_config_dir
+from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.errors import HydraException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from rlhf.config import rules
+from rlhf.config.overrides import Override, check_key, parse_override
+from rlhf.config.schema import SCHEMAS, Config
+from rlhf.errors import RLHFError, did_you_mean, first_line
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel carries conf/ inside the package; a checkout has it beside the package.
+CONF_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+
+_ENDS_DEMO = {"model.path", "data.train", "data.eval", "reward.model", "reward.fn"}
+
+
+def load_config(
+    trainer: str, overrides: Sequence[str] = (), *, file: str | os.PathLike[str] | None = None
+) -> Any:
+    """The config of `trainer` ("sft", "reward" or "ppo"), as a dataclass.
+
+    Args:
+        overrides: `key=value` strings, as on the command line.
+        file: YAML with settings, such as a run's `config.yaml`. Overrides win over it.
+
+    With no file, and no model, data or reward among the overrides, this is the trainer's demo.
+    """
+    if trainer not in SCHEMAS:
+        known = ", ".join(SCHEMAS)
+        raise RLHFError(f"Unknown trainer {trainer!r}; choose from {known}.")
+    if isinstance(overrides, str):
+        raise RLHFError("Give the overrides as a list of strings, such as ['train.steps=10'].")
+    schema = SCHEMAS[trainer]
+    parsed = [parse_override(text, schema, groups()) for text in overrides]
+    given = {override.key for override in parsed}
+    saved = _read_file(Path(file), schema) if file is not None else {}
+
+    # What the command line chooses replaces what a file or the demo chose in another way.
+    first = []
+    if isinstance(saved.get("deepspeed"), str) and "deepspeed" not in given:
+        first.append(parse_override(f"deepspeed={saved.pop('deepspeed')}", schema, groups()))
+    if "deepspeed" in given:
+        saved.pop("deepspeed", None)
+    if given & {"train.steps", "train.epochs"}:
+        first += [Override(key, "null") for key in ("train.steps", "train.epochs")]
+    if file is None and not given & _ENDS_DEMO:
+        first.append(Override("demo", trainer))
+
+    config = _build(schema, _compose(schema, saved, [*first, *parsed]))
+    rules.check(config)
+    return config
+
+
+def default_config(trainer: str) -> Config:
+    """What a trainer uses for the settings that are not given, outside the demo."""
+    return _build(SCHEMAS[trainer], _compose(SCHEMAS[trainer], {}, []))
+
+
+def groups() -> dict[str, list[str]]:
+    return {"deepspeed": sorted(path.stem for path in (CONF_DIR / "deepspeed").glob("*.yaml"))}
+
+
+def to_yaml(config: Config) -> str:
+    """Text that `load_config(file=...)` turns back into the same config."""
+    return OmegaConf.to_yaml(_escaped(asdict(config)))
+
+
+def _escaped(value: Any) -> Any:
+    """A `${...}` in a resolved value is text, and must not be resolved on the next load."""
+    if isinstance(value, dict):
+        return {key: _escaped(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_escaped(item) for item in value]
+    if isinstance(value, str):
+        return re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + r"\${", value)
+    return value
+
+
+def _read_file(path: Path, schema: type[Config]) -> dict[str, Any]:
+    try:
+        saved = OmegaConf.to_container(OmegaConf.load(path))
+    except (OSError, UnicodeError, yaml.YAMLError, OmegaConfBaseException) as error:
+        raise RLHFError(f"Cannot read the config {path}: {' '.join(str(error).split())}") from None
+    if not isinstance(saved, dict):
+        raise RLHFError(f"{path} must hold settings by name, not a list.")
+    for key in saved:
+        check_key(str(key), schema)
+    return {str(key): value for key, value in saved.items()}
+
+
+def _compose(schema: type[Config], saved: dict[str, Any], overrides: list[Override]) -> Any:
+    store = ConfigStore.instance()
+    try:
+        store.store("rlhf_schema", asdict(schema()))
+        store.store("rlhf_file", saved)
+        with _own_hydra():
+            composed = compose(schema.trainer, [str(override) for override in overrides])
+        return OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+    except (HydraException, OmegaConfBaseException) as error:
+        cause = f" ({first_line(error.__cause__)})" if error.__cause__ else ""
+        raise RLHFError(f"Cannot apply the settings: {first_line(error)}{cause}") from None
+
+
+@contextmanager
+def _own_hydra() -> Iterator[None]:
+    """Hydra is a singleton, and the caller may be a Hydra application too."""
+    shared = GlobalHydra.instance()
+    theirs = shared.hydra
+    shared.clear()
+    try:
+        with initialize_config_dir(str(CONF_DIR), version_base="1.3"):
+            yield
+    finally:
+        GlobalHydra.instance().hydra = theirs
+
+
+def _build(schema: type[Config], values: dict[str, Any]) -> Config:
+    try:
+        return schema(**values)
+    except pydantic.ValidationError as error:
+        raise RLHFError(_describe(error, schema)) from None
+
+
+def _describe(error: pydantic.ValidationError, schema: type[Config]) -> str:
+    """The first wrong setting. A union reports once for each of its types."""
+    problems = error.errors()
+    node: Any = asdict(schema())
+    path: list[str] = []
+    for part in problems[0]["loc"]:
+        if not isinstance(node, dict) or not node:
+            break
+        path.append(str(part))
+        if part not in node:
+            return f"Unknown setting {'.'.join(path)}.{did_you_mean(str(part), node)}"
+        node = node[part]
+    wanted = [
+        re.sub(r"^(Input |Value error, )", "", problem["msg"]).split(", unable to")[0]
+        for problem in problems
+        if list(problem["loc"][: len(path)]) == path
+    ]
+    if isinstance(node, dict) and node:
+        wanted = [f"is a section; set one of its keys, such as {path[-1]}.{next(iter(node))}"]
+    return f"{'.'.join(path)}={problems[0]['input']}: {', or '.join(dict.fromkeys(wanted))}."

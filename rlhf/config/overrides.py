@@ -1,0 +1,79 @@
+"""Check one `key=value` before Hydra sees it, so that a mistake gets a plain message."""
+
+import re
+import typing
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException
+
+from rlhf.config.schema import SCHEMAS, Config, walk
+from rlhf.errors import RLHFError, did_you_mean
+
+_WHY_NOT = dict.fromkeys(
+    ("top_k", "top_p", "min_length", "min_new_tokens", "repetition_penalty"),
+    " Responses are sampled from exactly the distribution that is trained, so rollout.temperature "
+    "is the only sampling setting.",
+)
+
+
+@dataclass(frozen=True)
+class Override:
+    key: str
+    value: str  # in Hydra's grammar
+
+    def __str__(self) -> str:
+        return f"{self.key}={self.value}"
+
+
+def parse_override(text: str, schema: type[Config], groups: dict[str, list[str]]) -> Override:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise RLHFError(f"Cannot read {text!r}: write settings as key=value.")
+    key = key.lstrip("+")  # every key exists already, so Hydra's "add" is the same as "set"
+    if key in groups:
+        if value not in groups[key]:
+            raise RLHFError(f"{text}: choose from {', '.join(groups[key])}.")
+        return Override(key, value)
+    check_key(key, schema)
+    field = _fields(schema).get(key)
+    if field and _holds_text(field.annotation) and not re.match(r"""null$|["'\[{]""", value):
+        # Hydra's grammar would choke on a path with "é" or "(", and read "007" as a number.
+        value = QuotedString(value, Quote.single).with_quotes()
+    try:
+        sweep = OverridesParser.create().parse_override(f"{key}={value}").is_sweep_override()
+    except HydraException:
+        raise RLHFError(f"Cannot read the value in {text!r}. Put text in quotes.") from None
+    if sweep:
+        raise RLHFError(f"{text}: a list needs brackets, as in {key}=[{value}].")
+    return Override(key, value)
+
+
+def check_key(key: str, schema: type[Config]) -> None:
+    if _knows(schema, key):
+        return
+    others = [name for name, other in SCHEMAS.items() if _knows(other, key)]
+    if others:
+        raise RLHFError(f"{key} is a setting of {' and '.join(others)}, not of {schema.trainer}.")
+    name = key.rpartition(".")[2]
+    same_name = [known for known in _fields(schema) if known.rpartition(".")[2] == name]
+    hint = _WHY_NOT.get(name) or did_you_mean(key, _fields(schema))
+    if not hint and same_name:
+        hint = f" Did you mean {same_name[0]}?"
+    raise RLHFError(f"Unknown setting {key}.{hint or ' --help lists the settings.'}")
+
+
+@cache
+def _fields(schema: type[Config]) -> dict[str, Any]:
+    return {key: field for key, _, field in walk(schema())}
+
+
+def _knows(schema: type[Config], key: str) -> bool:
+    return any(f"{known}.".startswith(f"{key}.") for known in _fields(schema))
+
+
+def _holds_text(annotation: Any) -> bool:
+    return annotation is str or any(map(_holds_text, typing.get_args(annotation)))

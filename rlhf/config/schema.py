@@ -1,0 +1,102 @@
+"""The config of each trainer, and ways to walk one."""
+
+from collections.abc import Iterator
+from dataclasses import field, fields, is_dataclass
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BeforeValidator
+
+from rlhf.config.sections import (
+    CheckpointConfig,
+    CriticConfig,
+    DataConfig,
+    DeepSpeedConfig,
+    EvalConfig,
+    ExportConfig,
+    KLConfig,
+    ModelConfig,
+    NumericsConfig,
+    OptimizerConfig,
+    PPOUpdateConfig,
+    RewardSourceConfig,
+    RolloutConfig,
+    Size,
+    Text,
+    TrainConfig,
+    WandbConfig,
+    section,
+)
+
+
+def _one_or_many(value: Any) -> Any:
+    return [] if value is None else [value] if isinstance(value, str) else value
+
+
+@section
+class Config:
+    """What every trainer is set up with."""
+
+    trainer: ClassVar[str]
+
+    output_dir: Text | None = None
+    """Where the run is written. Default: runs/TRAINER-TIME."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """The dtype of the model's body: auto, fp32, bf16 or fp16. All else is fp32."""
+    seed: Size = 0
+    """Seeds the order of rows, new heads and sampling."""
+    resume: Text | None = None
+    """Continue from a checkpoint: auto (the newest in output_dir, if any) or a path."""
+    logger: Annotated[list[Literal["wandb", "tensorboard"]], BeforeValidator(_one_or_many)] = field(
+        default_factory=list
+    )
+    """wandb, tensorboard or a list of both. Console and JSONL are always on."""
+    model: ModelConfig = field(default_factory=ModelConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    export: ExportConfig = field(default_factory=ExportConfig)
+    numerics: NumericsConfig = field(default_factory=NumericsConfig)
+    deepspeed: DeepSpeedConfig = field(default_factory=DeepSpeedConfig)
+    wandb: WandbConfig = field(default_factory=WandbConfig)
+
+
+@section
+class SFTConfig(Config):
+    trainer: ClassVar[str] = "sft"
+
+
+@section
+class RewardConfig(Config):
+    trainer: ClassVar[str] = "reward"
+
+
+@section
+class PPOConfig(Config):
+    trainer: ClassVar[str] = "ppo"
+
+    reward: RewardSourceConfig = field(default_factory=RewardSourceConfig)
+    rollout: RolloutConfig = field(default_factory=RolloutConfig)
+    kl: KLConfig = field(default_factory=KLConfig)
+    critic: CriticConfig = field(default_factory=CriticConfig)
+    ppo: PPOUpdateConfig = field(default_factory=PPOUpdateConfig)
+
+
+SCHEMAS: dict[str, type[Config]] = {
+    schema.trainer: schema for schema in (SFTConfig, RewardConfig, PPOConfig)
+}
+
+
+def walk(config: Any, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
+    """Every setting's dotted key, its value, and pydantic's description of its field."""
+    for item in fields(config):
+        value = getattr(config, item.name)
+        if is_dataclass(value):
+            yield from walk(value, f"{prefix}{item.name}.")
+        else:
+            yield prefix + item.name, value, type(config).__pydantic_fields__[item.name]
+
+
+def flatten(config: Config) -> dict[str, Any]:
+    return {key: value for key, value, _ in walk(config)}

@@ -1,0 +1,1 @@
+"""From files to token ids: read rows, recognise layouts, render chats, and order the result."""

@@ -1,0 +1,128 @@
+"""Render conversations to ids, and find the assistant's tokens in any template."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import jinja2
+
+from rlhf.batch import Messages, Prompt
+from rlhf.errors import RLHFError, first_line
+
+_MARK = "\ue000mark\ue001"  # private-use characters, which no template changes
+_ADVICE = "Set data.template to dialogue, or to a Jinja file of your own."
+
+
+class BadRow(RLHFError):
+    """A fault in one row. Whoever knows the row's place adds it to the message."""
+
+
+@dataclass(frozen=True)
+class Encoded:
+    ids: list[int]
+    response: list[bool]  # True for the assistant's tokens, its terminators included
+
+
+class Chat:
+    """A tokenizer with its template. Ids are always those of the whole rendered chat."""
+
+    def __init__(self, tokenizer: Any, declared_stops: int | Sequence[int] | None = None) -> None:
+        """`declared_stops` is the `eos_token_id` of the model's generation config."""
+        self.tokenizer = tokenizer
+        declared = [declared_stops] if isinstance(declared_stops, int) else declared_stops or []
+        self._eos_ids = [i for i in (*declared, tokenizer.eos_token_id) if i is not None]
+
+    @cached_property
+    def stop_ids(self) -> list[int]:
+        """The tokens that end a response: every EOS, and what closes a turn in the template."""
+        closing = [self._closing[1]] if self._closing else []
+        return list(dict.fromkeys([*self._eos_ids, *closing]))
+
+    def prompt_ids(self, prompt: Prompt) -> list[int]:
+        return self._ids(self._render(as_messages(prompt), add_generation_prompt=True))
+
+    def whole_ids(self, messages: Messages) -> list[int]:
+        return self._ids(self._render(messages))
+
+    def encode(self, messages: Messages, first_trained: int = 0) -> Encoded:
+        """Ids, with the assistant's turns from index `first_trained` on marked as the response."""
+        if self._closing is None:
+            raise RLHFError(
+                "The chat template closes the assistant's last turn with no special token, so the "
+                f"model could not learn to stop. {_ADVICE}"
+            )
+        text = self._render(messages)
+        turns = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
+        spans = [self._span(messages, turn, text) for turn in turns if turn >= first_trained]
+        tokens = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
+        # A token that straddles the prompt's end belongs to the response. The first token of a
+        # row has nothing to be predicted from.
+        response = [
+            index > 0 and any(low < end and (high > start or low >= start) for start, end in spans)
+            for index, (low, high) in enumerate(tokens["offset_mapping"])
+        ]
+        return Encoded(tokens["input_ids"], response)
+
+    def decode(self, response: Sequence[int]) -> str:
+        """A response's text, without the stop token that ended it."""
+        stopped = bool(response) and response[-1] in self.stop_ids
+        ids = response[:-1] if stopped else response
+        return self.tokenizer.decode(
+            ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
+
+    @cached_property
+    def _closing(self) -> tuple[str, int] | None:
+        """What follows the assistant's words, up to and including a special token; and its id."""
+        text = self._render(with_response("Hello", _MARK))
+        tail = text.partition(_MARK)[2]
+        tokens = self.tokenizer(tail, add_special_tokens=False, return_offsets_mapping=True)
+        added = {i for i, t in self.tokenizer.added_tokens_decoder.items() if t.content.strip()}
+        special = {*self._eos_ids, *added} - {self.tokenizer.unk_token_id} | {*self._eos_ids}
+        for token, (_, end) in zip(tokens["input_ids"], tokens["offset_mapping"], strict=True):
+            if token in special:
+                return tail[:end].rstrip(), token
+        return None
+
+    def _span(self, messages: Messages, turn: int, text: str) -> tuple[int, int]:
+        """Where an assistant's turn lies in `text`, from the end of its prompt to its terminator.
+
+        Rendering the chat again with a mark for the turn's words shows where they stand, also in a
+        template that has no generation markers or that rewrites earlier turns.
+        """
+        assert self._closing is not None
+        marked = [*messages[:turn], messages[turn] | {"content": _MARK}, *messages[turn + 1 :]]
+        before, found, after = self._render(marked).partition(_MARK)
+        if not found or not text.endswith(after) or not after.startswith(self._closing[0]):
+            raise BadRow(
+                f"cannot tell where message {turn + 1} ends in the chat template. {_ADVICE}"
+            )
+        prompt = self._render(messages[:turn], add_generation_prompt=True) if turn else None
+        agrees = prompt is not None and text.startswith(prompt)
+        start = len(prompt or "") if agrees else len(os.path.commonprefix([before, text]))
+        end = len(text) - len(after)
+        return min(start, end), end + len(self._closing[0])
+
+    def _render(self, messages: Messages, add_generation_prompt: bool = False) -> str:
+        try:
+            return self.tokenizer.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=add_generation_prompt
+            )
+        except jinja2.TemplateSyntaxError as error:
+            raise RLHFError(f"The chat template is not valid Jinja: {first_line(error)}") from None
+        except (jinja2.TemplateError, TypeError) as error:
+            raise BadRow(f"the chat template refuses it: {first_line(error)}") from None
+
+    def _ids(self, text: str) -> list[int]:
+        # The template has put in the special tokens that it wants; more would double the BOS.
+        return self.tokenizer(text, add_special_tokens=False)["input_ids"]
+
+
+def as_messages(prompt: Prompt) -> Messages:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+
+
+def with_response(prompt: Prompt, response: str) -> Messages:
+    return [*as_messages(prompt), {"role": "assistant", "content": response}]

@@ -1,0 +1,42 @@
+"""Choose the chat template, and supply one for a model that has none."""
+
+from pathlib import Path
+from typing import Any
+
+from rlhf.errors import RLHFError
+
+# The response simply continues the prompt, as in a base model's own training.
+PLAIN = (
+    "{% for message in messages %}{{ message['content'] }}"
+    "{% if message['role'] == 'assistant' %}{{ eos_token }}"
+    "{% elif message['role'] != 'user' %}{{ '\\n\\n' }}{% endif %}{% endfor %}"
+)
+
+# "User: ...\n\nAssistant: ...", with EOS closing each of the assistant's turns.
+DIALOGUE = (
+    "{% for message in messages %}{{ message['role'] | capitalize }}: {{ message['content'] }}"
+    "{% if message['role'] == 'assistant' %}{{ eos_token }}{% endif %}"
+    "{% if not loop.last or message['role'] != 'assistant' or add_generation_prompt %}"
+    "{{ '\\n\\n' }}{% endif %}{% endfor %}"
+    "{% if add_generation_prompt %}Assistant:{% endif %}"
+)
+
+
+def choose_template(tokenizer: Any, choice: str, has_messages: bool) -> str:
+    """The template for `data.template`. It is exported, so the next stage renders rows alike."""
+    if choice == "auto" and tokenizer.chat_template:
+        return tokenizer.get_chat_template()
+    if choice == "auto":
+        choice = "dialogue" if has_messages else "plain"
+    if choice not in ("plain", "dialogue"):
+        try:
+            return Path(choice).expanduser().read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeError):
+            raise RLHFError(
+                f"data.template={choice}: give auto, plain, dialogue or a Jinja file that exists."
+            ) from None
+    if tokenizer.eos_token is None:
+        raise RLHFError("The tokenizer has no EOS token, so a response could never end.")
+    # Rendered chats are tokenized without additions, so a BOS has to come from the template.
+    adds_bos = tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
+    return "{{ bos_token }}" * adds_bos + (PLAIN if choice == "plain" else DIALOGUE)

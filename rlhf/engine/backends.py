@@ -1,0 +1,212 @@
+"""How a model sits in DeepSpeed: at stage 0, under ZeRO, or frozen."""
+
+import copy
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from rlhf.config.sections import DeepSpeedConfig, OptimizerConfig
+from rlhf.engine import patches
+from rlhf.engine.optimizer import GatedAdamW
+from rlhf.engine.patches import deepspeed
+from rlhf.engine.settings import deepspeed_settings
+
+PREFIX = "model."  # of every weight's name in a DeepSpeed checkpoint
+
+
+class Backend(Protocol):
+    engine: Any  # DeepSpeed's
+
+    def run(self, work: Callable[[], Tensor]) -> Tensor:
+        """Call something that uses the model, as one forward pass."""
+
+    def gathered(self) -> AbstractContextManager[None]: ...
+
+
+class TrainedBackend(Backend, Protocol):
+    optimizer: GatedAdamW
+
+    def backward(self, loss: Tensor, scale: float) -> None: ...
+
+    def step(self, apply: bool) -> float:
+        """Use up the gradients. Returns their norm, which is finite if the weights changed."""
+
+    def master(self, name: str) -> Tensor:
+        """The whole fp32 master copy of a parameter. Collective."""
+
+    def refresh(self) -> None:
+        """Make the working weights follow the masters."""
+
+
+class _Root(nn.Module):
+    """ZeRO-3 has to see where a pass begins and ends, whichever of the model's parts it uses."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, work: Callable[[], Tensor]) -> Tensor:
+        return work()
+
+
+class Frozen:
+    """A model that is only read. Below stage 3 there is nothing to shard."""
+
+    def __init__(
+        self, model: nn.Module, zero: DeepSpeedConfig, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        _cast(model.requires_grad_(False), dtype)
+        self.engine = None
+        if zero.stage == 3:
+            self.engine = _initialize(model, None, deepspeed_settings(zero, dtype), device)
+        else:
+            model.to(device)
+
+    def run(self, work: Callable[[], Tensor]) -> Tensor:
+        return work() if self.engine is None else self.engine(work)
+
+    def gathered(self) -> AbstractContextManager[None]:
+        return nullcontext() if self.engine is None else patches.gathered(self.engine)
+
+
+class Zero:
+    """Stages 1 to 3, where DeepSpeed keeps the master weights."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        config: OptimizerConfig,
+        zero: DeepSpeedConfig,
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> None:
+        self._model, self._stage, self._fp16 = model, zero.stage, dtype == torch.float16
+        was_sharded = {p for p in model.parameters() if patches.is_sharded(p)}
+        unrounded = _cast(model, dtype)
+        elements = sum(math.prod(patches.full_shape(p)) for p in model.parameters())
+        self.optimizer = GatedAdamW(model, config)
+        settings = deepspeed_settings(zero, dtype, config.max_grad_norm, elements)
+        self.engine = _initialize(model, self.optimizer, settings, device)
+        # DeepSpeed makes its masters from the 16-bit weights, which would lose the small updates
+        # of the stage of training before this one.
+        for parameter, value in unrounded.items():
+            if parameter in was_sharded:
+                deepspeed.utils.safe_set_local_fp32_param(parameter, value)
+            else:
+                deepspeed.utils.safe_set_full_fp32_param(parameter, value.to(device))
+
+    def run(self, work: Callable[[], Tensor]) -> Tensor:
+        return self.engine(work)
+
+    def gathered(self) -> AbstractContextManager[None]:
+        return patches.gathered(self.engine) if self._stage == 3 else nullcontext()
+
+    def backward(self, loss: Tensor, scale: float) -> None:
+        if self._fp16:
+            patches.set_loss_scale(self.engine, scale)
+        self.engine.backward(loss)
+
+    def step(self, apply: bool) -> float:
+        self.optimizer.gate = lambda: apply
+        self.engine.step()
+        applied = apply and self.engine.was_step_applied()
+        return float(self.engine.get_global_grad_norm()) if applied else math.nan
+
+    def master(self, name: str) -> Tensor:
+        return deepspeed.utils.safe_get_full_fp32_param(self._model.get_parameter(name))
+
+    def refresh(self) -> None:
+        """DeepSpeed does this itself."""
+
+
+class Replicated:
+    """Stage 0.
+
+    In 16 bits DeepSpeed's stage 0 would add gradients up in 16 bits. So it is given an fp32 twin
+    to reduce and step, and each micro-batch's gradients are moved over to that.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        config: OptimizerConfig,
+        zero: DeepSpeedConfig,
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> None:
+        self._max_norm, self._norm, self._scale = config.max_grad_norm, math.nan, 1.0
+        self._masters = model if dtype == torch.float32 else copy.deepcopy(model)
+        _cast(self._masters, torch.float32)
+        _cast(model, dtype)
+        model.to(device)
+        self.optimizer = GatedAdamW(self._masters.to(device), config)
+        settings = deepspeed_settings(zero, torch.float32)
+        self.engine = _initialize(self._masters, self.optimizer, settings, device)
+        pairs = zip(model.parameters(), self._masters.parameters(), strict=True)
+        self._twins = [(w, master) for w, master in pairs if w is not master and w.requires_grad]
+        for working, master in self._twins:
+            working.register_post_accumulate_grad_hook(partial(self._hand_over, master))
+
+    def run(self, work: Callable[[], Tensor]) -> Tensor:
+        return self.engine(work)
+
+    def gathered(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def backward(self, loss: Tensor, scale: float) -> None:
+        self._scale = scale
+        self.engine.backward(loss * scale)
+
+    def step(self, apply: bool) -> float:
+        self._norm = math.nan
+        self.optimizer.gate = lambda: apply and self._clip()
+        self.engine.step()
+        self.refresh()
+        return self._norm
+
+    def master(self, name: str) -> Tensor:
+        return self._masters.get_parameter(name).detach()
+
+    @torch.no_grad()
+    def refresh(self) -> None:
+        for working, master in self._twins:
+            working.copy_(master)
+
+    def _hand_over(self, master: Tensor, working: Tensor) -> None:
+        assert working.grad is not None
+        if master.grad is None:
+            master.grad = torch.zeros_like(master)
+        master.grad.add_(working.grad, alpha=1 / self._scale)
+        working.grad = None
+
+    def _clip(self) -> bool:
+        """DeepSpeed's own clipping at this stage reports no norm and lets a NaN through."""
+        parameters = list(self._masters.parameters())
+        norm = nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
+        self._norm = norm.item()
+        if self._max_norm is not None and self._norm > self._max_norm:
+            nn.utils.clip_grads_with_norm_(parameters, self._max_norm, norm)
+        return math.isfinite(self._norm)
+
+
+def _cast(model: nn.Module, dtype: torch.dtype) -> dict[nn.Parameter, Tensor]:
+    """Cast the parameters but no buffer, since rotary frequencies need fp32.
+
+    Returns the earlier values of the trained parameters that changed.
+    """
+    changing = [p for p in model.parameters() if p.is_floating_point() and p.dtype != dtype]
+    earlier = {parameter: patches.cast(parameter, dtype) for parameter in changing}
+    return {parameter: value for parameter, value in earlier.items() if parameter.requires_grad}
+
+
+def _initialize(
+    model: nn.Module, optimizer: GatedAdamW | None, settings: dict[str, Any], device: torch.device
+) -> Any:
+    for buffer in model.buffers():  # DeepSpeed doesn't move those of a model loaded sharded
+        buffer.data = buffer.data.to(device)
+    return deepspeed.initialize(model=_Root(model), optimizer=optimizer, config=settings)[0]

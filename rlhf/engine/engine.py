@@ -1,0 +1,225 @@
+"""One model, run over whole batches on all ranks."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Generic, Protocol, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from rlhf.batch import Batch, join_rows
+from rlhf.engine import patches
+from rlhf.engine.backends import Backend, TrainedBackend
+from rlhf.engine.ranks import Ranks
+from rlhf.engine.split import Limits, MicroBatch, split
+from rlhf.errors import RLHFError
+from rlhf.metrics import Metrics, merge
+from rlhf.precision.overflow import Overflow, remedy, watching
+from rlhf.precision.scaling import LossScale
+
+TAG = "zero"  # the folder that DeepSpeed writes its own files into
+
+
+class Model(Protocol):
+    module: nn.Module
+
+    def calibrate(self) -> None:
+        """Set-up that needs forward passes, and so has to wait until the weights are in place."""
+
+
+M = TypeVar("M", bound=Model)
+B = TypeVar("B", bound=Batch)
+# Returns the mean loss over the batch's `count`, and statistics to log.
+Loss = Callable[[M, B], tuple[Tensor, Metrics]]
+
+
+class Engine(Generic[M]):
+    """Every method is collective: all ranks call it with the same batch, and get the same."""
+
+    def __init__(
+        self, name: str, model: M, backend: Backend, ranks: Ranks, limits: Limits
+    ) -> None:
+        self.name, self.model, self.ranks = name, model, ranks
+        self.dtype = next(model.module.parameters()).dtype
+        self.step_number = 0  # of the run, for error messages
+        self._backend, self._limits = backend, limits
+        with torch.no_grad():
+            backend.run(lambda: model.calibrate() or torch.zeros(()))  # type: ignore[func-returns-value]
+
+    @torch.no_grad()
+    def infer(self, batch: B, read: Callable[[M, B], Tensor]) -> Tensor:
+        """`read` over all rows, as [B] or [B, R] on the CPU. A non-finite result is an error."""
+        parts = []
+        for micro, part in self._micro_batches(batch, self._limits):
+            result = self._backend.run(partial(read, self.model, part))
+            if not micro.is_filler:
+                parts.append((micro.rows, result.cpu()))
+        results = join_rows(self.ranks.concatenate(parts))
+        self.require_finite(results, batch, read)
+        return results
+
+    @torch.no_grad()
+    def evaluate(self, batch: B, loss: Loss[M, B]) -> Metrics:
+        parts = [self._forward(micro, part, loss)[1] for micro, part in self._micro_batches(batch)]
+        return self._merge(parts)
+
+    @torch.no_grad()
+    def require_finite(self, results: Tensor, batch: B, read: Callable[[M, B], Tensor]) -> None:
+        """If any row of `results` is not finite, replay `read` on it and raise with the cause."""
+        rows = (~results.isfinite()).reshape(len(results), -1).any(1).nonzero().flatten().tolist()
+        if rows:
+            cause = self._replay(
+                batch[rows], lambda part: self._backend.run(partial(read, self.model, part))
+            )
+            raise RLHFError(cause)
+
+    def gathered(self) -> AbstractContextManager[None]:
+        """Inside, `model` is whole on every rank, and ranks may use it independently."""
+        return self._backend.gathered()
+
+    def close(self) -> None:
+        if self._backend.engine is not None:
+            self._backend.engine.destroy()
+
+    def _micro_batches(
+        self, batch: B, limits: Limits | None = None
+    ) -> Iterator[tuple[MicroBatch, B]]:
+        for micro in split(batch.sizes, limits or self._limits, self.ranks.rank, self.ranks.size):
+            yield micro, batch[micro.rows].to(self.ranks.device)
+
+    def _forward(self, micro: MicroBatch, part: B, loss: Loss[M, B]) -> tuple[Tensor, Metrics]:
+        metrics: Metrics = {}
+
+        def work() -> Tensor:
+            value, measured = loss(self.model, part)
+            metrics.update({} if micro.is_filler else measured)
+            return value
+
+        return self._backend.run(work), metrics
+
+    def _merge(self, parts: list[Metrics]) -> Metrics:
+        return merge(self.ranks.gather({name: x.cpu() for name, x in merge(parts).items()}))
+
+    def _replay(self, batch: B, attempt: Callable[[B], Tensor]) -> str:
+        """Run a row at a time under hooks, and say where non-finite numbers first appear."""
+        found: list[tuple[int, int, Overflow | None]] = []
+        for micro, part in self._micro_batches(batch, replace(self._limits, rows=1)):
+            with watching(self.model.module) as watch:
+                finite = attempt(part).isfinite().all()
+            if not micro.is_filler and (watch.first or not finite):
+                found.append((micro.rows[0], self.ranks.rank, watch.first))
+        found = sorted(self.ranks.concatenate(found), key=lambda item: item[0])
+        origins = [batch.origins[row] for row, _, _ in found] or batch.origins
+        rows = "; ".join(origins[:5]) + (f"; and {len(origins) - 5} more" * (len(origins) > 5))
+        where = "though no single row does so when run alone"
+        if found:
+            _, rank, overflow = found[0]
+            where = f"first on rank {rank} {overflow or 'in its loss'}"
+        return (
+            f"At step {self.step_number} the {self.name} produced non-finite numbers, {where}.\n"
+            f"Data rows: {rows}.\n{remedy(self.dtype)}"
+        )
+
+
+class TrainedEngine(Engine[M]):
+    """A model with its optimizer. `rlhf.engine.update` makes whole steps from these parts."""
+
+    _backend: TrainedBackend
+
+    def __init__(
+        self,
+        name: str,
+        model: M,
+        backend: TrainedBackend,
+        ranks: Ranks,
+        limits: Limits,
+        loss_scale: LossScale | None,
+    ) -> None:
+        super().__init__(name, model, backend, ranks, limits)
+        self.loss_scale = loss_scale
+        self._peak_lr = backend.optimizer.defaults["lr"]
+        # Each micro-batch's own gradients are checked as they appear. DeepSpeed would look only
+        # inside its step, when it is too late to hold back the other models.
+        self._norms: list[Tensor] = []
+        for parameter in model.module.parameters():
+            if parameter.requires_grad:
+                parameter.register_hook(partial(_record_norm, self._norms))
+
+    def set_lr(self, factor: float) -> float:
+        for group in self._backend.optimizer.param_groups:
+            group["lr"] = self._peak_lr * factor
+        return self._peak_lr * factor
+
+    def accumulate(self, batch: B, loss: Loss[M, B]) -> tuple[Metrics, bool, bool]:
+        """Add the gradient of the batch's mean loss. Also: are the loss and the gradient finite?"""
+        values, parts = [], []
+        for micro, part in self._micro_batches(batch):
+            value, metrics = self._forward(micro, part, loss)
+            self._backward(value, 0 if micro.is_filler else part.count / batch.count)
+            values.append(value.detach())
+            parts.append(metrics)
+        finite = [bool(torch.stack(x).square().sum().isfinite()) for x in (values, self._norms)]
+        self._norms.clear()
+        losses, gradients = zip(*self.ranks.gather(finite), strict=True)
+        return self._merge(parts), all(losses), all(gradients)
+
+    def step(self, apply: bool) -> float:
+        """Apply or drop the gradients. Returns their norm, which is finite if they were applied."""
+        return self._backend.step(apply)
+
+    def explain(self, batch: B, loss: Loss[M, B]) -> str:
+        """Why `accumulate` found something that is not finite."""
+
+        def attempt(part: B) -> Tensor:
+            value, _ = self._forward(MicroBatch([]), part, loss)
+            self._backward(value, part.count / batch.count)
+            return value
+
+        cause = self._replay(batch, attempt)
+        self._norms.clear()
+        self.step(apply=False)
+        return cause
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """What `weights` yields. A tied parameter appears once, under its first name."""
+        module = self.model.module
+        tensors = dict(module.named_parameters()) | self._stored_buffers()
+        return {name: patches.full_shape(tensor) for name, tensor in tensors.items()}
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        """The master weights, whole, one at a time."""
+        for name, _ in self.model.module.named_parameters():
+            yield name, self._backend.master(name)
+        yield from self._stored_buffers().items()
+
+    def save(self, folder: Path) -> None:
+        self._backend.engine.save_checkpoint(str(folder), TAG, save_latest=False)
+
+    def load(self, folder: Path) -> None:
+        loaded, _ = self._backend.engine.load_checkpoint(str(folder), TAG)
+        if loaded is None:  # DeepSpeed doesn't raise
+            raise RLHFError(f"{folder} holds no DeepSpeed checkpoint.")
+        self._backend.refresh()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"loss_scale": asdict(self.loss_scale) if self.loss_scale else None}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self.loss_scale and state["loss_scale"]:
+            self.loss_scale = LossScale(**state["loss_scale"])
+
+    def _backward(self, value: Tensor, share: float) -> None:
+        # DeepSpeed averages over ranks, where the shares call for a sum.
+        scale = self.loss_scale.value if self.loss_scale else 1.0
+        self._backend.backward(value * (share * self.ranks.size), scale)
+
+    def _stored_buffers(self) -> dict[str, Tensor]:
+        stored = self.model.module.state_dict()
+        return {name: x for name, x in self.model.module.named_buffers() if name in stored}
+
+
+def _record_norm(norms: list[Tensor], gradient: Tensor) -> None:
+    norms.append(torch.linalg.vector_norm(gradient, dtype=torch.float32))

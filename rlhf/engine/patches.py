@@ -1,0 +1,79 @@
+"""Everything that reaches into DeepSpeed's internals, each with its reason.
+
+Import DeepSpeed from here: the choice of accelerator has to come first.
+"""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+if not torch.cuda.is_available():
+    # Left to itself DeepSpeed prints a warning, and on a Mac it picks MPS, which can't run ZeRO.
+    os.environ.setdefault("DS_ACCELERATOR", "cpu")
+
+import deepspeed
+from deepspeed.accelerator import get_accelerator
+from deepspeed.runtime.zero import unwrap_model_for_generation
+
+__all__ = ["deepspeed"]
+
+
+def start(verbose: bool) -> None:
+    """Let DeepSpeed adopt torch's process group."""
+    logger = logging.getLogger("DeepSpeed")
+    for target in (logger, *logger.handlers):
+        target.setLevel(logging.INFO if verbose else logging.ERROR)
+    # On a CPU, start-up would compile a shared-memory op: minutes, and a crash without a compiler.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    if get_accelerator().device_name() == "cpu":
+        # DeepSpeed refuses fp16 where the CPU lacks it. torch emulates it, with real overflows.
+        get_accelerator().is_fp16_supported = lambda: True
+    deepspeed.init_distributed(torch.distributed.get_backend(), verbose=verbose)
+
+
+def is_sharded(parameter: Tensor) -> bool:
+    return hasattr(parameter, "ds_tensor")
+
+
+def full_shape(parameter: Tensor) -> tuple[int, ...]:
+    """A sharded parameter's own shape is (0,)."""
+    return tuple(getattr(parameter, "ds_shape", parameter.shape))
+
+
+def cast(parameter: nn.Parameter, dtype: torch.dtype) -> Tensor:
+    """Change a parameter's dtype, and return what this rank held of it before.
+
+    DeepSpeed leaves a sharded parameter in the dtype that it was loaded in.
+    """
+    holder = getattr(parameter, "ds_tensor", parameter)
+    before = holder.data
+    holder.data = before.to(dtype)
+    parameter.data = parameter.data.to(dtype)
+    return before
+
+
+def set_loss_scale(engine: Any, scale: float) -> None:
+    """Have ZeRO scale and unscale by our factor.
+
+    Its own scaler decides inside `step`, too late for two models to skip together, and it raises
+    a bare Exception at its smallest scale.
+    """
+    engine.optimizer.override_loss_scale(scale)
+
+
+@contextmanager
+def gathered(engine: Any) -> Iterator[None]:
+    """Whole weights and no ZeRO-3 hooks, so that ranks may run different numbers of passes."""
+    failure = None
+    with unwrap_model_for_generation(engine):
+        try:
+            yield
+        except BaseException as error:  # DeepSpeed puts its hooks back only on a normal exit
+            failure = error
+    if failure is not None:
+        raise failure

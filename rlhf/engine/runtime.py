@@ -1,0 +1,98 @@
+"""Make the engines of one run."""
+
+import logging
+from typing import Any, Protocol, TypeVar
+
+import torch
+from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
+
+from rlhf.config.schema import Config
+from rlhf.config.sections import OptimizerConfig
+from rlhf.engine import patches
+from rlhf.engine.backends import Frozen, Replicated, Zero
+from rlhf.engine.engine import Engine, M, Model, TrainedEngine
+from rlhf.engine.ranks import Ranks
+from rlhf.engine.settings import deepspeed_settings
+from rlhf.engine.split import Limits
+from rlhf.engine.update import Updater
+from rlhf.precision.dtypes import body_dtype
+from rlhf.precision.scaling import LossScale
+
+log = logging.getLogger(__name__)
+
+MICRO_BATCH_TOKENS = 4096
+_M = TypeVar("_M", bound=Model, covariant=True)
+
+
+class Loader(Protocol[_M]):
+    def __call__(self, dtype: torch.dtype) -> _M: ...
+
+
+class Runtime:
+    """The ranks, the dtype and the engines of a run."""
+
+    def __init__(self, config: Config, ranks: Ranks) -> None:
+        patches.start(config.deepspeed.verbose)
+        # cuDNN's attention has returned NaN for padded bf16 batches.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+        self.ranks = ranks
+        self.dtype = body_dtype(config.precision, ranks.device)
+        self.update = Updater(config.numerics.max_skipped_steps)
+        self.trained: list[TrainedEngine[Any]] = []
+        self._engines: list[Engine[Any]] = []
+        self._config = config
+        tokens = config.train.micro_batch_tokens or MICRO_BATCH_TOKENS
+        self._limits = Limits(config.train.micro_batch_size, tokens)
+        if ranks.device.type == "cpu" and self.dtype == torch.float16:
+            log.warning("fp16 is emulated on a CPU. Overflows are real, but it is slow.")
+
+    def frozen(self, name: str, load: Loader[M]) -> Engine[M]:
+        model = self._load(load, self.dtype)
+        backend = Frozen(model.module, self._config.deepspeed, self.dtype, self.ranks.device)
+        self._engines.append(Engine(name, model, backend, self.ranks, self._limits))
+        return self._engines[-1]
+
+    def trainable(
+        self, name: str, load: Loader[M], stored: torch.dtype | None, optimizer: OptimizerConfig
+    ) -> TrainedEngine[M]:
+        """`stored` is the dtype on disk: the master weights start from those values, unrounded."""
+        model = self._load(load, self.dtype if stored == self.dtype else torch.float32)
+        zero = self._config.deepspeed
+        kind = Zero if zero.stage else Replicated
+        backend = kind(model.module, optimizer, zero, self.dtype, self.ranks.device)
+        scale = LossScale(self._config.numerics.initial_loss_scale)
+        needed = scale if self.dtype == torch.float16 else None
+        engine = TrainedEngine(name, model, backend, self.ranks, self._limits, needed)
+        self.trained.append(engine)
+        self._engines.append(engine)
+        return engine
+
+    def begin_step(self, step: int, lr_factor: float) -> float:
+        """Returns the learning rate of the first model."""
+        for engine in self._engines:
+            engine.step_number = step
+        rates = [engine.set_lr(lr_factor) for engine in self.trained]
+        return rates[0]
+
+    def metrics(self) -> dict[str, float]:
+        metrics = self.update.metrics()
+        for index, engine in enumerate(self.trained):
+            if engine.loss_scale:
+                name = f"{engine.name}_loss_scale" if index else "loss_scale"
+                metrics[f"precision/{name}"] = engine.loss_scale.value
+        return metrics
+
+    def close(self) -> None:
+        self.trained.clear()
+        while self._engines:
+            self._engines.pop().close()
+
+    def _load(self, load: Loader[M], dtype: torch.dtype) -> M:
+        """While an HfDeepSpeedConfig lives, every `from_pretrained` shards: a user's own too."""
+        if self._config.deepspeed.stage < 3:
+            return load(dtype)
+        _sharding = HfDeepSpeedConfig(deepspeed_settings(self._config.deepspeed, dtype))
+        try:
+            return load(dtype)
+        finally:
+            unset_hf_deepspeed_config()

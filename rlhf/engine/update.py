@@ -1,0 +1,95 @@
+"""Optimizer steps that several models take, retry or skip together."""
+
+import logging
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from rlhf.batch import Batch
+from rlhf.engine.engine import Loss, TrainedEngine
+from rlhf.errors import RLHFError
+from rlhf.metrics import Metrics, measure, merge
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Term:
+    """One loss of an optimizer step."""
+
+    engine: TrainedEngine[Any]
+    batch: Batch
+    loss: Loss[Any, Any]
+
+
+class Updater:
+    """Takes optimizer steps, and never lets a non-finite gradient reach the weights."""
+
+    def __init__(self, max_skipped_in_a_row: int) -> None:
+        self._limit = max_skipped_in_a_row
+        self._counts = {"applied": 0, "skipped": 0, "retried": 0, "skipped_in_a_row": 0}
+        self._last_cause = ""
+
+    def __call__(self, *terms: Term) -> Metrics:
+        """One optimizer step of every engine among `terms`, or of none."""
+        engines = list(dict.fromkeys(term.engine for term in terms))
+        scales = {e: replace(e.loss_scale) for e in engines if e.loss_scale}
+        while True:
+            parts, losses, gradients = zip(
+                *(term.engine.accumulate(term.batch, term.loss) for term in terms), strict=True
+            )
+            failed = [t for t, *ok in zip(terms, losses, gradients, strict=True) if not all(ok)]
+            norms = {engine: engine.step(apply=not failed) for engine in engines}
+            failed = failed or [term for term in terms if not math.isfinite(norms[term.engine])]
+            if not failed:
+                return merge([*parts, self._count_applied(norms)])
+            # A lower loss scale helps an fp16 backward pass, but never a forward pass.
+            culprits = dict.fromkeys(term.engine for term in failed)
+            if not all(losses) or not all(e.loss_scale and e.loss_scale.lower() for e in culprits):
+                break
+            self._counts["retried"] += 1
+        self._count_skipped(failed[0])
+        for engine, scale in scales.items():  # the scale was not at fault
+            engine.loss_scale = scale
+        return merge(parts)
+
+    def metrics(self) -> dict[str, float]:
+        return {f"precision/{name}_steps": self._counts[name] for name in ("skipped", "retried")}
+
+    def require_progress(self) -> None:
+        if not self._counts["applied"]:
+            raise RLHFError(f"Every optimizer step was skipped.\n{self._last_cause}")
+
+    def state_dict(self) -> dict[str, int]:
+        return dict(self._counts)
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self._counts = dict(state)
+
+    def _count_applied(self, norms: dict[TrainedEngine[Any], float]) -> Metrics:
+        self._counts["applied"] += 1
+        self._counts["skipped_in_a_row"] = 0
+        metrics = {}
+        for index, (engine, norm) in enumerate(norms.items()):
+            if engine.loss_scale:
+                engine.loss_scale.count_clean_step()
+            name = f"{engine.name}/grad_norm" if index else "grad_norm"
+            metrics[name] = measure(torch.tensor(norm))
+        return metrics
+
+    def _count_skipped(self, term: Term) -> None:
+        self._counts["skipped"] += 1
+        self._counts["skipped_in_a_row"] += 1
+        in_a_row = self._counts["skipped_in_a_row"]
+        is_first, is_last = not self._last_cause, in_a_row >= self._limit
+        if is_first or is_last:
+            self._last_cause = term.engine.explain(term.batch, term.loss)
+        if is_last:
+            raise RLHFError(
+                f"Stopped after {in_a_row} skipped optimizer steps in a row "
+                f"(numerics.max_skipped_steps). They changed no weights.\n{self._last_cause}"
+            )
+        if is_first:
+            log.warning("Skipped an optimizer step. %s", self._last_cause)

@@ -1,0 +1,1 @@
+"""Stock transformers models, with heads that work in fp32."""

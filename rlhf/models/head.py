@@ -1,0 +1,128 @@
+"""The language-model head: fp32 logits from 16-bit weights, a chunk of tokens at a time."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rlhf.precision.dtypes import matmul_fp32
+
+# Logits in a chunk. All of a batch's logits together would outweigh the model's activations.
+CHUNK_ELEMENTS = {"cpu": 2**25, "cuda": 2**28}
+
+
+@dataclass(frozen=True)
+class Squash:
+    """What a model does to its head's output: cap·tanh(scale·x / cap), or just scale·x."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def at(self, temperature: float) -> "Squash":
+        return Squash(self.scale / temperature, self.cap and self.cap / temperature)
+
+    def apply_(self, x: Tensor) -> Tensor:
+        if self.cap is not None:
+            return x.mul_(self.scale / self.cap).tanh_().mul_(self.cap)
+        return x if self.scale == 1 else x.mul_(self.scale)
+
+    def slope(self, y: Tensor) -> Tensor | float:
+        """The derivative, from the output."""
+        return self.scale if self.cap is None else self.scale * (1 - (y / self.cap).square())
+
+
+class LanguageHead(nn.Module):
+    """Stands in for the model's output layer, with the same parameters under the same names.
+
+    All chunks are handled in one call, so ZeRO-3 gathers the weight once, whatever their number.
+    """
+
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__()
+        self.weight, self.bias = linear.weight, linear.bias
+
+    def forward(
+        self,
+        hidden: Tensor,
+        squash: Squash | None = None,
+        targets: Tensor | None = None,
+        with_entropy: bool = False,
+    ) -> Tensor:
+        """Logits [..., V], without a gradient; or for `targets`, log-probs and entropies [2, N]."""
+        hidden, squash = hidden.to(self.weight.dtype), squash or Squash()
+        if targets is not None:
+            return _TokenScores.apply(hidden, self.weight, self.bias, targets, squash, with_entropy)
+        with torch.no_grad():
+            logits = _logits(hidden.flatten(0, -2), self.weight, self.bias, squash)
+        return logits.unflatten(0, hidden.shape[:-1])
+
+
+class _TokenScores(torch.autograd.Function):
+    """Log-probs of the targets, and entropies (zeros if not asked for).
+
+    The backward pass computes each chunk's logits again, except the last chunk's, which are kept.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        squash: Squash,
+        with_entropy: bool,
+    ) -> Tensor:
+        scores = hidden.new_zeros((2, len(hidden)), dtype=torch.float32)
+        for chunk in _chunks(hidden, weight):
+            logits = _logits(hidden[chunk], weight, bias, squash)
+            logprobs = logits.log_softmax(-1)
+            scores[0, chunk] = logprobs.gather(1, targets[chunk, None]).squeeze(1)
+            if with_entropy:
+                scores[1, chunk] = -logprobs.exp().mul_(logprobs).sum(-1)
+        ctx.save_for_backward(hidden, weight, bias, targets, scores)
+        ctx.squash, ctx.kept = squash, [(squash.slope(logits), logprobs)]
+        return scores
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, targets, scores = ctx.saved_tensors
+        of_logprob, of_entropy = upstream[:, :, None]
+        entropy_matters = bool(of_entropy.any())
+        grad_hidden, grad_weight, grad_bias = torch.empty_like(hidden), None, None
+        for chunk in reversed(_chunks(hidden, weight)):
+            if ctx.kept:
+                slope, logprobs = ctx.kept.pop()
+            else:
+                logits = _logits(hidden[chunk], weight, bias, ctx.squash)
+                slope, logprobs = ctx.squash.slope(logits), logits.log_softmax(-1)
+            # d log p(y) / dz = onehot(y) - p, and dH / dz = -p·(log p + H).
+            factor = -of_logprob[chunk]
+            if entropy_matters:
+                factor = factor - of_entropy[chunk] * (logprobs + scores[1, chunk, None])
+            grad = logprobs.exp_().mul_(factor)
+            grad.scatter_add_(1, targets[chunk, None], of_logprob[chunk])
+            if isinstance(slope, Tensor) or slope != 1:
+                grad.mul_(slope)
+            if ctx.needs_input_grad[2]:
+                grad_bias = _add(grad_bias, grad.sum(0))
+            grad = grad.to(weight.dtype)
+            grad_hidden[chunk] = matmul_fp32(grad, weight)
+            if ctx.needs_input_grad[1]:
+                grad_weight = _add(grad_weight, matmul_fp32(grad.T, hidden[chunk]))
+        return grad_hidden, grad_weight, grad_bias, None, None, None
+
+
+def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, squash: Squash) -> Tensor:
+    logits = matmul_fp32(hidden, weight.T)
+    return squash.apply_(logits if bias is None else logits.add_(bias))
+
+
+def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
+    size = max(1, CHUNK_ELEMENTS[hidden.device.type] // len(weight))
+    return [slice(max(end - size, 0), end) for end in range(len(hidden), 0, -size)][::-1]
+
+
+def _add(total: Tensor | None, part: Tensor) -> Tensor:
+    return part if total is None else total.add_(part)

@@ -1,0 +1,56 @@
+"""Keep a 16-bit model's residual stream and norms in fp32, without rewriting its classes.
+
+The stream is the sum of every layer's output. In bf16 each addition rounds it to 8 bits, and the
+errors pile up with depth. Here a block receives it in fp32, and only what goes into attention and
+the MLP is rounded; adding their 16-bit outputs to the stream promotes them by itself.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+
+def blocks(body: nn.Module) -> list[Any]:
+    return [module for module in body.modules() if isinstance(module, GradientCheckpointingLayer)]
+
+
+def keep_residual_in_fp32(body: nn.Module, dtype: torch.dtype) -> None:
+    inside = {module for block in blocks(body) for module in block.modules()}
+    outside = [module for module in body.modules() if module not in inside]
+    parts = [child for block in blocks(body) for child in block.children()]
+    for block in blocks(body):
+        _cast_input(block, torch.float32)
+    for module in parts + [module for module in outside if isinstance(module, nn.Linear)]:
+        if not _is_norm(module) and not isinstance(module, nn.Dropout):
+            _cast_input(module, dtype)
+    # RMS norms upcast their weights by promotion. torch's own norms refuse mixed dtypes.
+    for module in parts + outside:
+        if type(module) is nn.LayerNorm:
+            module.forward = partial(_layer_norm, module)  # type: ignore[method-assign]
+
+
+def _is_norm(module: nn.Module) -> bool:
+    return "Norm" in type(module).__name__
+
+
+def _cast_input(module: nn.Module, dtype: torch.dtype) -> None:
+    module.register_forward_pre_hook(partial(_cast_hidden, dtype), with_kwargs=True)
+
+
+def _cast_hidden(
+    dtype: torch.dtype, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if "hidden_states" in kwargs:
+        return args, kwargs | {"hidden_states": kwargs["hidden_states"].to(dtype)}
+    if args and isinstance(args[0], Tensor) and args[0].is_floating_point():
+        return (args[0].to(dtype), *args[1:]), kwargs
+    return args, kwargs
+
+
+def _layer_norm(norm: nn.LayerNorm, x: Tensor) -> Tensor:
+    weight, bias = (None if p is None else p.float() for p in (norm.weight, norm.bias))
+    normed = nn.functional.layer_norm(x.float(), norm.normalized_shape, weight, bias, norm.eps)
+    return normed.to(x.dtype)

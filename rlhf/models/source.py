@@ -1,0 +1,136 @@
+"""Find a model, read its small files, and load its weights with nothing left at random."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+)
+
+from rlhf.errors import RLHFError, first_line
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model whose weights are not loaded yet."""
+
+    setting: str  # the config key that named it, for messages
+    path: str
+    config: Any
+    trust_remote_code: bool
+
+    def __str__(self) -> str:
+        return f"{self.setting}={self.path}"
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        """Of the weights on disk."""
+        return self.config.dtype
+
+    @property
+    def context(self) -> int | None:
+        return getattr(self.config.get_text_config(), "max_position_embeddings", None)
+
+    @property
+    def vocab_size(self) -> int:
+        return self.config.get_text_config().vocab_size
+
+    @property
+    def is_classifier(self) -> bool:
+        return any("ForSequenceClassification" in name for name in self.config.architectures or ())
+
+    @property
+    def is_causal(self) -> bool:
+        # BERT and its kin have a causal class too, but their checkpoints look both ways.
+        kind = self.config.model_type
+        remote = "AutoModelForCausalLM" in getattr(self.config, "auto_map", {})
+        known = kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not self.config.is_encoder_decoder
+        return remote or (known and kind not in MODEL_FOR_MASKED_LM_MAPPING_NAMES)
+
+    def require_causal(self) -> None:
+        if not self.is_causal:
+            raise RLHFError(f"{self}: {self.config.model_type} is not a causal language model.")
+
+    def tokenizer(self, elsewhere: str | None = None) -> Any:
+        setting, path = ("model.tokenizer", elsewhere) if elsewhere else (self.setting, self.path)
+        with _reading(setting, path, "tokenizer"):
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                _expanded(path), trust_remote_code=self.trust_remote_code
+            )
+        # Where it finds no files, transformers builds an empty tokenizer.
+        if len(tokenizer) <= len(tokenizer.all_special_ids):
+            raise RLHFError(f"{setting}={path} has no tokenizer. Name one with model.tokenizer.")
+        return tokenizer
+
+    def generation_config(self) -> Any:
+        try:
+            return transformers.GenerationConfig.from_pretrained(self.path)
+        except OSError:
+            return transformers.GenerationConfig.from_model_config(self.config)
+
+    def load(self, cls: Any, dtype: torch.dtype, new: str | None = None, **changes: Any) -> Any:
+        """The model, in eval mode for good: no pass ever has dropout.
+
+        Only the weights whose names start with `new` may be absent from the checkpoint.
+        """
+        config = copy.deepcopy(self.config)
+        config.update(changes)
+        with _reading(self.setting, self.path, "weights"):
+            model, report = cls.from_pretrained(
+                self.path,
+                config=config,
+                dtype=dtype,
+                trust_remote_code=self.trust_remote_code,
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+            )
+        absent = {*report["missing_keys"], *(item[0] for item in report["mismatched_keys"])}
+        lacking = sorted(name for name in absent if not (new and name.startswith(new)))
+        if lacking:
+            more = f" and {len(lacking) - 3} more" * (len(lacking) > 3)
+            raise RLHFError(f"{self} lacks trained weights for {', '.join(lacking[:3])}{more}.")
+        return model.eval()
+
+
+def find_model(setting: str, path: str, trust_remote_code: bool) -> Source:
+    path = _expanded(path)
+    if (Path(path) / "hf" / "config.json").is_file():
+        raise RLHFError(f"{setting}={path} is a run. Its model is in {Path(path) / 'hf'}.")
+    if Path(path).is_dir() and not (Path(path) / "config.json").is_file():
+        raise RLHFError(f"{setting}={path}: this folder has no config.json.")
+    with _reading(setting, path, "config"):
+        config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=trust_remote_code)
+    return Source(setting, path, config, trust_remote_code)
+
+
+def set_verbosity(verbose: bool) -> None:
+    """transformers reports a new head as a fault, and draws a progress bar on every rank."""
+    settings = transformers.utils.logging
+    settings.set_verbosity(settings.WARNING if verbose else settings.ERROR)
+    (settings.enable_progress_bar if verbose else settings.disable_progress_bar)()
+
+
+def _expanded(path: str) -> str:
+    return str(Path(path).expanduser()) if path.startswith("~") else path
+
+
+@contextmanager
+def _reading(setting: str, path: str, part: str) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # the hub client, JSON and safetensors each have their own
+        problem = f"cannot read its {part}: {first_line(error)}"
+        if "trust_remote_code" in str(error):
+            problem = "it needs its own code. If you trust that, set model.trust_remote_code=true."
+        elif part != "weights" and not Path(path).exists():
+            problem = f"no such folder, and no such model on the hub ({first_line(error)})"
+        raise RLHFError(f"{setting}={path}: {problem}") from None

@@ -1,0 +1,43 @@
+"""The dtype policy: a model's body may run in 16 bits, and nothing else does."""
+
+import torch
+from torch import Tensor
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+def body_dtype(precision: str, device: torch.device) -> torch.dtype:
+    """`auto` is bf16 on a GPU that has it, fp16 on an older one, and fp32 on a CPU."""
+    if precision != "auto":
+        return DTYPES[precision]
+    if device.type != "cuda":
+        return torch.float32
+    native = torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if native else torch.float16
+
+
+def result_dtype(*operands: Tensor) -> torch.dtype:
+    return torch.float64 if any(x.dtype == torch.float64 for x in operands) else torch.float32
+
+
+def as_mask(mask: Tensor, x: Tensor) -> Tensor:
+    """`mask` as booleans of the shape and device of `x`."""
+    return mask.to(x.device, torch.bool).expand_as(x)
+
+
+def select(mask: Tensor, *operands: Tensor) -> list[Tensor]:
+    """The operands in fp32 or wider, with zeros outside the mask.
+
+    Call it before any arithmetic: masking a result is too late, because the backward pass then
+    multiplies a zero gradient by a NaN derivative.
+    """
+    dtype = result_dtype(*operands)
+    return [torch.where(as_mask(mask, x), x.to(dtype), 0) for x in operands]
+
+
+def matmul_fp32(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right` with an fp32 result that never passed through 16 bits. Not for autograd."""
+    if left.is_cuda and left.dtype == right.dtype != torch.float32:
+        return torch.mm(left, right, out_dtype=torch.float32)
+    return torch.mm(left.float(), right.float())

@@ -1,0 +1,5 @@
+"""A score for each response, from a function or a model."""
+
+from rlhf.rewards.model import RewardModel
+
+__all__ = ["RewardModel"]

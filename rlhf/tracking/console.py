@@ -1,0 +1,103 @@
+"""The terminal: notes, a progress bar, and samples from before and after training."""
+
+import logging
+import re
+import sys
+import time
+
+from tqdm import tqdm
+
+from rlhf.tracking.report import Report, Sample, prompt_text
+
+_HEADLINES = ("loss", "accuracy", "reward/mean", "kl", "response/length")
+_EVAL_HEADLINES = ("eval/loss", "eval/accuracy", "eval/margin", "eval/reward", "eval/kl")
+_SECONDS_BETWEEN_LINES = 10  # where there is no terminal to redraw a bar on
+_SAMPLES_SHOWN = 5
+
+
+class Console:
+    def __init__(self, name: str, done: int, total: int) -> None:
+        self._is_live = sys.stderr.isatty() or "ipykernel" in sys.modules
+        self._bar = tqdm(
+            desc=name,
+            initial=done,
+            total=total,
+            unit="step",
+            dynamic_ncols=True,
+            disable=not self._is_live,
+        )
+        self._name, self._done, self._total = name, done, total
+        self._start, self._last_line = time.monotonic(), -float("inf")
+        self._before: list[Sample] = []
+        self._after: list[Sample] = []
+
+    def write(self, step: int, report: Report) -> None:
+        if step:
+            self._progress(step, _summary(report, _HEADLINES))
+        else:
+            self._start = time.monotonic()
+            self._bar.reset()
+        if evaluation := _summary(report, _EVAL_HEADLINES):
+            say(f"step {step}: {evaluation}")
+        if report.eval_samples:
+            self._after = report.eval_samples
+            self._before = self._before if step else report.eval_samples
+
+    def close(self, failed: bool) -> None:
+        self._bar.close()
+        shown = [] if failed else list(zip(self._before, self._after, strict=False))
+        for before, after in shown[:_SAMPLES_SHOWN]:
+            say(f"\n{_one_line(prompt_text(before.prompt))}")
+            say(f"  before ({before.reward:.2f}): {_one_line(before.response)}")
+            say(f"  after  ({after.reward:.2f}): {_one_line(after.response)}")
+        if shown:
+            say("")
+
+    def _progress(self, step: int, summary: str) -> None:
+        self._bar.set_postfix_str(summary, refresh=False)
+        self._bar.update()
+        now = time.monotonic()
+        is_due = step == self._total or now - self._last_line > _SECONDS_BETWEEN_LINES
+        if is_due and not self._is_live:
+            left = (now - self._start) / (step - self._done) * (self._total - step)
+            say(f"{self._name} {step}/{self._total}, ETA {tqdm.format_interval(left)}: {summary}")
+            self._last_line = now
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
+
+
+def show_notes(is_main: bool) -> None:
+    """Print what the package logs, once for all ranks."""
+    logger = logging.getLogger("rlhf")
+    logger.propagate = False
+    logger.setLevel(logging.INFO if is_main else logging.ERROR)
+    if not any(isinstance(handler, _Notes) for handler in logger.handlers):
+        logger.addHandler(_Notes())
+
+
+def say(text: str) -> None:
+    tqdm.write(printable(text), file=sys.stdout)
+    sys.stdout.flush()
+
+
+def printable(text: str) -> str:
+    """Control characters in data or samples are shown, not obeyed, and any terminal can encode."""
+    text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def _summary(report: Report, names: tuple[str, ...]) -> str:
+    metrics = report.metrics
+    parts = [f"{name} {metrics[name]:.4g}" for name in names if name in metrics]
+    if names is _HEADLINES and metrics.get("precision/skipped_steps"):
+        parts.append(f"skipped {metrics['precision/skipped_steps']}")
+    return ", ".join(parts)
+
+
+def _one_line(text: str) -> str:
+    line = " ".join(text.split())
+    return line if len(line) <= 300 else f"{line[:150]} [...] {line[-140:]}"

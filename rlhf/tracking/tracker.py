@@ -1,0 +1,57 @@
+"""Send each report to every sink, from the main rank."""
+
+import logging
+from pathlib import Path
+
+from rlhf.config.schema import Config
+from rlhf.errors import first_line
+from rlhf.tracking.console import Console
+from rlhf.tracking.jsonl import Jsonl
+from rlhf.tracking.report import Report, Sink
+from rlhf.tracking.services import TensorBoard, Wandb
+
+log = logging.getLogger(__name__)
+
+
+class Tracker:
+    """It does nothing until `open` is called, which only the main rank does."""
+
+    def __init__(self) -> None:
+        self._own: list[Sink] = []
+        self._services: list[Sink] = []
+
+    def open(self, config: Config, folder: Path, run_id: str, done: int, total: int) -> None:
+        first_step = done + 1 if done else 0
+        if "wandb" in config.logger:
+            self._services.append(Wandb(config, folder, run_id))
+        if "tensorboard" in config.logger:
+            self._services.append(TensorBoard(folder, first_step))
+        self._own = [Jsonl(folder, first_step), Console(config.trainer, done, total)]
+
+    def write(self, step: int, report: Report) -> None:
+        for sink in self._own:
+            sink.write(step, report)
+        for sink in list(self._services):
+            try:
+                sink.write(step, report)
+            except Exception as error:  # a dashboard is not worth a run
+                self._services.remove(sink)
+                _warn(sink, error)
+                _close(sink, failed=True)
+
+    def close(self, failed: bool) -> None:
+        for sink in (*self._own, *self._services):
+            _close(sink, failed)
+        self._own, self._services = [], []
+
+
+def _close(sink: Sink, failed: bool) -> None:
+    try:
+        sink.close(failed)
+    except Exception as error:
+        _warn(sink, error)
+
+
+def _warn(sink: Sink, error: Exception) -> None:
+    name = type(sink).__name__
+    log.warning("%s failed (%s). metrics.jsonl is still complete.", name, first_line(error))

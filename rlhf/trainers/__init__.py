@@ -1,0 +1,1 @@
+"""The methods of training. Each is a `step()` that the one loop calls."""
