@@ -45,6 +45,8 @@ class Sequences:
     lengths: Tensor  # [B]
     response: Tensor  # [T], True for a token that is trained on; never a row's first
     origins: tuple[str, ...]  # [B]
+    # [T] under top-k or top-p, how many tokens a response token was drawn from
+    support: Tensor | None = None
 
     @classmethod
     def of(
@@ -71,7 +73,8 @@ class Sequences:
         moved = (self.starts[index] - (lengths.cumsum(0) - lengths)).repeat_interleave(lengths)
         tokens = torch.arange(len(moved)) + moved
         origins = tuple(self.origins[row] for row in rows)
-        return type(self)(self.ids[tokens], lengths, self.response[tokens], origins)
+        support = None if self.support is None else self.support[tokens]
+        return type(self)(self.ids[tokens], lengths, self.response[tokens], origins, support)
 
     def to(self, device: torch.device) -> Self:
         return self
@@ -84,6 +87,11 @@ class Sequences:
         rows = list(zip(self.tolist(), responses, strict=True))
         flags = [[False] * len(prompt) + [True] * len(response) for prompt, response in rows]
         return self.of([[*prompt, *response] for prompt, response in rows], flags, self.origins)
+
+    def drawn_from(self, support: Sequence[int]) -> Self:
+        """`support` is [N]."""
+        counts = torch.zeros_like(self.ids).masked_scatter(self.response, torch.tensor(support))
+        return replace(self, support=counts)
 
     @property
     def sizes(self) -> list[int]:
@@ -197,7 +205,9 @@ class Experience:
 
     sequences: Sequences
     mask: Tensor
-    logprobs: Tensor  # of the policy before the update, from the training path
+    logprobs: Tensor  # of the policy before the update
+    sampler_logprobs: Tensor
+    reference_logprobs: Tensor
     values: Tensor
     advantages: Tensor
     returns: Tensor

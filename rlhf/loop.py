@@ -62,6 +62,7 @@ def fit(run: Run, trainer: Trainer) -> RunResult:
     if run.checkpoint:
         store.load(run.checkpoint)
         done = read_manifest(run.checkpoint).step
+    run.runtime.size_micro_batches()
     run.begin()
 
     tracker, failed, report = Tracker(), True, Report()

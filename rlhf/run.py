@@ -53,7 +53,8 @@ class Run:
 
     def body_options(self, trained: bool) -> BodyOptions:
         checkpointing = trained and self.config.model.gradient_checkpointing
-        return BodyOptions(self.ranks.device, self.config.numerics.fp32_residual, checkpointing)
+        residual, fast = self.config.numerics.fp32_residual, self.config.model.fast_paths
+        return BodyOptions(self.ranks.device, residual, checkpointing, fast)
 
     def load_data(self, kind: str, source: Source, reserved: int = 0) -> Data:
         chat = Chat(source.tokenizer(self.config.model.tokenizer), source.generation_config().eos_token_id)

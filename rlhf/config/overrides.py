@@ -14,9 +14,9 @@ from rlhf.config.schema import SCHEMAS, Config, walk
 from rlhf.errors import RLHFError, did_you_mean
 
 _WHY_NOT = dict.fromkeys(
-    ("top_k", "top_p", "min_length", "min_new_tokens", "repetition_penalty"),
-    " Responses are sampled from exactly the distribution that is trained, so rollout.temperature "
-    "is the only sampling setting.",
+    ("min_length", "min_new_tokens", "repetition_penalty"),
+    " Responses are sampled from exactly the distribution that is trained, which can have a "
+    "temperature, top_k and top_p, and nothing else.",
 )
 
 

@@ -72,6 +72,7 @@ def _conditions(config: Config) -> list[tuple[tuple[str, ...], bool, str]]:
     if isinstance(config, PPOConfig):
         conditions += [
             (("reward.label",), config.reward.model is not None, "reward.model"),
+            (("rollout.gather",), stage == 3, "deepspeed=zero3"),
             (("kl.horizon",), config.kl.target is not None, "kl.target"),
             (("kl.target", "kl.estimator"), config.kl.coef > 0, "a kl.coef above 0"),
         ]

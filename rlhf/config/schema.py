@@ -4,8 +4,6 @@ from collections.abc import Iterator
 from dataclasses import field, fields, is_dataclass
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator
-
 from rlhf.config.sections import (
     CheckpointConfig,
     CriticConfig,
@@ -16,6 +14,7 @@ from rlhf.config.sections import (
     KLConfig,
     ModelConfig,
     NumericsConfig,
+    OneOrMany,
     OptimizerConfig,
     PPOUpdateConfig,
     RewardSourceConfig,
@@ -26,10 +25,6 @@ from rlhf.config.sections import (
     WandbConfig,
     section,
 )
-
-
-def _one_or_many(value: Any) -> Any:
-    return [] if value is None else [value] if isinstance(value, str) else value
 
 
 @section
@@ -46,7 +41,7 @@ class Config:
     """Seeds the order of rows, new heads and sampling."""
     resume: Text | None = None
     """Continue from a checkpoint: auto (the newest in output_dir, if any) or a path."""
-    logger: Annotated[list[Literal["wandb", "tensorboard"]], BeforeValidator(_one_or_many)] = field(
+    logger: Annotated[list[Literal["wandb", "tensorboard"]], OneOrMany] = field(
         default_factory=list
     )
     """wandb, tensorboard or a list of both. Console and JSONL are always on."""

@@ -20,6 +20,11 @@ def _path_as_text(value: Any) -> Any:
     return str(value) if isinstance(value, Path) else value
 
 
+def _one_or_many(value: Any) -> Any:
+    return [] if value is None else [value] if isinstance(value, str) else value
+
+
+OneOrMany = BeforeValidator(_one_or_many)
 _Number = BeforeValidator(_not_a_flag)
 Count = Annotated[int, Field(ge=1), _Number]
 Size = Annotated[int, Field(ge=0), _Number]
@@ -28,6 +33,7 @@ NonNegative = Annotated[float, Field(ge=0), _Number]
 Share = Annotated[float, Field(ge=0, le=1), _Number]
 Beta = Annotated[float, Field(ge=0, lt=1), _Number]
 Text = Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text)]
+Texts = Annotated[list[Text], OneOrMany]
 Dtype = Literal["fp32", "bf16", "fp16"]
 Schedule = Literal["constant", "linear", "cosine"]
 
@@ -54,6 +60,8 @@ class ModelConfig:
     """Hub id or folder of its tokenizer, if that is elsewhere."""
     gradient_checkpointing: bool = False
     """Recompute activations in the backward pass, to save memory."""
+    fast_paths: bool = True
+    """Packing, fused kernels and the fast sampler. false runs transformers' code as it is."""
     trust_remote_code: bool = False
     """Run Python code that comes with a model. It applies to every model of the run."""
 
@@ -83,7 +91,7 @@ class TrainConfig:
     micro_batch_size: Count | None = None
     """Most rows in one forward pass of one rank. It changes memory, not results."""
     micro_batch_tokens: Count | None = None
-    """Most tokens in one forward pass of one rank. It changes memory, not results."""
+    """Most tokens in one forward pass of one rank. Default: as many as fit."""
 
 
 @section
@@ -192,8 +200,18 @@ class RolloutConfig:
     """Token limit of a response."""
     temperature: Positive = 1.0
     """Used for sampling and for every log-prob alike."""
+    top_k: Count | None = None
+    """Draw from the k likeliest tokens only. Log-probs are scored in the same way."""
+    top_p: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """Draw from the likeliest tokens that add up to p. Log-probs are scored in the same way."""
+    stop_tokens: Texts = field(default_factory=list)
+    """Tokens that end a response, besides the model's own."""
+    stop_strings: Texts = field(default_factory=list)
+    """Texts that end a response. They stay part of it."""
     batch_size: Count | None = None
-    """Most responses that a rank generates at once. It changes memory, not results."""
+    """Most responses that a rank generates at once. Default: as many as fit."""
+    gather: bool | Literal["auto"] = "auto"
+    """Under ZeRO-3, gather the policy once a rollout. auto: if it fits."""
 
 
 @section

@@ -88,7 +88,7 @@ class Zero:
         self._model, self._stage, self._fp16 = model, zero.stage, dtype == torch.float16
         was_sharded = {p for p in model.parameters() if patches.is_sharded(p)}
         unrounded = _cast(model, dtype)
-        elements = sum(math.prod(patches.full_shape(p)) for p in model.parameters())
+        elements = patches.count_elements(model)
         self.optimizer = GatedAdamW(model, config)
         settings = deepspeed_settings(zero, dtype, config.max_grad_norm, elements)
         self.engine = _initialize(model, self.optimizer, settings, device)
@@ -147,6 +147,8 @@ class Replicated:
         self.optimizer = GatedAdamW(self._masters.to(device), config)
         settings = deepspeed_settings(zero, torch.float32)
         self.engine = _initialize(self._masters, self.optimizer, settings, device)
+        # A single rank would still copy all its gradients into a bucket and back.
+        self.engine.enable_backward_allreduce = torch.distributed.get_world_size() > 1
         pairs = zip(model.parameters(), self._masters.parameters(), strict=True)
         self._twins = [(w, master) for w, master in pairs if w is not master and w.requires_grad]
         for working, master in self._twins:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from rlhf.batch import Batch, join_rows
 from rlhf.engine import patches
 from rlhf.engine.backends import Backend, TrainedBackend
+from rlhf.engine.memory import CPU_MICRO_BATCH_TOKENS, Footprint, free_bytes
 from rlhf.engine.ranks import Ranks
 from rlhf.engine.split import Limits, MicroBatch, split
 from rlhf.errors import RLHFError
@@ -25,6 +26,10 @@ TAG = "zero"  # the folder that DeepSpeed writes its own files into
 
 class Model(Protocol):
     module: nn.Module
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether its passes run without padding."""
 
     def calibrate(self) -> None:
         """Set-up that needs forward passes, and so has to wait until the weights are in place."""
@@ -39,21 +44,32 @@ Loss = Callable[[M, B], tuple[Tensor, Metrics]]
 class Engine(Generic[M]):
     """Every method is collective: all ranks call it with the same batch, and get the same."""
 
-    def __init__(
-        self, name: str, model: M, backend: Backend, ranks: Ranks, limits: Limits
-    ) -> None:
+    def __init__(self, name: str, model: M, backend: Backend, ranks: Ranks) -> None:
         self.name, self.model, self.ranks = name, model, ranks
         self.dtype = next(model.module.parameters()).dtype
         self.step_number = 0  # of the run, for error messages
-        self._backend, self._limits = backend, limits
+        self.limits = Limits(None, CPU_MICRO_BATCH_TOKENS)  # until the runtime knows better
+        parameters = list(model.module.parameters())
+        self.is_sharded = any(map(patches.is_sharded, parameters))
+        self.footprint = Footprint.of(model.module.config, patches.count_elements(model.module))
+        self._backend = backend
+
+        def calibrate() -> Tensor:
+            model.calibrate()
+            return torch.zeros(())
+
         with torch.no_grad():
-            backend.run(lambda: model.calibrate() or torch.zeros(()))  # type: ignore[func-returns-value]
+            self.run(calibrate)
+
+    def run(self, work: Callable[[], Tensor]) -> Tensor:
+        """One forward pass of this rank's own choosing. All ranks must use the same modules."""
+        return self._backend.run(work)
 
     @torch.no_grad()
     def infer(self, batch: B, read: Callable[[M, B], Tensor]) -> Tensor:
         """`read` over all rows, as [B] or [B, R] on the CPU. A non-finite result is an error."""
         parts = []
-        for micro, part in self._micro_batches(batch, self._limits):
+        for micro, part in self._micro_batches(batch):
             result = self._backend.run(partial(read, self.model, part))
             if not micro.is_filler:
                 parts.append((micro.rows, result.cpu()))
@@ -76,6 +92,11 @@ class Engine(Generic[M]):
             )
             raise RLHFError(cause)
 
+    def fits_whole(self) -> bool:
+        """Whether `gathered` would leave every rank at least half of its free memory."""
+        needed = self.footprint.parameters * self.dtype.itemsize
+        return all(self.ranks.gather(2 * needed < free_bytes(self.ranks.device)))
+
     def gathered(self) -> AbstractContextManager[None]:
         """Inside, `model` is whole on every rank, and ranks may use it independently."""
         return self._backend.gathered()
@@ -87,7 +108,7 @@ class Engine(Generic[M]):
     def _micro_batches(
         self, batch: B, limits: Limits | None = None
     ) -> Iterator[tuple[MicroBatch, B]]:
-        for micro in split(batch.sizes, limits or self._limits, self.ranks.rank, self.ranks.size):
+        for micro in split(batch.sizes, limits or self.limits, self.ranks.rank, self.ranks.size):
             yield micro, batch[micro.rows].to(self.ranks.device)
 
     def _forward(self, micro: MicroBatch, part: B, loss: Loss[M, B]) -> tuple[Tensor, Metrics]:
@@ -106,7 +127,7 @@ class Engine(Generic[M]):
     def _replay(self, batch: B, attempt: Callable[[B], Tensor]) -> str:
         """Run a row at a time under hooks, and say where non-finite numbers first appear."""
         found: list[tuple[int, int, Overflow | None]] = []
-        for micro, part in self._micro_batches(batch, replace(self._limits, rows=1)):
+        for micro, part in self._micro_batches(batch, replace(self.limits, rows=1)):
             with watching(self.model.module) as watch:
                 finite = attempt(part).isfinite().all()
             if not micro.is_filler and (watch.first or not finite):
@@ -135,10 +156,9 @@ class TrainedEngine(Engine[M]):
         model: M,
         backend: TrainedBackend,
         ranks: Ranks,
-        limits: Limits,
         loss_scale: LossScale | None,
     ) -> None:
-        super().__init__(name, model, backend, ranks, limits)
+        super().__init__(name, model, backend, ranks)
         self.loss_scale = loss_scale
         self._peak_lr = backend.optimizer.defaults["lr"]
         # Each micro-batch's own gradients are checked as they appear. DeepSpeed would look only

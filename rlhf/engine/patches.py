@@ -4,6 +4,7 @@ Import DeepSpeed from here: the choice of accelerator has to come first.
 """
 
 import logging
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -43,6 +44,10 @@ def is_sharded(parameter: Tensor) -> bool:
 def full_shape(parameter: Tensor) -> tuple[int, ...]:
     """A sharded parameter's own shape is (0,)."""
     return tuple(getattr(parameter, "ds_shape", parameter.shape))
+
+
+def count_elements(model: nn.Module) -> int:
+    return sum(math.prod(full_shape(parameter)) for parameter in model.parameters())
 
 
 def cast(parameter: nn.Parameter, dtype: torch.dtype) -> Tensor:

@@ -8,7 +8,7 @@ from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deep
 
 from rlhf.config.schema import Config
 from rlhf.config.sections import OptimizerConfig
-from rlhf.engine import patches
+from rlhf.engine import memory, patches
 from rlhf.engine.backends import Frozen, Replicated, Zero
 from rlhf.engine.engine import Engine, M, Model, TrainedEngine
 from rlhf.engine.ranks import Ranks
@@ -20,7 +20,6 @@ from rlhf.precision.scaling import LossScale
 
 log = logging.getLogger(__name__)
 
-MICRO_BATCH_TOKENS = 4096
 _M = TypeVar("_M", bound=Model, covariant=True)
 
 
@@ -41,15 +40,15 @@ class Runtime:
         self.trained: list[TrainedEngine[Any]] = []
         self._engines: list[Engine[Any]] = []
         self._config = config
-        tokens = config.train.micro_batch_tokens or MICRO_BATCH_TOKENS
-        self._limits = Limits(config.train.micro_batch_size, tokens)
+        if ranks.device.type == "cpu":
+            memory.keep_freed_memory()
         if ranks.device.type == "cpu" and self.dtype == torch.float16:
             log.warning("fp16 is emulated on a CPU. Overflows are real, but it is slow.")
 
     def frozen(self, name: str, load: Loader[M]) -> Engine[M]:
         model = self._load(load, self.dtype)
         backend = Frozen(model.module, self._config.deepspeed, self.dtype, self.ranks.device)
-        self._engines.append(Engine(name, model, backend, self.ranks, self._limits))
+        self._engines.append(Engine(name, model, backend, self.ranks))
         return self._engines[-1]
 
     def trainable(
@@ -62,10 +61,28 @@ class Runtime:
         backend = kind(model.module, optimizer, zero, self.dtype, self.ranks.device)
         scale = LossScale(self._config.numerics.initial_loss_scale)
         needed = scale if self.dtype == torch.float16 else None
-        engine = TrainedEngine(name, model, backend, self.ranks, self._limits, needed)
+        engine = TrainedEngine(name, model, backend, self.ranks, needed)
         self.trained.append(engine)
         self._engines.append(engine)
         return engine
+
+    def size_micro_batches(self) -> None:
+        """Call this once all models are loaded: it shares out the memory that they have left."""
+        config, ranks = self._config, self.ranks
+        free = min(ranks.gather(memory.free_bytes(ranks.device))) - sum(
+            engine.footprint.training_state(self.dtype, config.deepspeed, ranks.size)
+            for engine in self.trained
+        )
+        # One budget for all models: a policy and its reference then see the same shapes.
+        per_token = max(
+            engine.footprint.activations(self.dtype, config.model.gradient_checkpointing)
+            for engine in self.trained
+        )
+        on_gpu = ranks.device.type == "cuda"
+        fitting = memory.tokens_that_fit(free, per_token) if on_gpu else memory.CPU_MICRO_BATCH_TOKENS
+        for engine in self._engines:
+            tokens = config.train.micro_batch_tokens or fitting
+            engine.limits = Limits(config.train.micro_batch_size, tokens, not engine.model.is_packed)
 
     def begin_step(self, step: int, lr_factor: float) -> float:
         """Returns the learning rate of the first model."""

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Limits:
     rows: int | None
-    tokens: int  # padding included. A row that is longer still gets a pass of its own.
+    tokens: int  # a row that is longer still gets a pass of its own
+    counts_padding: bool = True
 
 
 @dataclass(frozen=True)
@@ -41,10 +42,13 @@ def _deal(sizes: Sequence[int], ranks: int) -> list[list[int]]:
 def _cut(rows: list[int], sizes: Sequence[int], limits: Limits) -> list[list[int]]:
     """`rows` come longest first, so a group's first row sets its padded width."""
     groups: list[list[int]] = []
+    tokens = 0
     for row in rows:
         last = groups[-1] if groups else []
-        if last and len(last) != limits.rows and (len(last) + 1) * sizes[last[0]] <= limits.tokens:
+        tokens += sizes[last[0] if last and limits.counts_padding else row]
+        if last and len(last) != limits.rows and tokens <= limits.tokens:
             last.append(row)
         else:
             groups.append([row])
+            tokens = sizes[row]
     return groups

@@ -1,17 +1,24 @@
-"""Run a causal model's body over ragged rows."""
+"""Run a causal model's body over ragged rows: packed where the model allows it, else padded."""
 
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from rlhf.batch import Sequences
-from rlhf.errors import RLHFError
+from rlhf.errors import RLHFError, first_line
+from rlhf.models.fused import fuse
+from rlhf.models.kernels import Rows, Scoring
+from rlhf.models.packing import IMPLEMENTATION, Packed, run_layout
 from rlhf.models.residual import blocks, keep_residual_in_fp32
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -19,6 +26,7 @@ class BodyOptions:
     device: torch.device
     fp32_residual: bool = True
     gradient_checkpointing: bool = False
+    fast_paths: bool = True
 
 
 class Body:
@@ -26,31 +34,103 @@ class Body:
 
     def __init__(self, module: Any, options: BodyOptions) -> None:
         self.module, self.device, self._options = module, options.device, options
+        self.is_packed = False
+        self.cache_bytes = 0  # of one token's keys and values; known for a packed model
+        self._stock_attention = module.config._attn_implementation
         if options.gradient_checkpointing and not blocks(module):
             raise RLHFError(
                 f"model.gradient_checkpointing: {module.config.model_type} doesn't support it."
             )
 
+    @property
+    def dtype(self) -> torch.dtype:
+        return next(self.module.parameters()).dtype
+
     def calibrate(self) -> None:
-        dtype = next(self.module.parameters()).dtype
-        if self._options.fp32_residual and dtype != torch.float32:
-            keep_residual_in_fp32(self.module, dtype)
+        if self._options.fp32_residual and self.dtype != torch.float32:
+            keep_residual_in_fp32(self.module, self.dtype)
+        if self._options.fast_paths:
+            fuse(self.module, self.device)
+            if obstacle := self._start_packing():
+                name = self.module.config.model_type
+                log.info("This %s runs padded, which is slower: %s.", name, obstacle)
         if self._options.gradient_checkpointing:
             # transformers' own switch works only in training mode, which would bring dropout.
             for block in blocks(self.module):
                 block.forward = partial(_recomputed, block.forward)
 
     def hidden(self, sequences: Sequences, at: Tensor) -> Tensor:
-        """[len(at), H] the last hidden states of the tokens `sequences.ids[at]`.
+        """[len(at), H] the last hidden states of the tokens `sequences.ids[at]`."""
+        if not self.is_packed:
+            return self._padded(sequences).index_select(0, at.to(self.device))
+        layout = Packed(sequences, self.device)
+        return run_layout(self.module, layout).index_select(0, layout.index[at].to(self.device))
 
-        Rows are padded on the right, where no real token of a causal model can see it. So there is
-        no attention mask, and positions are those that a row has alone.
-        """
-        columns = torch.arange(max(sequences.sizes))
-        grid = sequences.ids[(sequences.starts[:, None] + columns).minimum(sequences.ends[:, None])]
-        states = self.module(input_ids=grid.to(self.device), use_cache=False).last_hidden_state
-        index = sequences.rows[at] * len(columns) + sequences.positions[at]
-        return states.flatten(0, 1).index_select(0, index.to(self.device))
+    @contextmanager
+    def stock(self) -> Iterator[None]:
+        """Inside, `module` can be called as transformers made it."""
+        config = self.module.config
+        ours, config._attn_implementation = config._attn_implementation, self._stock_attention
+        try:
+            yield
+        finally:
+            config._attn_implementation = ours
+
+    def agree(self, fast: Tensor, plain: Tensor) -> bool:
+        """Whether two ways to the same hidden states differ by no more than rounding."""
+        tolerance = {torch.bfloat16: 0.05, torch.float16: 0.01}.get(self.dtype, 1e-4)
+        return bool((fast - plain).float().norm() <= tolerance * plain.float().norm())
+
+    def probe(self) -> Sequences:
+        """Rows for self-checks: of unequal length, and two that start alike."""
+        generator = torch.Generator().manual_seed(0)
+        vocabulary = self.module.config.get_text_config().vocab_size
+        ids = torch.randint(vocabulary, (16,), generator=generator).tolist()
+        return Sequences.of([ids[:7], ids[:2] + ids[7:9], ids[9:]])
+
+    def _padded(self, sequences: Sequences) -> Tensor:
+        """[T, H]. Padding is on the right, where no real token can see it, so it needs no mask."""
+        rows = Rows(sequences.lengths, self.device)
+        ids = sequences.ids.to(self.device)[rows.grid]
+        states = self.module(input_ids=ids, use_cache=False).last_hidden_state
+        return states.flatten(0, 1).index_select(0, rows.places)
+
+    def _start_packing(self) -> str | None:
+        """Switch to packing if that gives the padded results. Otherwise say what is in the way."""
+        config = self.module.config.get_text_config()
+        kinds = set(getattr(config, "layer_types", None) or ())
+        if not getattr(self.module, "_supports_attention_backend", False):
+            return "it has attention code of its own"
+        if kinds - {"full_attention", "sliding_attention"}:
+            return "it has layers other than full and sliding attention"
+        if _rope_depends_on_length(config):
+            return "its position encoding depends on the batch's length"
+        windows: set[int | None] = set()
+
+        def observe(_: nn.Module, k: Tensor, v: Tensor, scoring: Scoring) -> None:
+            windows.add(scoring.window)
+            self.cache_bytes += k[0].nbytes + v[0].nbytes
+
+        probe = self.probe()
+        plain, layout = self._padded(probe), Packed(probe, self.device, observe)
+        self.module.config._attn_implementation = IMPLEMENTATION
+        try:
+            fits = self.agree(run_layout(self.module, layout)[layout.index], plain)
+            obstacle = None if fits else "packed and padded passes did not agree"
+        except (KeyError, RuntimeError, TypeError, ValueError) as error:
+            obstacle = f"a packed pass failed ({first_line(error)})"
+        # The probe is shorter than any window, so it can't show that one is missing.
+        window = getattr(config, "sliding_window", None)
+        if window and kinds != {"full_attention"} and window not in windows:
+            obstacle = obstacle or "its sliding window exists only as a mask"
+        self.is_packed = obstacle is None
+        if obstacle:
+            self.module.config._attn_implementation = self._stock_attention
+        return obstacle
+
+
+def _rope_depends_on_length(config: Any) -> bool:
+    return "dynamic" in str(getattr(config, "rope_parameters", None))
 
 
 def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

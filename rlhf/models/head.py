@@ -32,6 +32,13 @@ class Squash:
         return self.scale if self.cap is None else self.scale * (1 - (y / self.cap).square())
 
 
+@dataclass(frozen=True)
+class Targets:
+    ids: Tensor  # [N]
+    support: Tensor | None = None  # [N] normalize over only this many of the largest logits
+    with_entropy: bool = False
+
+
 class LanguageHead(nn.Module):
     """Stands in for the model's output layer, with the same parameters under the same names.
 
@@ -43,19 +50,21 @@ class LanguageHead(nn.Module):
         self.weight, self.bias = linear.weight, linear.bias
 
     def forward(
-        self,
-        hidden: Tensor,
-        squash: Squash | None = None,
-        targets: Tensor | None = None,
-        with_entropy: bool = False,
+        self, hidden: Tensor, squash: Squash | None = None, targets: Targets | None = None
     ) -> Tensor:
         """Logits [..., V], without a gradient; or for `targets`, log-probs and entropies [2, N]."""
         hidden, squash = hidden.to(self.weight.dtype), squash or Squash()
         if targets is not None:
-            return _TokenScores.apply(hidden, self.weight, self.bias, targets, squash, with_entropy)
+            return _TokenScores.apply(hidden, self.weight, self.bias, squash, targets)
         with torch.no_grad():
             logits = _logits(hidden.flatten(0, -2), self.weight, self.bias, squash)
         return logits.unflatten(0, hidden.shape[:-1])
+
+
+def keep_top(logits: Tensor, best: Tensor, support: Tensor) -> None:
+    """Rule out all but each row's `support` largest logits. `best` holds those, in order."""
+    # Finite, so that p·log p is 0 there and not NaN.
+    logits.masked_fill_(logits < best.gather(1, support[:, None] - 1), -1e20)
 
 
 class _TokenScores(torch.autograd.Function):
@@ -70,39 +79,39 @@ class _TokenScores(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        targets: Tensor,
         squash: Squash,
-        with_entropy: bool,
+        targets: Targets,
     ) -> Tensor:
         scores = hidden.new_zeros((2, len(hidden)), dtype=torch.float32)
         for chunk in _chunks(hidden, weight):
             logits = _logits(hidden[chunk], weight, bias, squash)
-            logprobs = logits.log_softmax(-1)
-            scores[0, chunk] = logprobs.gather(1, targets[chunk, None]).squeeze(1)
-            if with_entropy:
-                scores[1, chunk] = -logprobs.exp().mul_(logprobs).sum(-1)
-        ctx.save_for_backward(hidden, weight, bias, targets, scores)
-        ctx.squash, ctx.kept = squash, [(squash.slope(logits), logprobs)]
+            slope = squash.slope(logits)
+            scores[0, chunk], logprobs = _normalize(logits, targets, chunk)
+            if targets.with_entropy:
+                scores[1, chunk] = _entropy(logprobs)
+        ctx.save_for_backward(hidden, weight, bias, scores)
+        ctx.squash, ctx.targets, ctx.kept = squash, targets, [(slope, logprobs)]
         return scores
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, targets, scores = ctx.saved_tensors
+        hidden, weight, bias, scores = ctx.saved_tensors
         of_logprob, of_entropy = upstream[:, :, None]
-        entropy_matters = bool(of_entropy.any())
+        entropy_matters = ctx.targets.with_entropy and bool(of_entropy.any())
         grad_hidden, grad_weight, grad_bias = torch.empty_like(hidden), None, None
         for chunk in reversed(_chunks(hidden, weight)):
             if ctx.kept:
                 slope, logprobs = ctx.kept.pop()
             else:
                 logits = _logits(hidden[chunk], weight, bias, ctx.squash)
-                slope, logprobs = ctx.squash.slope(logits), logits.log_softmax(-1)
+                slope = ctx.squash.slope(logits)
+                _, logprobs = _normalize(logits, ctx.targets, chunk)
             # d log p(y) / dz = onehot(y) - p, and dH / dz = -p·(log p + H).
             factor = -of_logprob[chunk]
             if entropy_matters:
                 factor = factor - of_entropy[chunk] * (logprobs + scores[1, chunk, None])
             grad = logprobs.exp_().mul_(factor)
-            grad.scatter_add_(1, targets[chunk, None], of_logprob[chunk])
+            grad.scatter_add_(1, ctx.targets.ids[chunk, None], of_logprob[chunk])
             if isinstance(slope, Tensor) or slope != 1:
                 grad.mul_(slope)
             if ctx.needs_input_grad[2]:
@@ -111,7 +120,26 @@ class _TokenScores(torch.autograd.Function):
             grad_hidden[chunk] = matmul_fp32(grad, weight)
             if ctx.needs_input_grad[1]:
                 grad_weight = _add(grad_weight, matmul_fp32(grad.T, hidden[chunk]))
-        return grad_hidden, grad_weight, grad_bias, None, None, None
+        return grad_hidden, grad_weight, grad_bias, None, None
+
+
+def _normalize(logits: Tensor, targets: Targets, chunk: slice) -> tuple[Tensor, Tensor]:
+    """The targets' log-probs [n], and everyone's [n, V] in the place of `logits`."""
+    ids = targets.ids[chunk, None]
+    if targets.support is None:
+        logprobs = torch.log_softmax(logits, -1, out=logits)
+        return logprobs.gather(1, ids).squeeze(1), logprobs
+    # A target may lie outside this model's top logits. Its log-prob stays finite all the same.
+    own, support = logits.gather(1, ids), targets.support[chunk]
+    best = logits.topk(int(support.max())).values
+    keep_top(logits, best, support.to(logits.device))
+    logprobs = torch.log_softmax(logits, -1, out=logits)
+    return own.squeeze(1) - best[:, 0] + logprobs.amax(-1), logprobs
+
+
+def _entropy(logprobs: Tensor) -> Tensor:
+    rows = 8 if logprobs.is_cpu else len(logprobs)  # few enough to stay in the processor's cache
+    return torch.cat([-part.exp().mul_(part).sum(-1) for part in logprobs.split(rows)])
 
 
 def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, squash: Squash) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from rlhf.batch import Sequences
 from rlhf.errors import RLHFError
 from rlhf.models.body import Body, BodyOptions
-from rlhf.models.head import LanguageHead, Squash
+from rlhf.models.head import LanguageHead, Squash, Targets
 from rlhf.models.source import Source
 
 
@@ -23,6 +23,10 @@ class Policy:
         self._head = LanguageHead(module.get_output_embeddings())
         module.set_output_embeddings(self._head)
         self._temperature, self._squash = temperature, Squash()
+
+    @property
+    def is_packed(self) -> bool:
+        return self.body.is_packed
 
     @classmethod
     def load(
@@ -42,13 +46,14 @@ class Policy:
         return self._head(hidden, self._squash)
 
     def calibrate(self) -> None:
-        self.body.calibrate()
         self._squash = self._measure_squash().at(self._temperature)
+        self.body.calibrate()
 
     def _scores(self, sequences: Sequences, with_entropy: bool) -> tuple[Tensor, Tensor]:
         hidden = self.body.hidden(sequences, sequences.predictors)
-        targets = sequences.targets.to(hidden.device)
-        logprobs, entropy = self._head(hidden, self._squash, targets, with_entropy)
+        support = None if sequences.support is None else sequences.support[sequences.response]
+        targets = Targets(sequences.targets.to(hidden.device), support, with_entropy)
+        logprobs, entropy = self._head(hidden, self._squash, targets)
         return sequences.by_row(logprobs), sequences.by_row(entropy)
 
     def _measure_squash(self) -> Squash:

@@ -31,6 +31,10 @@ class Scorer:
     def __init__(self, module: Any, options: BodyOptions) -> None:
         self.module, self.body = module, Body(module.base_model, options)
 
+    @property
+    def is_packed(self) -> bool:
+        return self.body.is_packed
+
     @classmethod
     def load(
         cls, source: Source, options: BodyOptions, dtype: torch.dtype, seed: int | None = None
@@ -64,6 +68,8 @@ class Scorer:
 
 class Classifier:
     """Any other sequence classifier, such as BERT, through its own forward pass."""
+
+    is_packed = False
 
     def __init__(self, module: Any, options: BodyOptions) -> None:
         self.module, self._device = module, options.device

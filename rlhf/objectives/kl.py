@@ -1,5 +1,6 @@
 """The distance from the reference model, and the coefficient that prices it."""
 
+import math
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -36,7 +37,7 @@ class KLController:
     horizon: int
 
     def update(self, kl: float, samples: int) -> None:
-        if self.target is not None:
+        if self.target is not None and math.isfinite(kl):
             error = min(max(kl / self.target - 1, -0.2), 0.2)
             # A batch above the horizon would otherwise be able to make β negative.
             self.coef *= 1 + error * min(samples / self.horizon, 1)

@@ -1,28 +1,34 @@
-"""The Sampler protocol, and rollouts over all ranks."""
+"""What a sampler is, and the rules that all samplers share."""
 
-from collections.abc import Sequence
+import bisect
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rlhf.batch import Prompts, Rollout, Sequences
-from rlhf.data.chat import Chat
-from rlhf.engine.engine import Engine
-from rlhf.models.policy import Policy
+from rlhf.batch import Sequences
+from rlhf.models.head import keep_top
+
+# Runs one forward pass of body and head. With sharded weights it keeps the ranks in step.
+Pass = Callable[[Callable[[], Tensor]], Tensor]
 
 
 @dataclass(frozen=True)
 class Response:
     ids: list[int]
     logprobs: list[float]
+    support: list[int]  # how many tokens each was drawn from
     finished: bool  # False if the token limit ended it
+
+    def cut(self, length: int) -> "Response":
+        return Response(self.ids[:length], self.logprobs[:length], self.support[:length], True)
 
 
 class Sampler(Protocol):
-    def sample(self, prompts: Sequences, noise: Tensor) -> list[Response]:
+    def sample(self, prompts: Sequences, noise: Tensor, run: Pass) -> list[Response]:
         """A response for each of this rank's prompts, from the policy's own distribution.
 
         `noise` [B, max_new_tokens] is uniform on [0, 1) and is the only source of chance. A token
@@ -30,14 +36,53 @@ class Sampler(Protocol):
         """
 
 
-def draw(logits: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-    """Tokens and their log-probs, [B], by inverting the cumulative distribution at `noise`."""
-    logprobs = logits.log_softmax(-1)
-    cumulative = logprobs.exp().cumsum_(-1)
-    # The total is 1 only to rounding. `right` passes over tokens of probability 0.
-    tokens = torch.searchsorted(cumulative, noise[:, None] * cumulative[:, -1:], right=True)
-    tokens = tokens.clamp_(max=logits.shape[-1] - 1)
-    return tokens.squeeze(1), logprobs.gather(1, tokens).squeeze(1)
+class Drawn(NamedTuple):
+    tokens: Tensor
+    logprobs: Tensor
+    support: Tensor
+
+
+@dataclass(frozen=True)
+class Rules:
+    """How tokens are drawn and where a response ends. No checkpoint's settings reach this."""
+
+    stop_ids: Sequence[int]
+    decode: Callable[[Sequence[int]], str]
+    stop_strings: Sequence[str] = ()
+    top_k: int | None = None
+    top_p: float | None = None
+
+    @property
+    def truncates(self) -> bool:
+        return self.top_k is not None or self.top_p is not None
+
+    def draw(self, logits: Tensor, noise: Tensor) -> Drawn:
+        """[B] each, by inverting the cumulative distribution at `noise`. Uses up `logits`."""
+        size = logits.shape[-1]
+        support = torch.full_like(noise, min(self.top_k or size, size), dtype=torch.long)
+        if self.truncates:
+            best = logits.topk(min(self.top_k or size, size)).values
+            if self.top_p is not None:
+                chances = best.softmax(-1)
+                support = (chances.cumsum(-1) - chances < self.top_p).sum(-1).clamp(min=1)
+            keep_top(logits, best, support)
+        logprobs = torch.log_softmax(logits, -1, out=logits)
+        cumulative = logprobs.exp().cumsum_(-1)
+        # The total is 1 only to rounding. `right` passes over tokens of probability 0.
+        tokens = torch.searchsorted(cumulative, noise[:, None] * cumulative[:, -1:], right=True)
+        tokens = tokens.clamp_(max=size - 1)
+        return Drawn(tokens.squeeze(1), logprobs.gather(1, tokens).squeeze(1), support)
+
+    def at_stop_string(self, response: Response) -> Response:
+        """The response up to the token that completes its first stop string, if it has one."""
+
+        def has_stop(length: int) -> bool:
+            text = self.decode(response.ids[:length])
+            return any(stop in text for stop in self.stop_strings)
+
+        if not self.stop_strings or not has_stop(len(response.ids)):
+            return response
+        return response.cut(bisect.bisect_left(range(len(response.ids)), True, key=has_stop))
 
 
 def noise_for(key: Sequence[int], rows: Sequence[int], tokens: int) -> Tensor:
@@ -46,26 +91,6 @@ def noise_for(key: Sequence[int], rows: Sequence[int], tokens: int) -> Tensor:
     return torch.from_numpy(np.array(streams, dtype=np.float32).reshape(len(rows), tokens))
 
 
-class Rollouts:
-    """Shares prompts out among the ranks, and gives every rank all the responses."""
-
-    def __init__(
-        self, policy: Engine[Policy], sampler: Sampler, chat: Chat, max_new_tokens: int
-    ) -> None:
-        self._policy, self._sampler, self._chat = policy, sampler, chat
-        self._max_new_tokens = max_new_tokens
-
-    def __call__(self, prompts: Prompts, key: Sequence[int]) -> Rollout:
-        ranks = self._policy.ranks
-        mine = ranks.share(len(prompts.sequences))
-        noise = noise_for(key, mine, self._max_new_tokens)
-        with torch.no_grad(), self._policy.gathered(), ranks.together():
-            responses = self._sampler.sample(prompts.sequences[mine], noise) if mine else []
-        responses = ranks.concatenate(responses)
-
-        sequences = prompts.sequences.followed_by([response.ids for response in responses])
-        logprobs = sequences.by_row(torch.tensor([x for r in responses for x in r.logprobs]))
-        self._policy.require_finite(logprobs, sequences, Policy.logprobs)
-        texts = [self._chat.decode(response.ids) for response in responses]
-        finished = torch.tensor([response.finished for response in responses])
-        return Rollout(prompts, sequences, texts, finished, logprobs)
+def unsharded(work: Callable[[], Tensor]) -> Tensor:
+    """The `Pass` of a model whose weights are whole."""
+    return work()

@@ -15,8 +15,7 @@ from rlhf.models.policy import Policy, require_policy
 from rlhf.objectives.kl import kl_estimate
 from rlhf.rewards.function import FunctionReward, find_function
 from rlhf.rewards.model import Judge, ModelReward, source_of
-from rlhf.rollout.plain import PlainSampler
-from rlhf.rollout.sampler import Rollouts
+from rlhf.rollout.rollouts import Rollouts, make_rules
 from rlhf.run import Run
 from rlhf.tracking.report import Report, Sample
 from rlhf.trainers.critic import choose_critic
@@ -36,6 +35,7 @@ class Actor:
         elif config.reward.fn:
             function = find_function(config.reward.fn)
         self.data = run.load_data("prompts", source, reserved=rollout.max_new_tokens)
+        rules = make_rules(rollout, self.data.chat)
         self.reward: Callable[[Rollout], Tensor]
         if function is not None:
             self.reward = FunctionReward(function, self.data.train.columns, run.ranks)
@@ -50,8 +50,7 @@ class Actor:
         self.policy = runtime.trainable(
             "policy", partial(load, trained), source.dtype, config.optimizer
         )
-        sampler = PlainSampler(self.policy.model, self.data.chat.stop_ids, rollout.batch_size)
-        self._rollouts = Rollouts(self.policy, sampler, self.data.chat, rollout.max_new_tokens)
+        self._rollouts = Rollouts(self.policy, rollout, rules, self.data.chat)
         self._batch_size = config.train.batch_size
 
     def rollout(self, rows: list[int], step: int) -> Rollout:

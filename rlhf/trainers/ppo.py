@@ -11,10 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlhf.batch import Experience, Rollout, join_rows
+from rlhf.batch import Experience, Rollout, Sequences, join_rows
 from rlhf.checkpoint.store import Stateful
 from rlhf.config.schema import PPOConfig
 from rlhf.data.examples import Examples
+from rlhf.engine.engine import Engine, M
 from rlhf.engine.update import Term
 from rlhf.metrics import Clock, Metrics, means, measure, measure_mean, merge, spread
 from rlhf.models.policy import Policy
@@ -43,6 +44,8 @@ class PPO:
         self.shape = ScoreShaper(scores.clip, scores.scale, scores.unfinished_penalty)
         self.state: dict[str, Stateful] = {"kl": self.kl, "scores": self.shape}
         self._update, self._drift = run.runtime.update, DriftWatch(config.ppo.clip)
+        # With one update a rollout, the policy that is trained is the old policy.
+        self._on_policy = config.ppo.epochs == config.ppo.minibatches == 1
 
     def step(self, rows: list[int], step: int) -> Report:
         clock = Clock()
@@ -50,66 +53,62 @@ class PPO:
             rollout = self.actor.rollout(rows, step)
         with clock("reward"):
             scores = self.actor.reward(rollout)
+            shaped = self.shape(scores, rollout.finished)
         epochs = [self._minibatches(len(rows), step, e) for e in range(self.config.ppo.epochs)]
         with clock("experience"):
-            experience, measured = self._experience(rollout, scores, epochs[0])
+            experience = self._experience(rollout, shaped, epochs[0])
         with clock("update"):
             updates = [self._train(experience[rows]) for epoch in epochs for rows in epoch]
-        self.kl.update(measured["kl"], len(rows))
 
-        drift = self._drift(updates[0]["ppo/log_ratio"], rollout.logprobs, experience)
-        losses = means(merge(updates))
-        losses["loss"] = self._total(losses)
-        return describe(rollout, scores) | Report(measured | losses | drift | clock.seconds)
+        logged = self._summarize(experience, updates) | {"reward/shaped": shaped.mean().item()}
+        self._drift.check(logged)
+        self.kl.update(logged["kl"], len(rows))
+        return describe(rollout, scores) | Report(logged | clock.seconds)
 
     def evaluate(self, examples: Examples) -> Report:
         return self.actor.evaluate(examples)
 
     def _experience(
         self, rollout: Rollout, scores: Tensor, minibatches: list[list[int]]
-    ) -> tuple[Experience, dict[str, float]]:
+    ) -> Experience:
         ppo, sequences, mask = self.config.ppo, rollout.sequences, rollout.sequences.mask
-        # Rounding depends on a batch's shape. Scoring in the first epoch's own minibatches makes
-        # the first ratio exactly 1, and the first KL exactly 0, also in 16 bits.
-        logprobs, reference, values = (
-            join_rows((rows, engine.infer(sequences[rows], read)) for rows in minibatches)
-            for engine, read in (
-                (self.policy, Policy.logprobs),
-                (self.actor.reference, Policy.logprobs),
-                (self.critic, Scorer.values),
-            )
-        )
-        scores = self.shape(scores, rollout.finished)
-        penalty = kl_estimate(logprobs, reference, mask, self.config.kl.estimator)
-        rewards = token_rewards(scores, penalty, mask, self.kl.coef)
+
+        def infer(engine: Engine[M], read: Callable[[M, Sequences], Tensor]) -> Tensor:
+            # Rounding depends on a batch's shape. Using the first epoch's own minibatches makes
+            # the first ratio exactly 1, and the first KL exactly 0, also in 16 bits.
+            return join_rows((rows, engine.infer(sequences[rows], read)) for rows in minibatches)
+
+        logprobs = rollout.logprobs if self._on_policy else infer(self.policy, Policy.logprobs)
+        reference = infer(self.actor.reference, Policy.logprobs)
+        values = infer(self.critic, Scorer.values)
+
+        kl = kl_estimate(logprobs, reference, mask, self.config.kl.estimator)
+        rewards = token_rewards(scores, kl, mask, self.kl.coef)
         advantages, returns = gae(rewards, values, mask, ppo.gamma, ppo.lam)
         if ppo.whiten_advantages:
             advantages = masked_whiten(advantages, mask)  # every rank holds the whole rollout
-        if ppo.importance_cap is not None:
-            advantages *= importance_weights(logprobs, rollout.logprobs, mask, ppo.importance_cap)
-
-        return Experience(sequences, mask, logprobs, values, advantages, returns), {
-            "kl": kl_estimate(logprobs, reference, mask).sum(1).mean().item(),
-            "kl_coef": self.kl.coef,
-            "reward/shaped": scores.mean().item(),
-            "critic/explained_variance": explained_variance(values, returns, mask).item(),
-            **spread("values", measure(values, mask)),
-            **spread("returns", measure(returns, mask)),
-        }
+        return Experience(
+            sequences, mask, logprobs, rollout.logprobs, reference, values, advantages, returns
+        )
 
     def _train(self, batch: Experience) -> Metrics:
         policy = Term(self.policy, batch, self._policy_loss)
         return self._update(policy, Term(self.critic, batch, self._critic_loss))
 
     def _policy_loss(self, policy: Policy, batch: Experience) -> tuple[Tensor, Metrics]:
-        ppo, mask = self.config.ppo, batch.mask
+        ppo, mask, advantages = self.config.ppo, batch.mask, batch.advantages
         logprobs, entropy = policy.logprobs_and_entropy(batch.sequences)
-        loss, clipped = policy_loss(logprobs, batch.logprobs, batch.advantages, mask, ppo.clip)
+        old, sampled = logprobs.detach() if self._on_policy else batch.logprobs, batch.sampler_logprobs
+        if ppo.importance_cap is not None:
+            advantages = advantages * importance_weights(old, sampled, mask, ppo.importance_cap)
+        loss, clipped = policy_loss(logprobs, old, advantages, mask, ppo.clip)
         return loss - ppo.entropy_coef * masked_mean(entropy, mask), {
+            "kl": measure(kl_estimate(old, batch.reference_logprobs, mask).sum(1)),
+            "entropy": measure(entropy, mask),
             "ppo/policy_loss": measure_mean(loss, batch.count),
             "ppo/clip_fraction": measure(clipped, mask),
-            "ppo/log_ratio": measure((logprobs - batch.logprobs).abs(), mask),
-            "entropy": measure(entropy, mask),
+            "ppo/log_ratio": measure((logprobs - old).abs(), mask),
+            "precision/sampler_gap": measure((sampled - old).abs(), mask),
         }
 
     def _critic_loss(self, critic: Scorer, batch: Experience) -> tuple[Tensor, Metrics]:
@@ -122,9 +121,18 @@ class PPO:
             "critic/clip_fraction": measure(clipped, mask),
         }
 
-    def _total(self, logged: dict[str, float]) -> float:
-        value = self.config.ppo.value_coef * logged["critic/value_loss"]
-        return logged["ppo/policy_loss"] + value - self.config.ppo.entropy_coef * logged["entropy"]
+    def _summarize(self, experience: Experience, updates: list[Metrics]) -> dict[str, float]:
+        ppo, logged = self.config.ppo, means(merge(updates))
+        values, returns, mask = experience.values, experience.returns, experience.mask
+        critic, bonus = logged["critic/value_loss"], logged["entropy"]
+        return logged | {
+            "loss": logged["ppo/policy_loss"] + ppo.value_coef * critic - ppo.entropy_coef * bonus,
+            "kl_coef": self.kl.coef,
+            "precision/first_log_ratio": updates[0]["ppo/log_ratio"].mean.item(),
+            "critic/explained_variance": explained_variance(values, returns, mask).item(),
+            **spread("values", measure(values, mask)),
+            **spread("returns", measure(returns, mask)),
+        }
 
     def _minibatches(self, rows: int, step: int, epoch: int) -> list[list[int]]:
         order = np.random.default_rng([self.config.seed, step, epoch]).permutation(rows)

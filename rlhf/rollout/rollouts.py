@@ -1,0 +1,94 @@
+"""Rollouts over all ranks."""
+
+import logging
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from rlhf.batch import Prompts, Rollout, Sequences
+from rlhf.config.sections import RolloutConfig
+from rlhf.data.chat import Chat
+from rlhf.engine.engine import Engine
+from rlhf.errors import RLHFError
+from rlhf.models.policy import Policy
+from rlhf.rollout.graphs import Graphs, capture_cuda
+from rlhf.rollout.plain import PlainSampler
+from rlhf.rollout.sampler import Response, Rules, Sampler, noise_for, unsharded
+from rlhf.rollout.slots import SlotSampler, obstacle_to_slots
+
+log = logging.getLogger(__name__)
+
+
+def make_rules(config: RolloutConfig, chat: Chat) -> Rules:
+    vocabulary = chat.tokenizer.get_vocab() if config.stop_tokens else {}
+    stop_ids = list(chat.stop_ids)
+    for token in config.stop_tokens:
+        ids = chat.tokenizer(token, add_special_tokens=False)["input_ids"]
+        if token not in vocabulary and (len(ids) != 1 or ids[0] == chat.tokenizer.unk_token_id):
+            raise RLHFError(
+                f"rollout.stop_tokens: {token!r} is not one token. Use rollout.stop_strings."
+            )
+        stop_ids.append(vocabulary[token] if token in vocabulary else ids[0])
+    decode = partial(chat.tokenizer.decode, clean_up_tokenization_spaces=False)
+    return Rules(stop_ids, decode, config.stop_strings, config.top_k, config.top_p)
+
+
+class Rollouts:
+    """Shares prompts out among the ranks, and gives every rank all the responses."""
+
+    def __init__(
+        self, policy: Engine[Policy], config: RolloutConfig, rules: Rules, chat: Chat
+    ) -> None:
+        self._policy, self._config, self._rules, self._chat = policy, config, rules, chat
+        self._sharded = policy.is_sharded and (
+            not policy.fits_whole() if config.gather == "auto" else not config.gather
+        )
+        self._sampler = self._choose_sampler()
+
+    @torch.no_grad()
+    def __call__(self, prompts: Prompts, key: Sequence[int]) -> Rollout:
+        ranks = self._policy.ranks
+        mine = ranks.share(len(prompts.sequences))
+        noise = noise_for(key, mine, self._config.max_new_tokens)
+        sample = self._sample_sharded if self._sharded else self._sample_gathered
+        responses = ranks.concatenate(sample(prompts.sequences[mine], noise))
+
+        sequences = prompts.sequences.followed_by([response.ids for response in responses])
+        if self._rules.truncates:
+            sequences = sequences.drawn_from([n for r in responses for n in r.support])
+        logprobs = sequences.by_row(torch.tensor([x for r in responses for x in r.logprobs]))
+        self._policy.require_finite(logprobs, sequences, Policy.logprobs)
+        texts = [self._chat.decode(response.ids) for response in responses]
+        finished = torch.tensor([response.finished for response in responses])
+        return Rollout(prompts, sequences, texts, finished, logprobs)
+
+    def _sample_gathered(self, prompts: Sequences, noise: Tensor) -> list[Response]:
+        with self._policy.gathered(), self._policy.ranks.together():
+            return self._sampler.sample(prompts, noise, unsharded) if len(prompts) else []
+
+    def _sample_sharded(self, prompts: Sequences, noise: Tensor) -> list[Response]:
+        """Every pass gathers each layer in turn, so ranks that are done run idle passes."""
+        engine, policy = self._policy, self._policy.model
+
+        def in_step(work: Callable[[], Tensor]) -> Tensor:
+            engine.ranks.gather(True)
+            return engine.run(work)
+
+        responses = self._sampler.sample(prompts, noise, in_step) if len(prompts) else []
+        idle = Sequences.of([[0]])
+        while any(engine.ranks.gather(False)):
+            engine.run(lambda: policy.logits(policy.body.hidden(idle, idle.ends)))
+        return responses
+
+    def _choose_sampler(self) -> Sampler:
+        policy, batch_size = self._policy.model, self._config.batch_size
+        if policy.body.is_packed:
+            obstacle = obstacle_to_slots(policy, self._policy.run)
+            if obstacle is None:
+                graphed = policy.body.device.type == "cuda" and not self._sharded
+                graphs = Graphs(capture_cuda if graphed else None)
+                return SlotSampler(policy, self._rules, batch_size, graphs)
+            log.info("Sampling uses transformers' cache, which is slower: %s.", obstacle)
+        return PlainSampler(policy, self._rules, batch_size)
