@@ -51,7 +51,11 @@ class Clock:
     @contextmanager
     def __call__(self, phase: str) -> Iterator[None]:
         start = time.perf_counter()
-        yield
+        try:
+            yield
+        except Exception as error:
+            error.add_note(f"phase: {phase}")
+            raise
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
         self.seconds[f"time/{phase}"] += time.perf_counter() - start

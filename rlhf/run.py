@@ -4,17 +4,16 @@ import copy
 import logging
 import time
 import uuid
-from pathlib import Path
+from contextlib import ExitStack
 from typing import Any
 
-from rlhf.checkpoint.manifest import checkpoints_in
-from rlhf.config.load import to_yaml
+from rlhf.checkpoint import resume
+from rlhf.checkpoint.folder import claim
 from rlhf.config.schema import Config
-from rlhf.data.chat import Chat
-from rlhf.data.examples import Data, prepare
+from rlhf.data.prepare import Data
 from rlhf.engine.ranks import join
 from rlhf.engine.runtime import Runtime
-from rlhf.errors import RLHFError
+from rlhf.inputs import load_data
 from rlhf.models.body import BodyOptions
 from rlhf.models.source import Source, find_model, set_verbosity
 from rlhf.tracking.console import show_notes
@@ -22,49 +21,48 @@ from rlhf.tracking.services import require_installed
 
 log = logging.getLogger(__name__)
 
-DEFAULT_MAX_LENGTH = 2048
-
 
 class Run:
-    def __init__(self, config: Config) -> None:
-        self.config, self.ranks = copy.deepcopy(config), join()
+    """Every method is collective. All that it takes is given back when `cleanup` closes."""
+
+    def __init__(self, config: Config, cleanup: ExitStack, rows: dict[str, Any] | None = None):
+        """`rows` holds the data that a program passed as "train" or "eval", if it did."""
+        self.started = time.monotonic()
+        self.config, self._rows = copy.deepcopy(config), rows or {}
+        self.ranks = join(config.train.timeout)
         show_notes(self.ranks.is_main)
         set_verbosity(config.deepspeed.verbose)
         require_installed(config.logger)
-        # The main rank names things: clocks differ between ranks.
-        default = f"runs/{config.trainer}-{time.strftime('%Y%m%d-%H%M%S')}"
-        self.id, self.config.output_dir = self.ranks.gather(
-            (uuid.uuid4().hex[:12], config.output_dir or default)
-        )[0]
-        self.folder = Path(self.config.output_dir).expanduser()
+        self.id = uuid.uuid4().hex[:12]
+        self.inputs: dict[str, str] = {}  # digests of the models and the data, by setting
+        self.folder = claim(config, self.ranks, cleanup)
+        self.config.output_dir = str(self.folder)
         self.checkpoint = None
-        if config.resume == "auto":
-            self.checkpoint = next(iter(checkpoints_in(self.folder)), None)
-        elif config.resume:
-            self.checkpoint = Path(config.resume)
-        elif (self.folder / "metrics.jsonl").exists():
-            raise RLHFError(f"{self.folder} already holds a run.")
-        self.runtime = Runtime(self.config, self.ranks)
+        if config.resume:
+            self.checkpoint = resume.find_checkpoint(config.resume, self.folder, self.ranks)
+        if self.checkpoint:
+            resume.check_settings(self.checkpoint, config)
+        self.runtime = Runtime(self.config, self.ranks, cleanup)
 
     def find_model(self, setting: str, path: str | None) -> Source:
         assert path is not None
         with self.ranks.together():
-            return find_model(setting, path, self.config.model.trust_remote_code)
+            source = find_model(setting, path, self.config.model.trust_remote_code)
+            if setting not in self.inputs:
+                self._record(setting, source.digest())
+        return source
+
+    def load_data(self, source: Source) -> Data:
+        with self.ranks.together():
+            data = load_data(self.config, source, self._rows)
+            self._record("data.train", data.digest)
+        log.info("%s", data.summary)
+        return data
 
     def body_options(self, trained: bool) -> BodyOptions:
         checkpointing = trained and self.config.model.gradient_checkpointing
         residual, fast = self.config.numerics.fp32_residual, self.config.model.fast_paths
         return BodyOptions(self.ranks.device, residual, checkpointing, fast)
-
-    def load_data(self, kind: str, source: Source, reserved: int = 0) -> Data:
-        chat = Chat(source.tokenizer(self.config.model.tokenizer), source.generation_config().eos_token_id)
-        return prepare(kind, self.config.data, chat, self.config.data.max_length or 512)
-
-    def begin(self) -> None:
-        with self.ranks.together():
-            if self.ranks.is_main:
-                self.folder.mkdir(parents=True, exist_ok=True)
-                (self.folder / "config.yaml").write_text(to_yaml(self.config), encoding="utf-8")
 
     def state_dict(self) -> dict[str, Any]:
         return {"id": self.id}
@@ -72,5 +70,7 @@ class Run:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.id = state["id"]
 
-    def close(self) -> None:
-        self.runtime.close()
+    def _record(self, setting: str, digest: str) -> None:
+        self.inputs[setting] = digest
+        if self.checkpoint:
+            resume.check_input(self.checkpoint, setting, digest)

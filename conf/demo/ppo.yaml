@@ -1,5 +1,7 @@
 # @package _global_
 # Teach DistilGPT-2 to write positive reviews, as judged by a sentiment classifier.
+defaults:
+  - override /deepspeed: zero0
 model:
   path: distilbert/distilgpt2
 data:
@@ -8,13 +10,14 @@ data:
 reward:
   model: distilbert/distilbert-base-uncased-finetuned-sst-2-english
 train:
-  steps: 30
+  steps: 16
   batch_size: 32
 rollout:
-  max_new_tokens: 16
+  max_new_tokens: 12
+  temperature: 0.8
 optimizer:
-  lr: 3e-5
+  lr: 5e-5
 kl:
-  coef: 0.05
+  coef: 0.03
 checkpoint:
   every: null

@@ -1,5 +1,7 @@
 # @package _global_
 # Teach DistilGPT-2 to score praise above complaints.
+defaults:
+  - override /deepspeed: zero0
 model:
   path: distilbert/distilgpt2
 data:

@@ -14,6 +14,7 @@ from rlhf.models.scorer import has_stock_classifier
 
 log = logging.getLogger(__name__)
 
+BLUEPRINT = "blueprint"  # its folder in a checkpoint
 SHAPES = "shapes.json"  # the weights that an export has to hold; not itself exported
 
 

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from rlhf.checkpoint.files import sync
 from rlhf.errors import RLHFError
 
 FORMAT = 1
@@ -18,12 +19,15 @@ class Manifest:
     format: int
     trainer: str
     step: int
-    ranks: int
+    layout: dict[str, Any]  # ranks, ZeRO stage, offload and dtype
     models: list[str]  # the trained ones; the first is the run's product
+    inputs: dict[str, str]  # digests of the models and the data that the run began with
+    metrics: dict[str, float]
     files: dict[str, dict[str, Any]]  # path -> bytes and sha256
 
     def write(self, folder: Path) -> None:
         (folder / NAME).write_text(json.dumps(asdict(self), indent=1))
+        sync(folder / NAME)
 
 
 class Damaged(RLHFError):
@@ -61,4 +65,8 @@ def first_damage(folder: Path, files: dict[str, dict[str, Any]]) -> str | None:
 def checkpoints_in(run: Path) -> list[Path]:
     """Newest first."""
     found = [p for p in run.glob("checkpoints/step-*") if re.fullmatch(r"step-\d+", p.name)]
-    return sorted(found, key=lambda path: -int(path.name.removeprefix("step-")))
+    return sorted(found, key=step_of, reverse=True)
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step-"))

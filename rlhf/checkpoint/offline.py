@@ -1,5 +1,6 @@
 """`rlhf export`: from a saved run to a Hugging Face folder, in one process on a CPU."""
 
+import itertools
 import logging
 import shutil
 from collections.abc import Iterator
@@ -9,11 +10,11 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from rlhf.checkpoint.blueprint import BLUEPRINT
 from rlhf.checkpoint.export import converted, write_export, write_weights
 from rlhf.checkpoint.files import publishing
 from rlhf.checkpoint.manifest import NAME, Damaged, checkpoints_in, first_damage, read_manifest
-from rlhf.checkpoint.store import BLUEPRINT
-from rlhf.engine.shards import read_weights
+from rlhf.engine.shards import Shards
 from rlhf.errors import RLHFError
 
 log = logging.getLogger(__name__)
@@ -57,8 +58,9 @@ def _export_checkpoint(
     needed = {file: x for file, x in manifest.files.items() if file.startswith(f"{name}/")}
     if damage := first_damage(checkpoint, needed):
         raise Damaged(damage)
-    saved = checkpoint / name
-    write_export(folder, saved / BLUEPRINT, read_weights(saved), dtype, shard_mb)
+    shards = Shards(checkpoint / name)
+    weights = itertools.chain(shards.weights(), shards.buffers())
+    write_export(folder, checkpoint / name / BLUEPRINT, weights, dtype, shard_mb)
 
 
 def _exported_weights(folder: Path, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:

@@ -2,25 +2,29 @@
 
 import json
 import logging
+import math
+import shutil
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
 from rlhf.checkpoint import files
-from rlhf.checkpoint.blueprint import write_blueprint
+from rlhf.checkpoint.blueprint import BLUEPRINT, SHAPES, write_blueprint
 from rlhf.checkpoint.export import write_export
 from rlhf.checkpoint.manifest import FORMAT, Manifest, describe
+from rlhf.checkpoint.resume import Checkpoint
+from rlhf.checkpoint.retention import prune
 from rlhf.config.load import to_yaml
 from rlhf.config.schema import Config
 from rlhf.data.chat import Chat
 from rlhf.engine.engine import TrainedEngine
 from rlhf.engine.runtime import Runtime
+from rlhf.engine.shards import TAG
+from rlhf.errors import RLHFError
 from rlhf.precision.dtypes import DTYPES
 
 log = logging.getLogger(__name__)
-
-BLUEPRINT = "blueprint"
 
 
 class Stateful(Protocol):
@@ -33,46 +37,52 @@ class Stateful(Protocol):
 
 class Store:
     def __init__(
-        self, config: Config, runtime: Runtime, chat: Chat, state: Mapping[str, Stateful]
+        self,
+        config: Config,
+        runtime: Runtime,
+        chat: Chat,
+        state: Mapping[str, Stateful],
+        inputs: dict[str, str],
     ) -> None:
-        self._config, self._ranks, self._chat = config, runtime.ranks, chat
-        self._engines = runtime.trained
+        self._config, self._ranks, self._chat, self._inputs = config, runtime.ranks, chat, inputs
+        self._engines, self._layout = runtime.trained, runtime.layout
         self._state: dict[str, Stateful] = {
             **state,
             **{engine.name: engine for engine in runtime.trained},
             "updates": runtime.update,
         }
 
-    def save(self, folder: Path, step: int) -> None:
-        ranks, draft = self._ranks, files.draft_of(folder)
-        with ranks.together():
-            if ranks.is_main:
-                files.start_draft(folder)
-                state = {name: part.state_dict() for name, part in self._state.items()}
-                (draft / "state.json").write_text(json.dumps(state, indent=1))
-                (draft / "config.yaml").write_text(to_yaml(self._config), encoding="utf-8")
-                for engine in self._engines:
-                    self._write_blueprint(draft / engine.name / BLUEPRINT, engine)
-        for engine in self._engines:
-            engine.save(draft / engine.name)
-
-        written = sorted(path for path in draft.rglob("*") if path.is_file())
-        described = []
-        with ranks.together():
-            for path in written[ranks.rank :: ranks.size]:
-                files.sync(path)
-                described.append((str(path.relative_to(draft)), describe(path)))
-        listing = dict(sorted(ranks.concatenate(described)))
-        with ranks.together():
-            if ranks.is_main:
-                models = [engine.name for engine in self._engines]
-                Manifest(FORMAT, self._config.trainer, step, ranks.size, models, listing).write(draft)
+    def save(self, run: Path, step: int, metrics: Mapping[str, float]) -> None:
+        folder, settings = run / "checkpoints" / f"step-{step}", self._config.checkpoint
+        draft = files.draft_of(folder)
+        try:
+            self._write_draft(folder)
+            models = [engine.name for engine in self._engines]
+            finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
+            about = (self._config.trainer, step, self._layout, models, self._inputs, finite)
+            manifest = Manifest(FORMAT, *about, self._checksums(draft))
+        except RLHFError:
+            if self._ranks.is_main:  # the disk may be full
+                shutil.rmtree(draft, ignore_errors=True)
+            raise
+        with self._ranks.together():
+            if self._ranks.is_main:
+                manifest.write(draft)
                 files.publish(folder)
+                if settings.keep:
+                    prune(run, settings.keep, settings.best)
 
-    def load(self, folder: Path) -> None:
+    def load(self, checkpoint: Checkpoint) -> None:
+        same_layout = checkpoint.manifest.layout == self._layout
+        if not same_layout:
+            log.info("Converting the checkpoint from %s.", json.dumps(checkpoint.manifest.layout))
         for engine in self._engines:
-            engine.load(folder / engine.name)
-        state = json.loads((folder / "state.json").read_text())
+            saved = checkpoint.folder / engine.name
+            shapes = json.loads((saved / BLUEPRINT / SHAPES).read_text())
+            if shapes != {name: list(shape) for name, shape in engine.saver.shapes().items()}:
+                raise RLHFError(f"Cannot resume from {saved}: the {engine.name} is another model.")
+            engine.saver.load(saved, same_layout)
+        state = json.loads((checkpoint.folder / "state.json").read_text())
         for name, part in self._state.items():
             part.load_state_dict(state[name])
 
@@ -81,8 +91,35 @@ class Store:
         for index, engine in enumerate(self._engines):
             self._export(folder / (f"hf_{engine.name}" if index else "hf"), engine)
 
+    def _write_draft(self, folder: Path) -> None:
+        draft = files.draft_of(folder)
+        with self._ranks.together():
+            if self._ranks.is_main:
+                files.start_draft(folder)
+                state = {name: part.state_dict() for name, part in self._state.items()}
+                (draft / "state.json").write_text(json.dumps(state, indent=1))
+                (draft / "config.yaml").write_text(to_yaml(self._config), encoding="utf-8")
+                for engine in self._engines:
+                    self._write_blueprint(draft / engine.name / BLUEPRINT, engine)
+                    (draft / engine.name / TAG).mkdir()
+        for engine in self._engines:
+            engine.saver.save(draft / engine.name)
+        if self._config.checkpoint.export:
+            self._export(draft / "hf", self._engines[0])
+
+    def _checksums(self, draft: Path) -> dict[str, dict[str, Any]]:
+        """Of all that is needed to resume. The ranks share the reading."""
+        ranks, described = self._ranks, []
+        found = sorted(path.relative_to(draft) for path in draft.rglob("*") if path.is_file())
+        needed = ranks.gather([path for path in found if path.parts[0] != "hf"])
+        with ranks.together():
+            for path in sorted(set().union(*needed))[ranks.rank :: ranks.size]:
+                files.sync(draft / path)
+                described.append((str(path), describe(draft / path)))
+        return dict(sorted(ranks.concatenate(described)))
+
     def _export(self, folder: Path, engine: TrainedEngine[Any]) -> None:
-        weights, settings = engine.weights(), self._config.export
+        weights, settings = engine.saver.weights(), self._config.export
         with self._ranks.together(), tempfile.TemporaryDirectory() as scratch:
             try:
                 if self._ranks.is_main:
@@ -95,4 +132,4 @@ class Store:
                     pass
 
     def _write_blueprint(self, folder: Path, engine: TrainedEngine[Any]) -> None:
-        write_blueprint(folder, engine.model.module, self._chat, engine.shapes())
+        write_blueprint(folder, engine.model.module, self._chat, engine.saver.shapes())

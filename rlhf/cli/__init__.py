@@ -1,17 +1,23 @@
 """The `rlhf` command. Each subcommand imports what it needs only when it runs."""
 
 import os
+import re
 import sys
 import time
+import traceback
 from collections.abc import Sequence
 from importlib import import_module
 
-from rlhf.errors import RLHFError, did_you_mean
+from rlhf.errors import RLHFError, did_you_mean, first_line
 
 COMMANDS = {
     "train": "Train a model: sft, reward or ppo",
+    "data": "Show the data as a trainer will see it",
+    "doctor": "Check a model's precision and memory, and this machine",
     "export": "Turn a run or a checkpoint into a Hugging Face folder",
 }
+_LOST_RANK = re.compile(r"(?i)gloo|nccl|connection (closed|reset)|timed out waiting")
+_SECONDS_FOR_THE_CAUSE = 8
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -25,21 +31,40 @@ def main(arguments: Sequence[str] | None = None) -> int:
             hint = did_you_mean(command, COMMANDS) or f" Choose from {', '.join(COMMANDS)}."
             raise RLHFError(f"Unknown command {command!r}.{hint}")
         return import_module(f"rlhf.cli.{command}").main(rest) or 0
-    except RLHFError as error:
-        _report(error)
-        return 1
     except KeyboardInterrupt:
         return 130
+    except Exception as error:
+        if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            _end_rank(error)
+        if not isinstance(error, RLHFError):
+            raise
+        _say(str(error))
+        return 1
 
 
-def _report(error: RLHFError) -> None:
-    """Once for all ranks.
+def _end_rank(error: Exception) -> None:
+    """Show the first cause once, and leave without waiting for ranks that may never answer.
 
-    When the main rank has the error too, the launcher ends the others while they wait here. If
-    they outlast the wait, the error is theirs alone.
+    Ranks that only share in an error wait: the launcher ends them when the one that reported it
+    has gone. One that outlasts the wait knows that nobody else did report it.
     """
+    rank = int(os.environ.get("RANK", 0))
+    if isinstance(error, RLHFError):
+        time.sleep(_SECONDS_FOR_THE_CAUSE if rank else 0)
+        _say(str(error))
+    elif isinstance(error, RuntimeError) and _LOST_RANK.search(str(error)):
+        time.sleep(_SECONDS_FOR_THE_CAUSE)
+        _say(
+            f"Rank {rank} lost another rank, which has died or has not answered within "
+            f"train.timeout. ({first_line(error)})"
+        )
+    else:
+        print(f"Rank {rank} failed:", traceback.format_exc(), sep="\n", file=sys.stderr, flush=True)
+    sys.stdout.flush()
+    os._exit(1)
+
+
+def _say(message: str) -> None:
     from rlhf.tracking.console import printable
 
-    if int(os.environ.get("RANK", 0)):
-        time.sleep(10)
-    print(f"Error: {printable(str(error))}", file=sys.stderr, flush=True)
+    print(f"Error: {printable(message)}", file=sys.stderr, flush=True)

@@ -19,14 +19,17 @@ from omegaconf.errors import OmegaConfBaseException
 
 from rlhf.config import rules
 from rlhf.config.overrides import Override, check_key, parse_override
-from rlhf.config.schema import SCHEMAS, Config
+from rlhf.config.schema import SCHEMAS, Config, flatten
 from rlhf.errors import RLHFError, did_you_mean, first_line
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries conf/ inside the package; a checkout has it beside the package.
 CONF_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
-_ENDS_DEMO = {"model.path", "data.train", "data.eval", "reward.model", "reward.fn"}
+_ENDS_DEMO = {
+    *("model", "model.path", "data", "data.train", "data.eval"),
+    *("reward", "reward.model", "reward.fn", "reward.url", "reward.mix"),
+}
 
 
 def load_config(
@@ -69,6 +72,12 @@ def load_config(
 def default_config(trainer: str) -> Config:
     """What a trainer uses for the settings that are not given, outside the demo."""
     return _build(SCHEMAS[trainer], _compose(SCHEMAS[trainer], {}, []))
+
+
+def read_saved(trainer: str, path: Path) -> Config:
+    """A config that a run stored. Settings that were added since then have their defaults."""
+    schema = SCHEMAS[trainer]
+    return _build(schema, _compose(schema, _read_file(path, schema), []))
 
 
 def groups() -> dict[str, list[str]]:
@@ -137,22 +146,30 @@ def _build(schema: type[Config], values: dict[str, Any]) -> Config:
 
 
 def _describe(error: pydantic.ValidationError, schema: type[Config]) -> str:
-    """The first wrong setting. A union reports once for each of its types."""
-    problems = error.errors()
-    node: Any = asdict(schema())
-    path: list[str] = []
-    for part in problems[0]["loc"]:
-        if not isinstance(node, dict) or not node:
-            break
-        path.append(str(part))
-        if part not in node:
-            return f"Unknown setting {'.'.join(path)}.{did_you_mean(str(part), node)}"
-        node = node[part]
+    """The first wrong setting. pydantic reports once for each type that a setting may have."""
+    known = flatten(schema())
+    by_key: dict[str, list[Any]] = {}
+    for problem in error.errors():
+        place = [str(part) for part in problem["loc"]]
+        keys = [".".join(place[:end]) for end in range(1, len(place) + 1)]
+        by_key.setdefault(next((key for key in keys if key in known), keys[-1]), []).append(problem)
+    key, problems = next(iter(by_key.items()))
+    if key not in known:
+        inside = [name for name in known if name.startswith(f"{key}.")]
+        if inside:
+            return f"{key} is a section. Set one of its keys, such as {inside[0]}."
+        return f"Unknown setting {key}.{did_you_mean(key, known)}"
+    # A fault inside a mapping says more than "a mapping is not text".
+    for problem in problems:
+        field = problem["loc"][-1]
+        if problem["type"] == "unexpected_keyword_argument":
+            return f"{key} has no field {field!r}."
+        if problem["type"] == "missing" and isinstance(field, str):
+            return f"{key} needs the field {field!r}."
+    value = min((problem["input"] for problem in problems), key=lambda item: len(str(item)))
     wanted = [
         re.sub(r"^(Input |Value error, )", "", problem["msg"]).split(", unable to")[0]
         for problem in problems
-        if list(problem["loc"][: len(path)]) == path
+        if problem["input"] == value or len(problems) == 1
     ]
-    if isinstance(node, dict) and node:
-        wanted = [f"is a section; set one of its keys, such as {path[-1]}.{next(iter(node))}"]
-    return f"{'.'.join(path)}={problems[0]['input']}: {', or '.join(dict.fromkeys(wanted))}."
+    return f"{key}: {value!r} {', or '.join(dict.fromkeys(wanted or ['should be finite']))}."

@@ -1,7 +1,7 @@
 """Check one `key=value` before Hydra sees it, so that a mistake gets a plain message."""
 
-import re
 import typing
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -38,9 +38,14 @@ def parse_override(text: str, schema: type[Config], groups: dict[str, list[str]]
         if value not in groups[key]:
             raise RLHFError(f"{text}: choose from {', '.join(groups[key])}.")
         return Override(key, value)
+    if key.startswith("reward.args.") and _knows(schema, "reward.args"):
+        return Override(f"++{key}", value)
     check_key(key, schema)
     field = _fields(schema).get(key)
-    if field and _holds_text(field.annotation) and not re.match(r"""null$|["'\[{]""", value):
+    holds = set(_types(field.annotation)) if field else set()
+    is_structure = list in holds and value.startswith(("[", "{"))
+    is_quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
+    if str in holds and dict not in holds and not (is_structure or is_quoted or value == "null"):
         # Hydra's grammar would choke on a path with "é" or "(", and read "007" as a number.
         value = QuotedString(value, Quote.single).with_quotes()
     try:
@@ -49,7 +54,8 @@ def parse_override(text: str, schema: type[Config], groups: dict[str, list[str]]
         raise RLHFError(f"Cannot read the value in {text!r}. Put text in quotes.") from None
     if sweep:
         raise RLHFError(f"{text}: a list needs brackets, as in {key}=[{value}].")
-    return Override(key, value)
+    # Without "++", Hydra refuses to put new names into a mapping.
+    return Override(f"++{key}" if dict in holds else key, value)
 
 
 def check_key(key: str, schema: type[Config]) -> None:
@@ -75,5 +81,8 @@ def _knows(schema: type[Config], key: str) -> bool:
     return any(f"{known}.".startswith(f"{key}.") for known in _fields(schema))
 
 
-def _holds_text(annotation: Any) -> bool:
-    return annotation is str or any(map(_holds_text, typing.get_args(annotation)))
+def _types(annotation: Any) -> Iterator[Any]:
+    origin = typing.get_origin(annotation)
+    yield origin or annotation
+    for argument in typing.get_args(annotation)[: 1 if origin is typing.Annotated else None]:
+        yield from _types(argument)

@@ -4,26 +4,23 @@ from collections.abc import Iterator
 from dataclasses import field, fields, is_dataclass
 from typing import Annotated, Any, ClassVar, Literal
 
+from rlhf.config.data import DataConfig
+from rlhf.config.fields import OneOrMany, Size, Text, section
+from rlhf.config.rewards import RewardsConfig
 from rlhf.config.sections import (
     CheckpointConfig,
     CriticConfig,
-    DataConfig,
     DeepSpeedConfig,
     EvalConfig,
     ExportConfig,
     KLConfig,
     ModelConfig,
     NumericsConfig,
-    OneOrMany,
     OptimizerConfig,
     PPOUpdateConfig,
-    RewardSourceConfig,
     RolloutConfig,
-    Size,
-    Text,
     TrainConfig,
     WandbConfig,
-    section,
 )
 
 
@@ -71,7 +68,7 @@ class RewardConfig(Config):
 class PPOConfig(Config):
     trainer: ClassVar[str] = "ppo"
 
-    reward: RewardSourceConfig = field(default_factory=RewardSourceConfig)
+    reward: RewardsConfig = field(default_factory=RewardsConfig)
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
     kl: KLConfig = field(default_factory=KLConfig)
     critic: CriticConfig = field(default_factory=CriticConfig)
@@ -87,7 +84,7 @@ def walk(config: Any, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
     """Every setting's dotted key, its value, and pydantic's description of its field."""
     for item in fields(config):
         value = getattr(config, item.name)
-        if is_dataclass(value):
+        if is_dataclass(item.default_factory):
             yield from walk(value, f"{prefix}{item.name}.")
         else:
             yield prefix + item.name, value, type(config).__pydantic_fields__[item.name]

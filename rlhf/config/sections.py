@@ -1,55 +1,11 @@
-"""The sections that configs are made of. A field's docstring is its line in `--help`."""
+"""The sections that configs are made of, besides `data` and `reward`."""
 
 from dataclasses import field
-from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar, dataclass_transform
+from typing import Annotated, Literal
 
-import pydantic
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
-_T = TypeVar("_T")
-
-
-def _not_a_flag(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("should be a number")
-    return value
-
-
-def _path_as_text(value: Any) -> Any:
-    return str(value) if isinstance(value, Path) else value
-
-
-def _one_or_many(value: Any) -> Any:
-    return [] if value is None else [value] if isinstance(value, str) else value
-
-
-OneOrMany = BeforeValidator(_one_or_many)
-_Number = BeforeValidator(_not_a_flag)
-Count = Annotated[int, Field(ge=1), _Number]
-Size = Annotated[int, Field(ge=0), _Number]
-Positive = Annotated[float, Field(gt=0), _Number]
-NonNegative = Annotated[float, Field(ge=0), _Number]
-Share = Annotated[float, Field(ge=0, le=1), _Number]
-Beta = Annotated[float, Field(ge=0, lt=1), _Number]
-Text = Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text)]
-Texts = Annotated[list[Text], OneOrMany]
-Dtype = Literal["fp32", "bf16", "fp16"]
-Schedule = Literal["constant", "linear", "cosine"]
-
-
-@dataclass_transform(kw_only_default=True, field_specifiers=(field,))
-def section(cls: type[_T]) -> type[_T]:
-    """A dataclass that checks its values, also on assignment, and refuses unknown names."""
-    rules = pydantic.ConfigDict(
-        extra="forbid",
-        allow_inf_nan=False,
-        coerce_numbers_to_str=True,
-        validate_assignment=True,
-        use_attribute_docstrings=True,
-        defer_build=True,
-    )
-    return pydantic.dataclasses.dataclass(cls, config=rules, kw_only=True)
+from rlhf.config.fields import Beta, Count, NonNegative, Positive, Share, Size, Text, Texts, section
 
 
 @section
@@ -67,20 +23,6 @@ class ModelConfig:
 
 
 @section
-class DataConfig:
-    train: Text | None = None
-    """File, folder or hub id of the training rows."""
-    eval: Text | None = None
-    """File, folder or hub id of the held-out rows."""
-    max_length: Count | None = None
-    """Token limit of a row (in RL, of a prompt). Default: what the model holds, up to 2048."""
-    template: Text = "auto"
-    """Chat template: auto (the model's, if it has one), plain, dialogue, or a Jinja file."""
-    shuffle: bool = True
-    """Draw a new order of the rows for each epoch."""
-
-
-@section
 class TrainConfig:
     steps: Count | None = None
     """Length of the run in steps. In RL a step is one rollout and its updates."""
@@ -92,6 +34,10 @@ class TrainConfig:
     """Most rows in one forward pass of one rank. It changes memory, not results."""
     micro_batch_tokens: Count | None = None
     """Most tokens in one forward pass of one rank. Default: as many as fit."""
+    max_minutes: Positive | None = None
+    """Save and stop when another step would pass this time budget."""
+    timeout: Positive = 1800
+    """Seconds that a rank waits for the others before it ends the run."""
 
 
 @section
@@ -106,7 +52,7 @@ class OptimizerConfig:
     """Decay of the matrices. Biases and norms have none."""
     max_grad_norm: Positive | None = 1.0
     """Clip the gradient to this norm; null turns clipping off."""
-    schedule: Schedule = "constant"
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
     """The rate after warm-up: constant, linear or cosine."""
     warmup: NonNegative = 0
     """Warm-up: a share of the run if below 1, else a number of steps."""
@@ -156,11 +102,17 @@ class EvalConfig:
 class CheckpointConfig:
     every: Size | None = 500
     """Steps between checkpoints; the last step is saved too. 0 or null saves none."""
+    keep: Count | None = None
+    """Keep only this many of the newest, and the best. Default: all."""
+    best: Text | None = None
+    """Also keep the checkpoint that is best by a metric, as in min:eval/loss or max:eval/reward."""
+    export: bool = False
+    """Write an hf/ into each checkpoint."""
 
 
 @section
 class ExportConfig:
-    dtype: Dtype = "fp32"
+    dtype: Literal["fp32", "bf16", "fp16"] = "fp32"
     """The dtype of hf/. fp32 keeps the master weights exactly."""
     shard_mb: Positive = 2000
     """Largest safetensors file, in megabytes. Export holds one such file in memory."""
@@ -176,22 +128,6 @@ class WandbConfig:
     """Name of the run. Default: the name of output_dir."""
     mode: Literal["online", "offline"] | None = None
     """online or offline. Default: WANDB_MODE, else online."""
-
-
-@section
-class RewardSourceConfig:
-    model: Text | None = None
-    """Hub id or folder of a reward model or a classifier."""
-    fn: Text | None = None
-    """A Python function: path/to/file.py:name or package.module:name."""
-    label: Text | None = None
-    """The classifier's label whose probability is the reward. Default: the second of two."""
-    clip: Positive | None = None
-    """Clip raw scores to plus or minus this, before scaling."""
-    scale: Positive | Literal["running"] | None = None
-    """Divide scores by this number, or by their running standard deviation."""
-    unfinished_penalty: NonNegative = 0.0
-    """Subtracted from the score of a response that the token limit cut off."""
 
 
 @section

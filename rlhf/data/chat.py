@@ -1,5 +1,6 @@
 """Render conversations to ids, and find the assistant's tokens in any template."""
 
+import hashlib
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,14 +10,12 @@ from typing import Any
 import jinja2
 
 from rlhf.batch import Messages, Prompt
+from rlhf.data.rows import BadRow
 from rlhf.errors import RLHFError, first_line
 
 _MARK = "\ue000mark\ue001"  # private-use characters, which no template changes
+Tools = list[Any] | None
 _ADVICE = "Set data.template to dialogue, or to a Jinja file of your own."
-
-
-class BadRow(RLHFError):
-    """A fault in one row. Whoever knows the row's place adds it to the message."""
 
 
 @dataclass(frozen=True)
@@ -40,22 +39,41 @@ class Chat:
         closing = [self._closing[1]] if self._closing else []
         return list(dict.fromkeys([*self._eos_ids, *closing]))
 
-    def prompt_ids(self, prompt: Prompt) -> list[int]:
-        return self._ids(self._render(as_messages(prompt), add_generation_prompt=True))
+    def digest(self) -> str:
+        """Changes whenever the ids of some conversation would."""
+        backend = getattr(self.tokenizer, "backend_tokenizer", None)
+        rules = backend.to_str() if backend else sorted(self.tokenizer.get_vocab().items())
+        parts = (
+            rules,
+            self.tokenizer.chat_template,
+            self.tokenizer.special_tokens_map,
+            self._eos_ids,
+        )
+        return hashlib.sha256(repr(parts).encode()).hexdigest()
 
-    def whole_ids(self, messages: Messages) -> list[int]:
-        return self._ids(self._render(messages))
+    def prompt_text(self, prompt: Prompt, tools: Tools = None) -> str:
+        return self._render(as_messages(prompt), tools, add_generation_prompt=True)
 
-    def encode(self, messages: Messages, first_trained: int = 0) -> Encoded:
+    def prompt_ids(self, prompt: Prompt, tools: Tools = None) -> list[int]:
+        return self._ids(self.prompt_text(prompt, tools))
+
+    def whole_ids(self, messages: Messages, tools: Tools = None) -> list[int]:
+        return self._ids(self._render(messages, tools))
+
+    def encode(self, messages: Messages, first_trained: int = 0, tools: Tools = None) -> Encoded:
         """Ids, with the assistant's turns from index `first_trained` on marked as the response."""
         if self._closing is None:
             raise RLHFError(
                 "The chat template closes the assistant's last turn with no special token, so the "
                 f"model could not learn to stop. {_ADVICE}"
             )
-        text = self._render(messages)
-        turns = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
-        spans = [self._span(messages, turn, text) for turn in turns if turn >= first_trained]
+        text = self._render(messages, tools)
+        spans = [
+            self._span(messages, tools, turn, text)
+            for turn, message in enumerate(messages)
+            # OpenAI's format marks a turn that is not to be learned with a weight of 0.
+            if message["role"] == "assistant" and turn >= first_trained and message.get("weight", 1)
+        ]
         tokens = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
         # A token that straddles the prompt's end belongs to the response. The first token of a
         # row has nothing to be predicted from.
@@ -76,7 +94,7 @@ class Chat:
     @cached_property
     def _closing(self) -> tuple[str, int] | None:
         """What follows the assistant's words, up to and including a special token; and its id."""
-        text = self._render(with_response("Hello", _MARK))
+        text = self._render(with_response("Hello", _MARK), None)
         tail = text.partition(_MARK)[2]
         tokens = self.tokenizer(tail, add_special_tokens=False, return_offsets_mapping=True)
         added = {i for i, t in self.tokenizer.added_tokens_decoder.items() if t.content.strip()}
@@ -86,33 +104,38 @@ class Chat:
                 return tail[:end].rstrip(), token
         return None
 
-    def _span(self, messages: Messages, turn: int, text: str) -> tuple[int, int]:
+    def _span(self, messages: Messages, tools: Tools, turn: int, text: str) -> tuple[int, int]:
         """Where an assistant's turn lies in `text`, from the end of its prompt to its terminator.
 
         Rendering the chat again with a mark for the turn's words shows where they stand, also in a
         template that has no generation markers or that rewrites earlier turns.
         """
         assert self._closing is not None
-        marked = [*messages[:turn], messages[turn] | {"content": _MARK}, *messages[turn + 1 :]]
-        before, found, after = self._render(marked).partition(_MARK)
+        marked = [*messages[:turn], {"role": "assistant", "content": _MARK}, *messages[turn + 1 :]]
+        before, found, after = self._render(marked, tools).partition(_MARK)
         if not found or not text.endswith(after) or not after.startswith(self._closing[0]):
             raise BadRow(
                 f"cannot tell where message {turn + 1} ends in the chat template. {_ADVICE}"
             )
-        prompt = self._render(messages[:turn], add_generation_prompt=True) if turn else None
+        prompt = self.prompt_text(messages[:turn], tools) if turn else None
         agrees = prompt is not None and text.startswith(prompt)
         start = len(prompt or "") if agrees else len(os.path.commonprefix([before, text]))
         end = len(text) - len(after)
+        if (
+            messages[turn].get("tool_calls")
+            and text[start:end].strip() == messages[turn]["content"]
+        ):
+            raise BadRow(f"the chat template leaves out the tool call of message {turn + 1}")
         return min(start, end), end + len(self._closing[0])
 
-    def _render(self, messages: Messages, add_generation_prompt: bool = False) -> str:
+    def _render(self, messages: Messages, tools: Tools, add_generation_prompt: bool = False) -> str:
         try:
             return self.tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=add_generation_prompt
+                messages, tools=tools, tokenize=False, add_generation_prompt=add_generation_prompt
             )
         except jinja2.TemplateSyntaxError as error:
             raise RLHFError(f"The chat template is not valid Jinja: {first_line(error)}") from None
-        except (jinja2.TemplateError, TypeError) as error:
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise BadRow(f"the chat template refuses it: {first_line(error)}") from None
 
     def _ids(self, text: str) -> list[int]:

@@ -1,51 +1,62 @@
-"""Read rows from a file, a folder or the hub, each with its place for error messages."""
+"""A row as it was read, with its place for error messages."""
 
-import gzip
-import json
-from collections.abc import Iterator
+import re
 from dataclasses import dataclass
-from pathlib import Path
+from functools import lru_cache
 from typing import Any
 
-from rlhf.config.rules import DEMO_PREFIX
-from rlhf.errors import RLHFError, first_line
+from rlhf.errors import RLHFError
 
-DEMO_DIR = Path(__file__).parent / "demo"
+MAX_ROW_CHARACTERS = 4_000_000
+MAX_DEPTH = 32
+
+
+class BadRow(RLHFError):
+    """A fault in one row. Whoever knows the row's place adds it to the message."""
 
 
 @dataclass(frozen=True)
 class Row:
-    fields: dict[str, Any]
     origin: str
+    fields: dict[str, Any]
+    problem: str | None = None  # why it could not be read
 
 
-def read_rows(setting: str, source: str) -> list[Row]:
-    is_demo = source.startswith(DEMO_PREFIX)
-    path = DEMO_DIR / source.removeprefix(DEMO_PREFIX) if is_demo else Path(source).expanduser()
-    if path.is_file() and {".json", ".jsonl"} & set(path.suffixes):
-        rows = list(_json_rows(source, path))
-    elif not path.exists() and (path.suffix or is_demo):
-        raise RLHFError(f"{setting}={source}: no such file.")
-    else:
-        rows = _dataset_rows(setting, source, path)
-    if not rows:
-        raise RLHFError(f"{setting}={source} has no rows.")
-    return rows
+def make_row(origin: str, value: Any) -> Row:
+    """A row from any parsed value. A bare string is a prompt."""
+    if isinstance(value, str):
+        value = {"prompt": value}
+    if not isinstance(value, dict):
+        return Row(origin, {}, f"a row must be an object with named fields, not {describe(value)}")
+    level: list[Any] = list(value.values())
+    size = 0
+    for _ in range(MAX_DEPTH):
+        size += sum(len(item) if isinstance(item, str | bytes) else 1 for item in level)
+        if size > MAX_ROW_CHARACTERS:
+            return too_large(origin)
+        nests = [item for item in level if isinstance(item, dict | list | tuple)]
+        level = [x for nest in nests for x in (nest.values() if isinstance(nest, dict) else nest)]
+        if not level:
+            return Row(origin, {str(name): item for name, item in value.items()})
+    return too_deep(origin)
 
 
-def _json_rows(source: str, path: Path) -> Iterator[Row]:
-    opener: Any = gzip.open if path.suffix == ".gz" else open
-    with opener(path, "rt", encoding="utf-8-sig") as file:
-        for number, line in enumerate(file, 1):
-            if line.strip():
-                yield Row(json.loads(line), f"{source}, line {number}")
+def too_large(origin: str) -> Row:
+    return Row(origin, {}, f"the row has more than {MAX_ROW_CHARACTERS:,} characters")
 
 
-def _dataset_rows(setting: str, source: str, path: Path) -> list[Row]:
-    import datasets
+def too_deep(origin: str) -> Row:
+    return Row(origin, {}, f"the row is nested more than {MAX_DEPTH} levels deep")
 
-    try:
-        data = datasets.load_dataset(source, split="train")
-    except Exception as error:
-        raise RLHFError(f"{setting}={source}: {first_line(error)}") from None
-    return [Row(fields, f"{source}, row {number}") for number, fields in enumerate(data, 1)]
+
+@lru_cache(maxsize=4096)
+def canonical(name: str) -> str:
+    """ " Response A" and "response_a" name the same column."""
+    return re.sub(r"[\s\-]+", "_", name.strip("\ufeff").strip().casefold())
+
+
+def describe(value: Any) -> str:
+    kinds = {bool: "the flag", int: "the number", float: "the number", str: "the text"}
+    if type(value) in kinds:
+        return f"{kinds[type(value)]} {repr(value)[:60]}"
+    return "null" if value is None else "a list" if isinstance(value, list) else "an object"

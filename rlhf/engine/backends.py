@@ -16,8 +16,6 @@ from rlhf.engine.optimizer import GatedAdamW
 from rlhf.engine.patches import deepspeed
 from rlhf.engine.settings import deepspeed_settings
 
-PREFIX = "model."  # of every weight's name in a DeepSpeed checkpoint
-
 
 class Backend(Protocol):
     engine: Any  # DeepSpeed's
@@ -38,6 +36,11 @@ class TrainedBackend(Backend, Protocol):
 
     def master(self, name: str) -> Tensor:
         """The whole fp32 master copy of a parameter. Collective."""
+
+    def set_master(self, name: str, value: Tensor) -> None: ...
+
+    def flat_masters(self) -> list[Tensor]:
+        """This rank's master weights, as the tensors that the optimizer steps."""
 
     def refresh(self) -> None:
         """Make the working weights follow the masters."""
@@ -120,6 +123,12 @@ class Zero:
     def master(self, name: str) -> Tensor:
         return deepspeed.utils.safe_get_full_fp32_param(self._model.get_parameter(name))
 
+    def set_master(self, name: str, value: Tensor) -> None:
+        deepspeed.utils.safe_set_full_fp32_param(self._model.get_parameter(name), value)
+
+    def flat_masters(self) -> list[Tensor]:
+        return patches.flat_masters(self.engine)
+
     def refresh(self) -> None:
         """DeepSpeed does this itself."""
 
@@ -173,6 +182,12 @@ class Replicated:
 
     def master(self, name: str) -> Tensor:
         return self._masters.get_parameter(name).detach()
+
+    def set_master(self, name: str, value: Tensor) -> None:
+        self.master(name).copy_(value)
+
+    def flat_masters(self) -> list[Tensor]:
+        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
 
     @torch.no_grad()
     def refresh(self) -> None:

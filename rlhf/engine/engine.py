@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import asdict, replace
 from functools import partial
-from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
 import torch
@@ -15,13 +14,12 @@ from rlhf.engine import patches
 from rlhf.engine.backends import Backend, TrainedBackend
 from rlhf.engine.memory import CPU_MICRO_BATCH_TOKENS, Footprint, free_bytes
 from rlhf.engine.ranks import Ranks
+from rlhf.engine.saving import Saver
 from rlhf.engine.split import Limits, MicroBatch, split
 from rlhf.errors import RLHFError
 from rlhf.metrics import Metrics, merge
 from rlhf.precision.overflow import Overflow, remedy, watching
 from rlhf.precision.scaling import LossScale
-
-TAG = "zero"  # the folder that DeepSpeed writes its own files into
 
 
 class Model(Protocol):
@@ -159,8 +157,7 @@ class TrainedEngine(Engine[M]):
         loss_scale: LossScale | None,
     ) -> None:
         super().__init__(name, model, backend, ranks)
-        self.loss_scale = loss_scale
-        self._peak_lr = backend.optimizer.defaults["lr"]
+        self.loss_scale, self.saver = loss_scale, Saver(model.module, backend, ranks)
         # Each micro-batch's own gradients are checked as they appear. DeepSpeed would look only
         # inside its step, when it is too late to hold back the other models.
         self._norms: list[Tensor] = []
@@ -169,9 +166,7 @@ class TrainedEngine(Engine[M]):
                 parameter.register_hook(partial(_record_norm, self._norms))
 
     def set_lr(self, factor: float) -> float:
-        for group in self._backend.optimizer.param_groups:
-            group["lr"] = self._peak_lr * factor
-        return self._peak_lr * factor
+        return self._backend.optimizer.set_lr(factor)
 
     def accumulate(self, batch: B, loss: Loss[M, B]) -> tuple[Metrics, bool, bool]:
         """Add the gradient of the batch's mean loss. Also: are the loss and the gradient finite?"""
@@ -203,27 +198,6 @@ class TrainedEngine(Engine[M]):
         self.step(apply=False)
         return cause
 
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        """What `weights` yields. A tied parameter appears once, under its first name."""
-        module = self.model.module
-        tensors = dict(module.named_parameters()) | self._stored_buffers()
-        return {name: patches.full_shape(tensor) for name, tensor in tensors.items()}
-
-    def weights(self) -> Iterator[tuple[str, Tensor]]:
-        """The master weights, whole, one at a time."""
-        for name, _ in self.model.module.named_parameters():
-            yield name, self._backend.master(name)
-        yield from self._stored_buffers().items()
-
-    def save(self, folder: Path) -> None:
-        self._backend.engine.save_checkpoint(str(folder), TAG, save_latest=False)
-
-    def load(self, folder: Path) -> None:
-        loaded, _ = self._backend.engine.load_checkpoint(str(folder), TAG)
-        if loaded is None:  # DeepSpeed doesn't raise
-            raise RLHFError(f"{folder} holds no DeepSpeed checkpoint.")
-        self._backend.refresh()
-
     def state_dict(self) -> dict[str, Any]:
         return {"loss_scale": asdict(self.loss_scale) if self.loss_scale else None}
 
@@ -235,10 +209,6 @@ class TrainedEngine(Engine[M]):
         # DeepSpeed averages over ranks, where the shares call for a sum.
         scale = self.loss_scale.value if self.loss_scale else 1.0
         self._backend.backward(value * (share * self.ranks.size), scale)
-
-    def _stored_buffers(self) -> dict[str, Tensor]:
-        stored = self.model.module.state_dict()
-        return {name: x for name, x in self.model.module.named_buffers() if name in stored}
 
 
 def _record_norm(norms: list[Tensor], gradient: Tensor) -> None:

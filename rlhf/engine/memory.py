@@ -2,6 +2,8 @@
 
 import ctypes
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,10 +11,23 @@ import psutil
 import torch
 
 from rlhf.config.sections import DeepSpeedConfig
+from rlhf.errors import RLHFError, first_line
 
 CPU_MICRO_BATCH_TOKENS = 2048
 # What the head's chunk of logits, communication buckets and the allocator's gaps take.
 GPU_RESERVE = 5 * 2**30
+
+_SHARD = "Shard more, with deepspeed=zero3 or deepspeed=zero3_offload."
+_SMALLER = "Lower train.micro_batch_tokens."
+_REMEDIES = {
+    "loading": _SHARD,
+    "rollout": "Lower rollout.batch_size or rollout.max_new_tokens, or set rollout.gather=false.",
+    "reward": _SMALLER,
+    "experience": _SMALLER,
+    "eval": "Lower train.micro_batch_tokens, and in RL rollout.batch_size.",
+    "update": f"{_SMALLER} Set model.gradient_checkpointing=true. {_SHARD}",
+}
+_REMEDIES["step"] = _REMEDIES["update"]
 
 
 @dataclass(frozen=True)
@@ -67,6 +82,22 @@ def cache_budget(device: torch.device) -> int:
 def tokens_that_fit(free: int, bytes_per_token: int) -> int:
     """Beyond 16,384 tokens a pass gets no faster."""
     return min(_round_down(max((free - GPU_RESERVE) // bytes_per_token, 256)), 16384)
+
+
+@contextmanager
+def explaining_shortage() -> Iterator[None]:
+    """Turn running out of memory into the setting to lower. `Clock` notes the phase on errors."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        on_cpu = isinstance(error, MemoryError) or "can't allocate memory" in str(error)
+        if not on_cpu and not isinstance(error, torch.OutOfMemoryError):
+            raise
+        notes = [note.removeprefix("phase: ") for note in getattr(error, "__notes__", ())]
+        phase = next((note for note in notes if note in _REMEDIES), "loading")
+        raise RLHFError(
+            f"Out of memory in the {phase} phase. {_REMEDIES[phase]} ({first_line(error)[:200]})"
+        ) from None
 
 
 def keep_freed_memory() -> None:

@@ -18,15 +18,25 @@ class GatedAdamW(torch.optim.AdamW):
     """
 
     def __init__(self, model: nn.Module, config: OptimizerConfig) -> None:
-        trained = [p for p in model.parameters() if p.requires_grad]
-        groups = [
-            {"params": [p for p in trained if len(full_shape(p)) > 1]},
-            {"params": [p for p in trained if len(full_shape(p)) <= 1], "weight_decay": 0.0},
-        ]
-        super().__init__(
-            groups, config.lr, config.betas, config.eps, config.weight_decay, fused=True
-        )
+        trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        matrices = [name for name, p in trained.items() if len(full_shape(p)) > 1]
+        others = [name for name, p in trained.items() if len(full_shape(p)) <= 1]
+        self.names, self._config = matrices + others, config
         self.gate: Callable[[], bool] = lambda: True
+        groups = [{"params": [trained[name] for name in names]} for names in (matrices, others)]
+        super().__init__(groups, fused=True)
+        self.restore_settings()
+
+    def restore_settings(self) -> None:
+        """Loading a checkpoint brings back its settings, but the config's are the ones to hold."""
+        config = self._config
+        for group, decay in zip(self.param_groups, (config.weight_decay, 0.0), strict=False):
+            group.update(lr=config.lr, betas=config.betas, eps=config.eps, weight_decay=decay)
+
+    def set_lr(self, factor: float) -> float:
+        for group in self.param_groups:
+            group["lr"] = self._config.lr * factor
+        return self._config.lr * factor
 
     def step(self, closure: Any = None) -> Any:
         return super().step(closure) if self.gate() else None

@@ -6,8 +6,10 @@ Import DeepSpeed from here: the choice of accelerator has to come first.
 import logging
 import math
 import os
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -29,6 +31,8 @@ def start(verbose: bool) -> None:
     logger = logging.getLogger("DeepSpeed")
     for target in (logger, *logger.handlers):
         target.setLevel(logging.INFO if verbose else logging.ERROR)
+    # torch would repeat this for each of ZeRO-3's collectives, and only DeepSpeed can act on it.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     # On a CPU, start-up would compile a shared-memory op: minutes, and a crash without a compiler.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     if get_accelerator().device_name() == "cpu":
@@ -69,6 +73,31 @@ def set_loss_scale(engine: Any, scale: float) -> None:
     a bare Exception at its smallest scale.
     """
     engine.optimizer.override_loss_scale(scale)
+
+
+def flat_masters(engine: Any) -> list[Tensor]:
+    """Stage 3 takes them out of the optimizer's groups between steps."""
+    if engine.zero_optimization_stage() == 3:
+        return engine.optimizer.fp32_partitioned_groups_flat
+    return [flat for group in engine.basic_optimizer.param_groups for flat in group["params"]]
+
+
+@contextmanager
+def deferred_write_errors(engine: Any) -> Iterator[list[Exception]]:
+    """A rank that raised inside `save_checkpoint` would leave the others at its barriers."""
+    writer, errors = engine.checkpoint_engine, []
+
+    def deferring(write: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        try:
+            write(*args, **kwargs)
+        except (OSError, RuntimeError) as error:  # torch.save reports a full disk as the second
+            errors.append(error)
+
+    writer.save = partial(deferring, writer.save)
+    try:
+        yield errors
+    finally:
+        del writer.save
 
 
 @contextmanager

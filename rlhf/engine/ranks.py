@@ -6,12 +6,13 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from rlhf.engine.orphans import stop_with_launcher
 from rlhf.errors import RLHFError
 
 _T = TypeVar("_T")
@@ -44,29 +45,38 @@ class Ranks:
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """If the block fails on one rank, it fails on all. It must not hold a collective."""
-        failure: Exception | None = None
+        """If bad input or a disk fails the block on one rank, it fails on all.
+
+        The block must not hold a collective. Any other exception ends its rank with a traceback,
+        and the others then notice that it has gone.
+        """
+        failure = None
         try:
             yield
+        except RLHFError as error:
+            failure = str(error)
         except OSError as error:
             place = f"Cannot use {error.filename}: " if error.filename else ""
-            failure = RLHFError(f"{place}{error.strerror or error}.")
-        except Exception as error:
-            failure = error
-        told = None
-        if failure is not None:
-            known = isinstance(failure, RLHFError)
-            told = str(failure) if known else f"Rank {self.rank} failed with {failure!r}."
-        messages = [message for message in self.gather(told) if message is not None]
-        if failure is not None:
-            raise failure
-        if messages:
-            raise RLHFError(messages[0])
+            failure = f"{place}{error.strerror or error}."
+        for message in self.gather(failure):
+            if message is not None:
+                raise RLHFError(message) from None
 
 
-@cache
-def join() -> Ranks:
-    """Join the launcher's ranks, or form a group of one. It lasts as long as the process."""
+_joined: list[Ranks] = []
+
+
+def join(timeout: float = 1800) -> Ranks:
+    """Join the launcher's ranks, or form a group of one.
+
+    The group lasts as long as the process, with the `timeout`, in seconds, that it began with.
+    """
+    if not _joined:
+        _joined.append(_join(timedelta(seconds=timeout)))
+    return _joined[0]
+
+
+def _join(timeout: timedelta) -> Ranks:
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
     device, backend = torch.device("cpu"), "gloo"
     if torch.cuda.is_available():
@@ -79,17 +89,18 @@ def join() -> Ranks:
         torch.set_num_threads(max(1, torch.get_num_threads() // local_ranks))
     os.environ.setdefault("LOCAL_RANK", "0")
 
+    stop_with_launcher()
     if not dist.is_initialized():
-        _start_group(backend)
+        _start_group(backend, timeout)
         atexit.register(_leave)
     size = dist.get_world_size()
-    group = dist.new_group(backend="gloo") if size > 1 else None
+    group = dist.new_group(backend="gloo", timeout=timeout) if size > 1 else None
     return Ranks(dist.get_rank(), size, device, group)
 
 
-def _start_group(backend: str) -> None:
+def _start_group(backend: str, timeout: timedelta) -> None:
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        dist.init_process_group(backend)
+        dist.init_process_group(backend, timeout=timeout)
         return
     # A store in memory needs no port, and what gloo and NCCL open stays on loopback.
     loopback = "lo0" if sys.platform == "darwin" else "lo"

@@ -1,6 +1,7 @@
 """Make the engines of one run."""
 
 import logging
+from contextlib import ExitStack
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -15,11 +16,12 @@ from rlhf.engine.ranks import Ranks
 from rlhf.engine.settings import deepspeed_settings
 from rlhf.engine.split import Limits
 from rlhf.engine.update import Updater
-from rlhf.precision.dtypes import body_dtype
+from rlhf.precision.dtypes import NAMES, body_dtype
 from rlhf.precision.scaling import LossScale
 
 log = logging.getLogger(__name__)
 
+_E = TypeVar("_E", bound=Engine[Any])
 _M = TypeVar("_M", bound=Model, covariant=True)
 
 
@@ -30,7 +32,7 @@ class Loader(Protocol[_M]):
 class Runtime:
     """The ranks, the dtype and the engines of a run."""
 
-    def __init__(self, config: Config, ranks: Ranks) -> None:
+    def __init__(self, config: Config, ranks: Ranks, cleanup: ExitStack) -> None:
         patches.start(config.deepspeed.verbose)
         # cuDNN's attention has returned NaN for padded bf16 batches.
         torch.backends.cuda.enable_cudnn_sdp(False)
@@ -39,7 +41,7 @@ class Runtime:
         self.update = Updater(config.numerics.max_skipped_steps)
         self.trained: list[TrainedEngine[Any]] = []
         self._engines: list[Engine[Any]] = []
-        self._config = config
+        self._config, self.on_close = config, cleanup.callback
         if ranks.device.type == "cpu":
             memory.keep_freed_memory()
         if ranks.device.type == "cpu" and self.dtype == torch.float16:
@@ -48,8 +50,7 @@ class Runtime:
     def frozen(self, name: str, load: Loader[M]) -> Engine[M]:
         model = self._load(load, self.dtype)
         backend = Frozen(model.module, self._config.deepspeed, self.dtype, self.ranks.device)
-        self._engines.append(Engine(name, model, backend, self.ranks))
-        return self._engines[-1]
+        return self._adopt(Engine(name, model, backend, self.ranks))
 
     def trainable(
         self, name: str, load: Loader[M], stored: torch.dtype | None, optimizer: OptimizerConfig
@@ -63,8 +64,7 @@ class Runtime:
         needed = scale if self.dtype == torch.float16 else None
         engine = TrainedEngine(name, model, backend, self.ranks, needed)
         self.trained.append(engine)
-        self._engines.append(engine)
-        return engine
+        return self._adopt(engine)
 
     def size_micro_batches(self) -> None:
         """Call this once all models are loaded: it shares out the memory that they have left."""
@@ -79,10 +79,14 @@ class Runtime:
             for engine in self.trained
         )
         on_gpu = ranks.device.type == "cuda"
-        fitting = memory.tokens_that_fit(free, per_token) if on_gpu else memory.CPU_MICRO_BATCH_TOKENS
+        fitting = (
+            memory.tokens_that_fit(free, per_token) if on_gpu else memory.CPU_MICRO_BATCH_TOKENS
+        )
         for engine in self._engines:
             tokens = config.train.micro_batch_tokens or fitting
-            engine.limits = Limits(config.train.micro_batch_size, tokens, not engine.model.is_packed)
+            engine.limits = Limits(
+                config.train.micro_batch_size, tokens, not engine.model.is_packed
+            )
 
     def begin_step(self, step: int, lr_factor: float) -> float:
         """Returns the learning rate of the first model."""
@@ -99,10 +103,22 @@ class Runtime:
                 metrics[f"precision/{name}"] = engine.loss_scale.value
         return metrics
 
-    def close(self) -> None:
-        self.trained.clear()
-        while self._engines:
-            self._engines.pop().close()
+    @property
+    def layout(self) -> dict[str, Any]:
+        """What decides how a checkpoint's tensors are cut into files."""
+        stage = self._config.deepspeed.stage
+        offload = self._config.deepspeed.offload_optimizer
+        return {
+            "ranks": self.ranks.size,
+            "stage": stage,
+            "offload": offload,
+            "dtype": NAMES[self.dtype],
+        }
+
+    def _adopt(self, engine: _E) -> _E:
+        self._engines.append(engine)
+        self.on_close(engine.close)
+        return engine
 
     def _load(self, load: Loader[M], dtype: torch.dtype) -> M:
         """While an HfDeepSpeedConfig lives, every `from_pretrained` shards: a user's own too."""

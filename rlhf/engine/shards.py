@@ -1,7 +1,7 @@
-"""Read whole master weights out of a DeepSpeed checkpoint, one at a time, without DeepSpeed's help.
+"""Read whole tensors out of a DeepSpeed checkpoint, one at a time, whatever wrote it.
 
-Its own converter joins all the shards of stages 1 and 2 in memory first. Here files are mapped,
-and only the tensor in hand is copied.
+DeepSpeed's own converters join all the shards of stages 1 and 2 in memory, or write a second copy
+to disk. Here files are mapped, and only the tensor in hand is copied.
 """
 
 import re
@@ -12,46 +12,70 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlhf.engine.backends import PREFIX
-from rlhf.engine.engine import TAG
+PREFIX = "model."  # of every weight's name in a DeepSpeed checkpoint
+TAG = "zero"  # the folder that DeepSpeed writes its own files into
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+Named = Iterator[tuple[str, Tensor]]
 
 
-def read_weights(folder: Path) -> Iterator[tuple[str, Tensor]]:
-    """Parameters and stored buffers by name. A tied parameter may appear under several names."""
-    model = _load(sorted((folder / TAG).glob("*model_states.pt"))[0])
-    files = sorted((folder / TAG).glob("*optim_states.pt"), key=_rank)
-    shards = [_load(file)["optimizer_state_dict"] for file in files]
-    if not shards:  # stage 0
-        found = iter(model["module"].items())
-    elif shards[0]["zero_stage"] == 3:
-        found = _stage_3(model["param_shapes"], shards)
-    else:
-        found = _stages_1_and_2(model["param_shapes"], shards)
-    for name, tensor in found:
-        yield name.removeprefix(PREFIX), tensor
-    for name in model["buffer_names"] if shards else ():
-        yield name.removeprefix(PREFIX), model["module"][name]
+class Shards:
+    def __init__(self, folder: Path) -> None:
+        self._model = _load(min((folder / TAG).glob("*model_states.pt")))
+        files = sorted((folder / TAG).glob("*optim_states.pt"), key=_rank)
+        self._ranks = [_load(file)["optimizer_state_dict"] for file in files]  # none at stage 0
+        self._is_stage_3 = any(rank.get("zero_stage") == 3 for rank in self._ranks)
+
+    def weights(self) -> Named:
+        """The master weights. A tied one may appear under each of its names."""
+        if not self._ranks:
+            buffers = self._model["buffer_names"]
+            return _bare(item for item in self._model["module"].items() if item[0] not in buffers)
+        key = "fp32_flat_groups" if self._is_stage_3 else "single_partition_of_fp32_groups"
+        return _bare(self._whole([rank[key] for rank in self._ranks]))
+
+    def buffers(self) -> Named:
+        return _bare((name, self._model["module"][name]) for name in self._model["buffer_names"])
+
+    def moments(self, key: str) -> Named:
+        """One of AdamW's `MOMENTS`, for each trained weight."""
+        states = self._adam_states()
+        if not self._ranks:
+            names = self._model["optimized_names"]
+            return ((names[index], state[key]) for index, state in states[0].items())
+        if not states[0]:
+            return iter(())
+        return _bare(self._whole([[state[i][key] for i in sorted(state)] for state in states]))
+
+    @property
+    def optimizer_steps(self) -> float:
+        return max((float(state["step"]) for state in self._adam_states()[0].values()), default=0)
+
+    def _adam_states(self) -> list[dict[int, Any]]:
+        key = "optimizer_state_dict" if self._is_stage_3 else "base_optimizer_state"
+        return [x["state"] for x in [r[key] for r in self._ranks] or [self._model["optimizer"]]]
+
+    def _whole(self, flats: list[list[Tensor]]) -> Named:
+        """`flats` holds, for each rank, its flat tensors."""
+        groups = self._model["param_shapes"]
+        if self._is_stage_3:  # each rank has an equal part of every parameter, the last one padded
+            start = 0
+            for name, shape in (item for shapes in groups for item in shapes.items()):
+                part = -(-shape.numel() // len(flats))
+                pieces = [piece for flat in flats for piece in _slice(flat, start, part)]
+                yield name, torch.cat(pieces)[: shape.numel()].view(shape)
+                start += part
+            return
+        paddings = self._ranks[0].get("param_alignment_paddings")
+        for index, shapes in enumerate(groups):  # a group lies end to end, a stretch on each rank
+            start, stretches = 0, [flat[index] for flat in flats]
+            for position, (name, shape) in enumerate(shapes.items()):
+                yield name, torch.cat(_slice(stretches, start, shape.numel())).view(shape)
+                start += shape.numel() + (paddings[index][position] if paddings else 0)
 
 
-def _stages_1_and_2(groups: list[dict[str, Any]], shards: list[Any]) -> Iterator[Any]:
-    """A group's parameters lie end to end, and each rank holds one stretch of that."""
-    paddings = shards[0].get("param_alignment_paddings")
-    for index, shapes in enumerate(groups):
-        stretches = [shard["single_partition_of_fp32_groups"][index] for shard in shards]
-        start = 0
-        for position, (name, shape) in enumerate(shapes.items()):
-            yield name, torch.cat(_slice(stretches, start, shape.numel())).view(shape)
-            start += shape.numel() + (paddings[index][position] if paddings else 0)
-
-
-def _stage_3(groups: list[dict[str, Any]], shards: list[Any]) -> Iterator[Any]:
-    """Each rank holds an equal part of every parameter, the last one padded."""
-    start = 0
-    for name, shape in (item for shapes in groups for item in shapes.items()):
-        part = -(-shape.numel() // len(shards))
-        pieces = [x for shard in shards for x in _slice(shard["fp32_flat_groups"], start, part)]
-        yield name, torch.cat(pieces)[: shape.numel()].view(shape)
-        start += part
+def _bare(tensors: Named) -> Named:
+    return ((name.removeprefix(PREFIX), tensor) for name, tensor in tensors)
 
 
 def _slice(stretches: list[Tensor], start: int, length: int) -> list[Tensor]:

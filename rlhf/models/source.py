@@ -1,6 +1,7 @@
 """Find a model, read its small files, and load its weights with nothing left at random."""
 
 import copy
+import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -53,6 +54,19 @@ class Source:
         remote = "AutoModelForCausalLM" in getattr(self.config, "auto_map", {})
         known = kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not self.config.is_encoder_decoder
         return remote or (known and kind not in MODEL_FOR_MASKED_LM_MAPPING_NAMES)
+
+    def digest(self) -> str:
+        """Of the architecture and a sample of the weights: enough to notice another model."""
+        shape = self.config.model_type, self.vocab_size, self.config.get_text_config().hidden_size
+        digest = hashlib.sha256(repr(shape).encode())
+        if not Path(self.path).is_dir():  # its weights may not be downloaded yet
+            return hashlib.sha256(digest.digest() + self.path.encode()).hexdigest()
+        for file in sorted(Path(self.path).glob("*.safetensors")):
+            with file.open("rb") as content:
+                for place in range(0, size := file.stat().st_size, size // 64 + 1):
+                    content.seek(place)
+                    digest.update(content.read(4096))
+        return digest.hexdigest()
 
     def require_causal(self) -> None:
         if not self.is_causal:

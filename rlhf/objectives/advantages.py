@@ -1,4 +1,4 @@
-"""From a score a response to an advantage a token. Tensors are [B, R] unless stated."""
+"""From rewards to advantages. Tensors are [B, R]."""
 
 import torch
 from torch import Tensor
@@ -7,12 +7,10 @@ from rlhf.precision import masked_var
 from rlhf.precision.dtypes import select
 
 
-def token_rewards(scores: Tensor, kl: Tensor, mask: Tensor, kl_coef: float) -> Tensor:
-    """-β·KL at every token, plus the score [B] at each response's last (Ziegler et al., 2019)."""
-    last = torch.arange(mask.shape[1], device=mask.device) == mask.sum(1, keepdim=True) - 1
-    (kl,) = select(mask, kl)
-    (scores,) = select(last, scores[:, None].expand_as(mask))
-    return scores - kl_coef * kl
+def with_kl_penalty(rewards: Tensor, kl: Tensor, mask: Tensor, kl_coef: float) -> Tensor:
+    """r - β·KL at every token (Ziegler et al., 2019)."""
+    rewards, kl = select(mask, rewards, kl)
+    return rewards - kl_coef * kl
 
 
 def gae(

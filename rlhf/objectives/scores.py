@@ -6,6 +6,8 @@ from dataclasses import asdict, dataclass
 import torch
 from torch import Tensor
 
+from rlhf.precision.dtypes import select
+
 
 @dataclass
 class RunningMoments:
@@ -33,16 +35,18 @@ class ScoreShaper:
         self._clip, self._scale, self._penalty = clip, scale, penalty
         self._moments = RunningMoments()
 
-    def __call__(self, scores: Tensor, finished: Tensor) -> Tensor:
-        scores = scores.float()
+    def __call__(self, scores: Tensor, mask: Tensor, finished: Tensor) -> Tensor:
+        """`scores` and `mask` are [B, R]; a whole response's score stands at its last token."""
+        (scores,) = select(mask, scores)
         if self._clip is not None:
             scores = scores.clamp(-self._clip, self._clip)
-        self._moments.update(scores)
+        self._moments.update(scores.sum(1))
         if self._scale == "running":
             scores = scores / (math.sqrt(self._moments.var) or 1.0)
         elif self._scale is not None:
             scores = scores / float(self._scale)
-        return torch.where(finished, scores, scores - self._penalty)
+        last = torch.arange(mask.shape[1]) == mask.sum(1, keepdim=True) - 1
+        return torch.where(last & ~finished[:, None], scores - self._penalty, scores)
 
     def state_dict(self) -> dict[str, float]:
         return asdict(self._moments)

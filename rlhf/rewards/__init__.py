@@ -1,5 +1,6 @@
-"""A score for each response, from a function or a model."""
+"""Rewards. The names in `__all__` are public: use them as in `reward.fn=rlhf.rewards:exact_match`."""
 
+from rlhf.rewards.builtin import exact_match, length_penalty, numeric_match, pattern_match
 from rlhf.rewards.model import RewardModel
 
-__all__ = ["RewardModel"]
+__all__ = ["RewardModel", "exact_match", "length_penalty", "numeric_match", "pattern_match"]

@@ -1,127 +1,140 @@
-"""Python functions as rewards: find one, fill its parameters by name, and check its answer."""
+"""A Python function as a reward. A failure names the function and the sample."""
 
-import copy
-import importlib
-import importlib.util
+import asyncio
 import inspect
-import math
-import sys
-import traceback
-from collections.abc import Callable, Collection
-from pathlib import Path
+import multiprocessing
+import signal
+import threading
+from collections.abc import Callable, Coroutine, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from rlhf.batch import Rollout
+from rlhf.engine.orphans import exit_with_parent
 from rlhf.engine.ranks import Ranks
-from rlhf.errors import RLHFError, did_you_mean
-
-BUILT_IN = ("prompts", "responses", "response_ids")
+from rlhf.errors import RLHFError
+from rlhf.rewards.answers import naming, read_answer
+from rlhf.rewards.arguments import Arguments
+from rlhf.rewards.deadline import Overdue, deadline
+from rlhf.rewards.loading import their_traceback
+from rlhf.rewards.scores import Item, Score
 
 
 class FunctionReward:
     """Each rank calls the function on its share of the responses."""
 
-    def __init__(self, function: Callable[..., Any], columns: Collection[str], ranks: Ranks) -> None:
-        self._function, self._ranks = function, ranks
-        self._name = getattr(function, "__name__", type(function).__name__)
-        offered = [*BUILT_IN, *sorted(set(columns) - set(BUILT_IN))]
-        parameters = inspect.signature(function).parameters.values()
-        named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
-        for parameter in named:
-            if parameter.name not in offered and parameter.default is parameter.empty:
-                raise RLHFError(
-                    f"The reward {self._name} takes {parameter.name!r}, which is neither built in "
-                    f"nor a data column.{did_you_mean(parameter.name, offered)} "
-                    f"On offer: {', '.join(offered)}."
-                )
-        takes_all = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters)
-        self._wanted = offered if takes_all else [p.name for p in named if p.name in offered]
+    def __init__(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        arguments: Arguments,
+        ranks: Ranks,
+        timeout: float | None,
+        workers: int = 0,
+    ) -> None:
+        self._name, self._function, self._arguments = name, function, arguments
+        self._ranks, self._timeout = ranks, timeout or threading.TIMEOUT_MAX
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._pool = None
+        if workers:
+            # Forked, so that any function will do, and now, before models fill the memory.
+            context = multiprocessing.get_context("fork")
+            self._pool = ProcessPoolExecutor(workers, context, _adopt, (self,))
+            self._pool.submit(int).result()
 
-    def __call__(self, rollout: Rollout) -> Tensor:
-        mine = self._ranks.share(len(rollout.responses))
+    def __call__(self, items: Sequence[Item]) -> list[Score]:
+        mine = [items[row] for row in self._ranks.share(len(items))]
         with self._ranks.together():
-            scores = self._score(rollout, mine) if mine else []
-        return torch.tensor(self._ranks.concatenate(scores), dtype=torch.float32)
+            scores = self._in_pool(mine) if self._pool else self.score(mine)
+        return self._ranks.concatenate(scores)
 
-    def _score(self, rollout: Rollout, rows: range) -> list[float]:
-        sequences = rollout.sequences[rows]
-        built_in = {
-            "prompts": [rollout.prompts.prompts[row] for row in rows],
-            "responses": [rollout.responses[row] for row in rows],
-            "response_ids": [
-                ids.tolist() for ids in sequences.targets.split(sequences.response_lengths.tolist())
-            ],
-        }
-        arguments = {
-            name: built_in.get(name) or [rollout.prompts.columns[row].get(name) for row in rows]
-            for name in self._wanted
-        }
+    def score(self, items: Sequence[Item]) -> list[Score]:
+        if not items or (self._arguments.is_per_row and len(items) > 1):
+            return [score for item in items for score in self.score([item])]
         try:
-            answer = self._function(**copy.deepcopy(arguments))
-        except Exception as error:
-            raise RLHFError(f"The reward {self._name} raised:\n{_their_traceback(error)}") from None
-        answer = answer.tolist() if hasattr(answer, "tolist") else answer
-        if not isinstance(answer, list | tuple) or len(answer) != len(rows):
-            got = f"{len(answer)} scores" if isinstance(answer, list | tuple) else repr(answer)[:80]
-            raise RLHFError(f"The reward {self._name} returned {got} for {len(rows)} responses.")
-        return [self._number(score, rollout, row) for score, row in zip(answer, rows, strict=True)]
+            answer = self._call(items)
+        except RLHFError:
+            raise
+        except (Exception, SystemExit) as error:
+            raise RLHFError(
+                f"The reward {self._name} raised on {self._culprit(items, error)}:\n"
+                f"{their_traceback(error)}"
+            ) from None
+        return read_answer(self._name, [answer] if self._arguments.is_per_row else answer, items)
 
-    def _number(self, score: Any, rollout: Rollout, row: int) -> float:
-        score = score.tolist() if hasattr(score, "tolist") else score
-        if isinstance(score, int | float) and math.isfinite(score):
-            return float(score)
-        raise RLHFError(
-            f"The reward {self._name} returned {repr(score)[:80]}, not a finite number, for the "
-            f"response {rollout.responses[row][:200]!r} to {rollout.sequences.origins[row]}."
+    def close(self) -> None:
+        if self._pool:
+            self._pool.shutdown(cancel_futures=True)
+        if self._loop:
+            self._loop.call_soon_threadsafe(self._loop.stop)
+
+    def _call(self, items: Sequence[Item]) -> Any:
+        arguments = self._arguments(items)
+        overdue = (
+            f"The reward {self._name} timed out after {self._timeout:g} s (reward.timeout) on rank "
+            f"{self._ranks.rank}, on {_all_of(items)}."
         )
+        try:
+            with deadline(self._timeout, overdue):
+                answer = self._function(**arguments)
+                return self._await(answer) if inspect.iscoroutine(answer) else answer
+        except Overdue:
+            raise RLHFError(overdue) from None
+
+    def _await(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+        """On one loop for the whole run, in a thread: a notebook's own loop is already running."""
+        if self._loop is None:
+            self._loop = asyncio.new_event_loop()
+            threading.Thread(target=_serve, args=(self._loop,), daemon=True).start()
+        future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()
+
+    def _culprit(self, items: Sequence[Item], error: BaseException) -> str:
+        """The run is ending anyway, so look for one response that raises the same by itself."""
+        for item in items if len(items) > 1 else ():
+            try:
+                self._call([item])
+            except (Exception, SystemExit) as again:
+                if repr(again) == repr(error):
+                    return naming(item)
+        return _all_of(items)
+
+    def _in_pool(self, items: Sequence[Item]) -> list[Score]:
+        assert self._pool is not None
+        scores = []
+        futures = [self._pool.submit(_work, item) for item in items]
+        for item, future in zip(items, futures, strict=True):
+            try:
+                scores += future.result()
+            except BrokenProcessPool:
+                raise RLHFError(
+                    f"A process of the reward {self._name} died, at or soon after {naming(item)}."
+                ) from None
+        return scores
 
 
-def find_function(spec: str) -> Callable[..., Any]:
-    """`path/to/file.py:name` or `package.module:name`."""
-    home, _, name = spec.rpartition(":")
-    if not home or not name:
-        raise RLHFError(f"reward.fn={spec}: write path/to/file.py:name or package.module:name.")
-    is_file = home.endswith(".py")
-    if is_file and not Path(home).expanduser().is_file():
-        raise RLHFError(f"reward.fn={spec}: no such file.")
-    try:
-        module = _import_file(Path(home).expanduser()) if is_file else _import_module(home)
-    except Exception as error:
-        if isinstance(error, ModuleNotFoundError) and f"{home}.".startswith(f"{error.name}."):
-            raise RLHFError(f"reward.fn={spec}: no module named {error.name}.") from None
-        raise RLHFError(f"Importing {home} raised:\n{_their_traceback(error)}") from None
-    function = getattr(module, name, None)
-    if not callable(function):
-        hint = did_you_mean(name, vars(module))
-        raise RLHFError(f"reward.fn={spec}: {home} has no function {name}.{hint}")
-    return function
+def _all_of(items: Sequence[Item]) -> str:
+    return naming(items[0]) + f", with {len(items) - 1} more" * (len(items) > 1)
 
 
-def _import_file(path: Path) -> Any:
-    _make_importable(path.resolve().parent)  # so that it can import its neighbours
-    spec = importlib.util.spec_from_file_location(f"_rlhf_reward_{path.stem}", path)
-    assert spec and spec.loader
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+def _serve(loop: asyncio.AbstractEventLoop) -> None:
+    loop.run_forever()
+    loop.close()
 
 
-def _import_module(name: str) -> Any:
-    _make_importable(Path.cwd())  # `python -m` does this, and the `rlhf` command should match it
-    return importlib.import_module(name)
+_adopted: list[FunctionReward] = []
 
 
-def _make_importable(folder: Path) -> None:
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))
+def _adopt(reward: FunctionReward) -> None:
+    for number in (signal.SIGINT, signal.SIGUSR1):  # the rank decides when to stop
+        signal.signal(number, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    exit_with_parent()
+    _adopted.append(reward)
 
 
-def _their_traceback(error: Exception) -> str:
-    """Without our own frames."""
-    frames = error.__traceback__
-    while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(("rlhf.", "importlib")):
-        frames = frames.tb_next
-    return "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+def _work(item: Item) -> list[Score]:
+    return _adopted[0].score([item])

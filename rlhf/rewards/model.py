@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from rlhf.batch import Prompt, Rollout, Sequences, join_rows
+from rlhf.batch import Prompt, Sequences, join_rows
 from rlhf.data.chat import Chat, as_messages, with_response
 from rlhf.engine.split import Limits, split
 from rlhf.errors import RLHFError
@@ -16,6 +16,7 @@ from rlhf.models.body import BodyOptions
 from rlhf.models.scorer import Classifier, Scorer
 from rlhf.models.source import Source, find_model
 from rlhf.precision.dtypes import DTYPES, body_dtype
+from rlhf.rewards.scores import Item, Score
 
 log = logging.getLogger(__name__)
 
@@ -75,10 +76,10 @@ class ModelReward:
     def __init__(self, judge: Judge, engine: Any) -> None:
         self._judge, self._engine = judge, engine
 
-    def __call__(self, rollout: Rollout) -> Tensor:
-        prompts, origins = rollout.prompts.prompts, rollout.sequences.origins
-        sequences = self._judge.encode(prompts, rollout.responses, origins)
-        return self._engine.infer(sequences, self._judge.read)
+    def __call__(self, items: Sequence[Item]) -> list[Score]:
+        rows = zip(*((item.prompt, item.response, item.origin) for item in items), strict=True)
+        scores = self._engine.infer(self._judge.encode(*rows), self._judge.read)
+        return [Score(value) for value in scores.tolist()]
 
 
 class RewardModel:
@@ -135,7 +136,8 @@ class RewardModel:
 
 def source_of(reward: object) -> Source | None:
     """Where a reward's weights came from, if it is a model."""
-    return reward._judge.source if isinstance(reward, RewardModel | ModelReward) else None
+    judge = reward._judge if isinstance(reward, RewardModel) else reward
+    return judge.source if isinstance(judge, Judge) else None
 
 
 def _label_index(source: Source, label: str | None) -> int | None:

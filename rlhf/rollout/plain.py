@@ -34,7 +34,10 @@ class PlainSampler:
         progress.start(everyone, prompts.lengths, noise)
         real = prefix_mask(prompts.lengths).flip(1)  # padded on the left, so that rows end together
         ids = torch.zeros(real.shape, dtype=torch.long).masked_scatter(real, prompts.ids)
-        inputs: dict[str, Any] = {"input_ids": ids.to(device), "attention_mask": real.long().to(device)}
+        inputs: dict[str, Any] = {
+            "input_ids": ids.to(device),
+            "attention_mask": real.long().to(device),
+        }
         while True:
             progress.extend(everyone, run(lambda: self._advance(inputs)))
             responses = progress.collect(len(prompts))

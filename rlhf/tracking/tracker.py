@@ -1,6 +1,8 @@
 """Send each report to every sink, from the main rank."""
 
 import logging
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from rlhf.config.schema import Config
@@ -16,7 +18,9 @@ log = logging.getLogger(__name__)
 class Tracker:
     """It does nothing until `open` is called, which only the main rank does."""
 
-    def __init__(self) -> None:
+    def __init__(self, together: Callable[[], AbstractContextManager[None]]) -> None:
+        """`together` makes all ranks fail when the main one can't write."""
+        self._together = together
         self._own: list[Sink] = []
         self._services: list[Sink] = []
 
@@ -29,8 +33,9 @@ class Tracker:
         self._own = [Jsonl(folder, first_step), Console(config.trainer, done, total)]
 
     def write(self, step: int, report: Report) -> None:
-        for sink in self._own:
-            sink.write(step, report)
+        with self._together():
+            for sink in self._own:
+                sink.write(step, report)
         for sink in list(self._services):
             try:
                 sink.write(step, report)
@@ -39,10 +44,12 @@ class Tracker:
                 _warn(sink, error)
                 _close(sink, failed=True)
 
-    def close(self, failed: bool) -> None:
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         for sink in (*self._own, *self._services):
-            _close(sink, failed)
-        self._own, self._services = [], []
+            _close(sink, failed=kind is not None)
 
 
 def _close(sink: Sink, failed: bool) -> None:

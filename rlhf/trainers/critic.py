@@ -12,14 +12,14 @@ from rlhf.errors import RLHFError
 from rlhf.models.scorer import Scorer, has_score_head
 from rlhf.models.source import Source
 from rlhf.run import Run
+from rlhf.trainers.actor import Actor
 
 log = logging.getLogger(__name__)
 
 
-def choose_critic(
-    run: Run, config: CriticConfig, policy: Source, reward: Source | None, chat: Chat
-) -> Source:
+def choose_critic(run: Run, config: CriticConfig, actor: Actor) -> Source:
     """A critic reads the policy's own token ids, so it has to share the policy's vocabulary."""
+    policy, reward, chat = actor.source, actor.rewards.model_source, actor.data.chat
     if config.init == "auto":
         fits = reward and has_score_head(reward) and not _misfit(reward, policy, chat)
         log.info("The critic starts from the %s.", "reward model" if fits else "policy")

@@ -20,7 +20,7 @@ from rlhf.engine.update import Term
 from rlhf.metrics import Clock, Metrics, means, measure, measure_mean, merge, spread
 from rlhf.models.policy import Policy
 from rlhf.models.scorer import Scorer
-from rlhf.objectives.advantages import explained_variance, gae, token_rewards
+from rlhf.objectives.advantages import explained_variance, gae, with_kl_penalty
 from rlhf.objectives.kl import KLController, kl_estimate
 from rlhf.objectives.losses import importance_weights, policy_loss
 from rlhf.objectives.scores import ScoreShaper
@@ -28,17 +28,19 @@ from rlhf.precision import masked_mean, masked_whiten, value_loss
 from rlhf.run import Run
 from rlhf.tracking.report import Report
 from rlhf.trainers.actor import Actor, describe
-from rlhf.trainers.critic import load_critic
+from rlhf.trainers.critic import choose_critic, load_critic
 from rlhf.trainers.drift import DriftWatch
 
 
 class PPO:
-    def __init__(self, run: Run, reward: Callable[..., Any] | None = None) -> None:
+    def __init__(self, run: Run, reward: Any = None, metrics: Any = None) -> None:
         assert isinstance(run.config, PPOConfig)
         self.config = config = run.config
-        self.actor = Actor(run, config, reward)
+        self.actor = Actor(run, config, reward, metrics)
+        critic = choose_critic(run, config.critic, self.actor)
+        self.actor.load()
         self.data, self.policy = self.actor.data, self.actor.policy
-        self.critic = load_critic(run, config.critic, self.actor.critic_source)
+        self.critic = load_critic(run, config.critic, critic)
         self.kl = KLController(config.kl.coef, config.kl.target, config.kl.horizon)
         scores = config.reward
         self.shape = ScoreShaper(scores.clip, scores.scale, scores.unfinished_penalty)
@@ -52,18 +54,19 @@ class PPO:
         with clock("rollout"):
             rollout = self.actor.rollout(rows, step)
         with clock("reward"):
-            scores = self.actor.reward(rollout)
-            shaped = self.shape(scores, rollout.finished)
+            scored = self.actor.score(rollout)
+            scores = self.shape(scored.by_token, rollout.sequences.mask, rollout.finished)
         epochs = [self._minibatches(len(rows), step, e) for e in range(self.config.ppo.epochs)]
         with clock("experience"):
-            experience = self._experience(rollout, shaped, epochs[0])
+            experience = self._experience(rollout, scores, epochs[0])
         with clock("update"):
             updates = [self._train(experience[rows]) for epoch in epochs for rows in epoch]
 
-        logged = self._summarize(experience, updates) | {"reward/shaped": shaped.mean().item()}
+        logged = self._summarize(experience, updates)
+        logged["reward/shaped"] = scores.sum(1).mean().item()
         self._drift.check(logged)
         self.kl.update(logged["kl"], len(rows))
-        return describe(rollout, scores) | Report(logged | clock.seconds)
+        return describe(rollout, scored) | Report(logged | clock.seconds)
 
     def evaluate(self, examples: Examples) -> Report:
         return self.actor.evaluate(examples)
@@ -83,7 +86,7 @@ class PPO:
         values = infer(self.critic, Scorer.values)
 
         kl = kl_estimate(logprobs, reference, mask, self.config.kl.estimator)
-        rewards = token_rewards(scores, kl, mask, self.kl.coef)
+        rewards = with_kl_penalty(scores, kl, mask, self.kl.coef)
         advantages, returns = gae(rewards, values, mask, ppo.gamma, ppo.lam)
         if ppo.whiten_advantages:
             advantages = masked_whiten(advantages, mask)  # every rank holds the whole rollout
@@ -98,7 +101,10 @@ class PPO:
     def _policy_loss(self, policy: Policy, batch: Experience) -> tuple[Tensor, Metrics]:
         ppo, mask, advantages = self.config.ppo, batch.mask, batch.advantages
         logprobs, entropy = policy.logprobs_and_entropy(batch.sequences)
-        old, sampled = logprobs.detach() if self._on_policy else batch.logprobs, batch.sampler_logprobs
+        old, sampled = (
+            logprobs.detach() if self._on_policy else batch.logprobs,
+            batch.sampler_logprobs,
+        )
         if ppo.importance_cap is not None:
             advantages = advantages * importance_weights(old, sampled, mask, ppo.importance_cap)
         loss, clipped = policy_loss(logprobs, old, advantages, mask, ppo.clip)

@@ -21,7 +21,7 @@ class RewardModelling:
         source = run.find_model("model.path", run.config.model.path)
         source.require_causal()
         note_if_not_stock(source.config)
-        self.data = run.load_data("pairs", source)
+        self.data = run.load_data(source)
         self.state: dict[str, Stateful] = {}
         load = partial(Scorer.load, source, run.body_options(trained=True), seed=run.config.seed)
         self.scorer = run.runtime.trainable("reward", load, source.dtype, run.config.optimizer)

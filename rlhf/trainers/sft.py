@@ -19,7 +19,7 @@ class SFT:
     def __init__(self, run: Run) -> None:
         source = run.find_model("model.path", run.config.model.path)
         require_policy(source)
-        self.data = run.load_data("sft", source)
+        self.data = run.load_data(source)
         self.state: dict[str, Stateful] = {}
         load = partial(Policy.load, source, run.body_options(trained=True))
         self.policy = run.runtime.trainable("policy", load, source.dtype, run.config.optimizer)

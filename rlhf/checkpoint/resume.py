@@ -1,0 +1,90 @@
+"""Choose the checkpoint to continue from, and check that the run can continue from it."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from rlhf.checkpoint.manifest import (
+    NAME,
+    Damaged,
+    Manifest,
+    checkpoints_in,
+    first_damage,
+    read_manifest,
+)
+from rlhf.config.load import read_saved
+from rlhf.config.schema import Config, flatten
+from rlhf.engine.ranks import Ranks
+from rlhf.errors import RLHFError
+
+log = logging.getLogger(__name__)
+
+# These decide which rows a step trains on, which follows from the step's number.
+_FIXED = ("seed", "train.batch_size", "data.shuffle")
+# These leave the training alone, or are compared by their content.
+_FREE = (
+    *("output_dir", "resume", "logger", "wandb.", "eval.", "checkpoint.", "export.", "deepspeed."),
+    *("train.max_minutes", "train.timeout", "data.", "model.path", "model.tokenizer"),
+)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    manifest: Manifest
+
+
+def find_checkpoint(resume: str, run: Path, ranks: Ranks) -> Checkpoint | None:
+    """For `auto`, or the folder of a run, the newest checkpoint that is whole. Collective."""
+    named = run if resume == "auto" else Path(resume).expanduser()
+    if (named / NAME).exists() or named.parent.name == "checkpoints":
+        return _verified(named, ranks)
+    for folder in ranks.gather(checkpoints_in(named))[0]:
+        try:
+            return _verified(folder, ranks)
+        except Damaged as damage:
+            log.warning("Passing over a checkpoint. %s", damage)
+    if resume != "auto":
+        problem = "it holds no whole checkpoint" if named.exists() else "no such folder"
+        raise RLHFError(f"resume={resume}: {problem}.")
+    log.info("%s holds no whole checkpoint, so the run starts from the beginning.", run)
+    return None
+
+
+def check_settings(checkpoint: Checkpoint, config: Config) -> None:
+    if checkpoint.manifest.trainer != config.trainer:
+        raise RLHFError(
+            f"{checkpoint.folder} is from a {checkpoint.manifest.trainer} run, not {config.trainer}."
+        )
+    before = flatten(read_saved(config.trainer, checkpoint.folder / "config.yaml"))
+    for key, value in flatten(config).items():
+        if value != before[key] and key in _FIXED:
+            raise RLHFError(
+                f"Cannot resume from {checkpoint.folder}: {key} was {before[key]} and is now "
+                f"{value}, which changes the order of the data."
+            )
+        if value != before[key] and not key.startswith(_FREE):
+            log.warning("%s was %s, and is %s from here on.", key, before[key], value)
+
+
+def check_input(checkpoint: Checkpoint, name: str, digest: str) -> None:
+    """`name` is the setting that gave a model or the data; `digest` is of its content."""
+    if checkpoint.manifest.inputs.get(name, digest) != digest:
+        raise RLHFError(
+            f"Cannot resume from {checkpoint.folder}: {name} is not what that run was started with "
+            f"(see its config.yaml). To start anew from its weights, use rlhf export."
+        )
+
+
+def _verified(folder: Path, ranks: Ranks) -> Checkpoint:
+    damage = None
+    with ranks.together():
+        try:
+            manifest = read_manifest(folder)
+            mine = list(manifest.files.items())[ranks.rank :: ranks.size]
+            damage = first_damage(folder, dict(mine))
+        except Damaged as error:
+            damage = str(error)
+    if damage := next(filter(None, ranks.gather(damage)), None):
+        raise Damaged(damage)
+    return Checkpoint(folder, manifest)

@@ -1,0 +1,45 @@
+"""The arguments of the commands that take a trainer and its settings."""
+
+import argparse
+import json
+import textwrap
+from typing import Any
+
+from rlhf.config.load import default_config, groups, load_config
+from rlhf.config.schema import SCHEMAS, walk
+
+
+def settings_parser(command: str, about: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        f"rlhf {command}",
+        description=about,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        add_help=False,
+        allow_abbrev=False,
+    )
+    parser.add_argument("trainer", nargs="?", help=", ".join(SCHEMAS))
+    parser.add_argument("settings", nargs="*", metavar="key=value", help="Hydra overrides")
+    parser.add_argument("--config", metavar="FILE", help="start from a YAML file, such as a run's")
+    parser.add_argument("-h", "--help", action="store_true", help="list the trainer's settings")
+    return parser
+
+
+def config_from(parser: argparse.ArgumentParser, options: argparse.Namespace) -> Any:
+    if options.help:
+        shown = options.trainer if options.trainer in SCHEMAS else "ppo"
+        print(f"{parser.format_help()}\n{describe_settings(shown)}")
+        parser.exit()
+    if options.trainer is None:
+        parser.error(f"name a trainer: {', '.join(SCHEMAS)}")
+    return load_config(options.trainer, options.settings, file=options.config)
+
+
+def describe_settings(trainer: str) -> str:
+    lines = [f"settings of {trainer}, with their defaults:"]
+    lines += [f"  {name}={'|'.join(choices)}" for name, choices in groups().items()]
+    for key, value, field in walk(default_config(trainer)):
+        shown = value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+        first = f"  {f'{key}={shown}':42} "
+        about = field.description or ""
+        lines.append(textwrap.fill(about, 120, initial_indent=first, subsequent_indent=" " * 45))
+    return "\n".join(lines)

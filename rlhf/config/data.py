@@ -1,0 +1,85 @@
+"""The settings under `data`."""
+
+from dataclasses import field
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from rlhf.config.fields import Count, Positive, Text, section
+
+
+@section
+class Columns:
+    prompt: Text | None = None
+    """The column with the prompt. Here and below, needed only for an unusual name."""
+    system: Text | None = None
+    """The column with a system message."""
+    response: Text | None = None
+    """The column with the response."""
+    messages: Text | None = None
+    """The column with a whole conversation."""
+    text: Text | None = None
+    """The column with raw text."""
+    chosen: Text | None = None
+    """The column with the better response."""
+    rejected: Text | None = None
+    """The column with the worse response."""
+    response_a: Text | None = None
+    """The column with the first of two responses."""
+    response_b: Text | None = None
+    """The column with the second of two responses."""
+    winner: Text | None = None
+    """The column that says which of the two is better."""
+    responses: Text | None = None
+    """The column with a list of responses."""
+    scores: Text | None = None
+    """The column with their scores; higher is better."""
+    ranks: Text | None = None
+    """The column with their ranks; lower is better."""
+
+
+@section
+class DataSource:
+    """One source, where its path alone doesn't say enough."""
+
+    path: Text
+    proportion: Positive = 1.0
+    name: Text | None = None  # a hub data set's config, or a workbook's sheet
+    split: Text | None = None
+    revision: Text | None = None
+    encoding: Text | None = None
+    columns: Columns | None = None  # in place of data.columns
+    prompt_template: Text | None = None  # in place of data.prompt_template
+
+
+Sources = Text | DataSource | Annotated[list[Text | DataSource], Field(min_length=1)] | None
+
+
+@section
+class DataConfig:
+    train: Sources = None
+    """File, folder, glob or hub id; or {path:..., proportion:..., split:...}; or a list of those."""
+    eval: Sources = None
+    """Held-out rows, in the same forms."""
+    eval_share: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """Hold out this share of data.train, with no prompt on both sides."""
+    max_length: Count | None = None
+    """Token limit of a row (in RL, of a prompt). Default: what the model holds, up to 2048."""
+    truncate_prompt: Literal["left", "right"] | None = None
+    """Cut a long prompt on this side, keeping its template. null drops the row."""
+    truncate_response: bool = True
+    """Cut a long response at its end. false drops the row."""
+    skip_bad_rows: bool = False
+    """Count malformed rows and go on, where they would be an error."""
+    template: Text = "auto"
+    """Chat template: auto (the model's, if it has one), plain, dialogue, or a Jinja file."""
+    prompt_template: Text | None = None
+    """Build the prompt from columns, as in '{post}\\nTL;DR:'."""
+    shuffle: bool = True
+    """Draw a new order of the rows for each epoch."""
+    columns: Columns = field(default_factory=Columns)
+
+
+def as_list(sources: str | DataSource | list[str | DataSource] | None) -> list[DataSource]:
+    items = sources if isinstance(sources, list) else [] if sources is None else [sources]
+    return [DataSource(path=item) if isinstance(item, str) else item for item in items]

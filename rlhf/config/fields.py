@@ -1,0 +1,53 @@
+"""What config sections are built from: checked types, and the dataclass decorator."""
+
+from dataclasses import field
+from pathlib import Path
+from typing import Annotated, Any, TypeVar, dataclass_transform
+
+import pydantic
+from pydantic import BeforeValidator, Field
+
+_T = TypeVar("_T")
+
+
+def _not_a_flag(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+def _path_as_text(value: Any) -> Any:
+    return str(value) if isinstance(value, Path) else value
+
+
+def _one_or_many(value: Any) -> Any:
+    return [] if value is None else [value] if isinstance(value, str) else value
+
+
+OneOrMany = BeforeValidator(_one_or_many)
+Number = Annotated[float, BeforeValidator(_not_a_flag)]
+Count = Annotated[int, Field(ge=1), BeforeValidator(_not_a_flag)]
+Size = Annotated[int, Field(ge=0), BeforeValidator(_not_a_flag)]
+Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_a_flag)]
+NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_not_a_flag)]
+Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_not_a_flag)]
+Beta = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_not_a_flag)]
+Text = Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text)]
+Texts = Annotated[list[Text], OneOrMany]
+
+
+@dataclass_transform(kw_only_default=True, field_specifiers=(field,))
+def section(cls: type[_T]) -> type[_T]:
+    """A dataclass that checks its values, also on assignment, and refuses unknown names.
+
+    A field's docstring is its line in `--help`.
+    """
+    rules = pydantic.ConfigDict(
+        extra="forbid",
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        validate_assignment=True,
+        use_attribute_docstrings=True,
+        defer_build=True,
+    )
+    return pydantic.dataclasses.dataclass(cls, config=rules, kw_only=True)

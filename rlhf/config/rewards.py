@@ -1,0 +1,61 @@
+"""The settings under `reward`."""
+
+from dataclasses import field, fields
+from typing import Any, Literal
+
+from rlhf.config.fields import Count, NonNegative, Number, Positive, Size, Text, section
+
+
+@section
+class RewardSpec:
+    """One reward: a model, a function or an endpoint."""
+
+    model: Text | None = None
+    """Hub id or folder of a reward model or a classifier."""
+    fn: Text | None = None
+    """A Python function: path/to/file.py:name or package.module:name."""
+    url: Text | None = None
+    """An HTTP endpoint that scores responses."""
+    name: Text | None = None
+    """The name that it is logged under. Default: the function's or the model's."""
+    weight: Number = 1.0
+    """What its score is multiplied by."""
+    relative_to: Text | None = None
+    """Subtract the score of the reference answer in this column."""
+    label: Text | None = None
+    """The classifier's label whose probability is the reward. Default: the second of two."""
+    args: dict[str, Any] = field(default_factory=dict)
+    """Fixed arguments of the function, as in {pattern:'[0-9]+'}."""
+    workers: Size = 0
+    """Processes that each rank calls the function in, a response at a time."""
+    timeout: Positive = 600
+    """Seconds that one call of the function, or one request, may take."""
+    batch_size: Count = 32
+    """Responses in one request."""
+    retries: Size = 3
+    """Further tries of a request that fails for a passing reason."""
+    token_env: Text | None = None
+    """The environment variable that holds the endpoint's bearer token."""
+
+
+@section
+class RewardsConfig(RewardSpec):
+    mix: list[RewardSpec] = field(default_factory=list)
+    """Several rewards to add up, as in [{model:rm,weight:0.5},{fn:my.py:check}]."""
+    metrics: list[RewardSpec] = field(default_factory=list)
+    """Rewards that are only logged, and only at evaluation."""
+    clip: Positive | None = None
+    """Clip raw scores to plus or minus this, before scaling."""
+    scale: Positive | Literal["running"] | None = None
+    """Divide scores by this number, or by their running standard deviation."""
+    unfinished_penalty: NonNegative = 0.0
+    """Subtracted from the score of a response that the token limit cut off."""
+
+
+def single(config: RewardsConfig) -> RewardSpec:
+    """The reward that the section's own keys describe."""
+    return RewardSpec(**{item.name: getattr(config, item.name) for item in fields(RewardSpec)})
+
+
+def source_name(spec: RewardSpec) -> str | None:
+    return spec.model or spec.fn or spec.url

@@ -1,0 +1,157 @@
+"""From a record to the token ids of a trainer's examples, within the length limit."""
+
+import hashlib
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from rlhf.batch import Messages
+from rlhf.data.chat import Chat, Encoded, as_messages
+from rlhf.data.layouts import Dropped, Record
+from rlhf.data.rows import BadRow
+from rlhf.data.sources import to_json
+
+Example = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Encoder:
+    kind: str  # "sft", "pairs" or "prompts"
+    chat: Chat
+    limit: int
+    vocab_size: int
+    truncate_prompt: str | None
+    truncate_response: bool
+
+    def __call__(self, record: Record) -> tuple[list[Example], bool]:
+        """The record's examples, and whether anything was cut off."""
+        encode = {"sft": self._demonstration, "pairs": self._pairs, "prompts": self._prompt}
+        examples, was_cut = encode[self.kind](record)
+        highest = max(max(x["ids"] + x.get("rejected", [])) for x in examples)
+        if highest >= self.vocab_size:
+            token = self.chat.tokenizer.convert_ids_to_tokens(highest)
+            raise BadRow(f"the tokenizer gives {token!r} the id {highest}, which the model lacks")
+        # Rows with one prompt share this, so that a held-out share can keep them together.
+        turns = [turn["content"].strip() for turn in as_messages(record.prompt)]
+        group = int.from_bytes(hashlib.sha256(to_json(turns).encode()).digest()[:7])
+        return [example | {"group": group} for example in examples], was_cut
+
+    def _prompt(self, record: Record) -> tuple[list[Example], bool]:
+        if not any(turn["content"].strip() for turn in as_messages(record.prompt)):
+            raise Dropped("empty prompt")
+        fitted, ids = record, self._prompt_ids(record)
+        if len(ids) > self.limit:
+            fitted = self._shortened(record, self.limit)
+            ids = self._prompt_ids(fitted)
+        if not ids:
+            raise Dropped("empty prompt")
+        return [{"ids": ids, "prompt": to_json(fitted.prompt)}], fitted is not record
+
+    def _demonstration(self, record: Record) -> tuple[list[Example], bool]:
+        if record.responses:
+            ranked = _ranked(record)
+            if len(ranked) > 1 and ranked[0][0] == ranked[1][0]:
+                raise Dropped("tie")
+            answer = ranked[0][1]
+            _require_words(answer)
+
+            def encode(record: Record) -> list[Encoded]:
+                prompt = as_messages(record.prompt)
+                first = 0 if record.trains_every_turn else len(prompt)
+                return [self.chat.encode(prompt + answer, first, record.tools)]
+
+            (row,), was_cut = self._fitted(record, encode)
+        else:
+            (row,), was_cut = self._cut([self._raw(record)])
+        if not any(row.response):
+            raise Dropped("prompt too long")
+        return [{"ids": row.ids, "response": row.response}], was_cut
+
+    def _pairs(self, record: Record) -> tuple[list[Example], bool]:
+        scores, answers = zip(*_ranked(record), strict=True)
+        if scores[0] == scores[-1]:
+            raise Dropped("tie")
+        for answer in answers:
+            _require_words(answer)
+
+        def encode(record: Record) -> list[Encoded]:
+            chats = [as_messages(record.prompt) + answer for answer in answers]
+            return [Encoded(self.chat.whole_ids(chat, record.tools), []) for chat in chats]
+
+        rows, was_cut = self._fitted(record, encode)
+        examples = [
+            {"ids": rows[better].ids, "rejected": rows[worse].ids}
+            for better, worse in itertools.combinations(range(len(rows)), 2)
+            if scores[better] > scores[worse] and rows[better].ids != rows[worse].ids
+        ]
+        if not examples:
+            too_long = was_cut and len(self._prompt_ids(record)) >= self.limit
+            equal = "equal after truncation" if was_cut else "equal responses"
+            raise Dropped("prompt too long" if too_long and not self.truncate_prompt else equal)
+        return examples, was_cut
+
+    def _raw(self, record: Record) -> Encoded:
+        if not str(record.prompt).strip():
+            raise Dropped("empty text")
+        ids, eos = self.chat.tokenizer(record.prompt)["input_ids"], self.chat.tokenizer.eos_token_id
+        ids += [eos] * (ids[-1:] != [eos] and eos is not None)
+        return Encoded(ids, [index > 0 for index in range(len(ids))])
+
+    def _fitted(
+        self, record: Record, encode: Callable[[Record], list[Encoded]]
+    ) -> tuple[list[Encoded], bool]:
+        rows = encode(record)
+        longest = max(len(row.ids) for row in rows)
+        if longest <= self.limit or not self.truncate_prompt:
+            return self._cut(rows)
+        # The prompt gives way first, but not below half the row to a response that can be cut.
+        response = longest - len(self._prompt_ids(record))
+        room = max(self.limit - response, self.limit // 2 if self.truncate_response else 0)
+        return self._cut(encode(self._shortened(record, room)))[0], True
+
+    def _cut(self, rows: list[Encoded]) -> tuple[list[Encoded], bool]:
+        """A cut response loses its terminator with its end, so no false EOS is trained."""
+        if all(len(row.ids) <= self.limit for row in rows):
+            return rows, False
+        if not self.truncate_response:
+            raise Dropped("too long")
+        return [Encoded(row.ids[: self.limit], row.response[: self.limit]) for row in rows], True
+
+    def _shortened(self, record: Record, room: int) -> Record:
+        """Cut the prompt's text, not its ids, so that every part of the templates stays."""
+        while (excess := len(self._prompt_ids(record)) - room) > 0:
+            if not self.truncate_prompt:
+                raise Dropped("prompt too long")
+            turns = as_messages(record.prompt)
+            asks = [index for index, turn in enumerate(turns) if turn["role"] == "user"]
+            if len(asks) > 1:  # the oldest exchange goes first
+                record = replace(record, prompt=turns[: asks[0]] + turns[asks[1] :])
+                continue
+            at = asks[0] if asks else len(turns) - 1
+            text = self._without(turns[at]["content"], excess, *record.frame)
+            turns = [*turns[:at], turns[at] | {"content": text}, *turns[at + 1 :]]
+            record = replace(record, prompt=text if isinstance(record.prompt, str) else turns)
+        return record
+
+    def _without(self, text: str, tokens: int, opening: str, closing: str) -> str:
+        body = text.removeprefix(opening).removesuffix(closing)
+        encoded = self.chat.tokenizer(body, add_special_tokens=False, return_offsets_mapping=True)
+        offsets = encoded["offset_mapping"]
+        if tokens >= len(offsets):
+            raise Dropped("prompt too long")
+        if self.truncate_prompt == "left":
+            return opening + body[max(offsets[tokens][0], 1) :] + closing
+        return opening + body[: min(offsets[-tokens - 1][1], len(body) - 1)] + closing
+
+    def _prompt_ids(self, record: Record) -> list[int]:
+        return self.chat.prompt_ids(record.prompt, record.tools)
+
+
+def _ranked(record: Record) -> list[tuple[float, Messages]]:
+    return sorted(zip(record.scores, record.responses, strict=True), key=lambda item: -item[0])
+
+
+def _require_words(answer: Messages) -> None:
+    if not any(turn["content"].strip() or turn.get("tool_calls") for turn in answer):
+        raise Dropped("empty response")

@@ -1,0 +1,72 @@
+"""Whether this machine's libraries work, found out by using them."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+import transformers
+
+from rlhf.errors import first_line
+from rlhf.precision.dtypes import DTYPES, matmul_fp32
+
+
+@dataclass(frozen=True)
+class Check:
+    ok: bool
+    detail: str
+
+
+def check_machine(device: torch.device) -> dict[str, Check]:
+    checks: dict[str, Callable[[], str]] = {
+        "torch": lambda: f"{torch.__version__}, with transformers {transformers.__version__}",
+        "cuda": _cuda,
+        "deepspeed": _deepspeed,
+        "bf16": partial(_products, "bf16", device),
+        "fp16": partial(_products, "fp16", device),
+    }
+    return {name: _attempt(check) for name, check in checks.items()}
+
+
+def _attempt(check: Callable[[], str]) -> Check:
+    try:
+        return Check(True, check())
+    except Exception as error:  # whatever goes wrong is the finding
+        return Check(False, first_line(error))
+
+
+def _cuda() -> str:
+    if not torch.cuda.is_available():
+        build = "this torch is a CPU build" if torch.version.cuda is None else "no GPU is visible"
+        raise RuntimeError(f"{build}; training runs on the CPU")
+    gpu = torch.cuda.get_device_properties(0)
+    count, gib = torch.cuda.device_count(), gpu.total_memory / 2**30
+    return f"{torch.version.cuda}, {count} x {gpu.name}, {gib:.0f} GiB each"
+
+
+def _deepspeed() -> str:
+    from rlhf.engine.trial import take_a_step
+
+    return f"{take_a_step()}, took a ZeRO-3 step"
+
+
+def _products(name: str, device: torch.device) -> str:
+    size = 4096 if device.type == "cuda" else 256
+    exact = torch.randn((size, size), generator=torch.Generator().manual_seed(0)).to(DTYPES[name])
+    narrow = exact.to(device)
+    expected = exact[:8].double() @ exact.double()
+    for product in (torch.mm, matmul_fp32):
+        error = (product(narrow[:8], narrow).cpu() - expected).norm() / expected.norm()
+        if not error < torch.finfo(narrow.dtype).eps:
+            raise RuntimeError(f"matrix products are off by {error:.2g} of their size")
+    return f"matrix products are right, at {_seconds(narrow.float()) / _seconds(narrow):.2g} times fp32's speed"
+
+
+def _seconds(matrix: torch.Tensor) -> float:
+    times = []
+    for _ in range(3):
+        start = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        times.append(time.perf_counter() - start)
+    return min(times)

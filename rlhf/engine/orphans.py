@@ -1,0 +1,56 @@
+"""No process outlives the one that started it."""
+
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+
+import psutil
+
+ORPHAN_SECONDS = 120  # for a rank to finish its step and save, once its launcher has gone
+
+
+def stop_with_launcher() -> None:
+    """The `deepspeed` command leaves its ranks running when it is killed, and so does SIGKILL."""
+    launchers = [p for p in psutil.Process().parents()[:2] if _is_launcher(p)]
+    if "RANK" not in os.environ or not launchers:
+        return
+
+    def stop() -> None:
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(ORPHAN_SECONDS)
+        os._exit(1)
+
+    _when_gone(launchers, stop)
+
+
+def exit_with_parent() -> None:
+    """For a worker process."""
+    _when_gone([psutil.Process(os.getppid())], lambda: os._exit(1))
+
+
+def _is_launcher(process: psutil.Process) -> bool:
+    try:
+        command = [word.rpartition("/")[2] for word in process.cmdline()[:4]]
+    except psutil.Error:
+        return False
+    names = ("deepspeed", "ds", "torchrun", "torch.distributed.run")
+    return any(word in names or word.startswith("deepspeed.launcher.") for word in command)
+
+
+def _when_gone(processes: list[psutil.Process], act: Callable[[], None]) -> None:
+    def is_alive(process: psutil.Process) -> bool:
+        try:
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.Error:
+            return False
+
+    def watch() -> None:
+        while all(map(is_alive, processes)):
+            time.sleep(1)
+        sys.stdout = sys.stderr = open(os.devnull, "w")  # noqa: SIM115, PTH123 (its pipe has gone)
+        act()
+
+    threading.Thread(target=watch, daemon=True).start()

@@ -1,0 +1,83 @@
+"""Write a trained model's state, and read it back on the same ranks or on any others."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from rlhf.engine import patches
+from rlhf.engine.backends import TrainedBackend
+from rlhf.engine.ranks import Ranks
+from rlhf.engine.shards import MOMENTS, TAG, Shards
+from rlhf.errors import RLHFError, first_line
+
+
+class Saver:
+    """Every method is collective."""
+
+    def __init__(self, module: nn.Module, backend: TrainedBackend, ranks: Ranks) -> None:
+        self._module, self._backend, self._ranks = module, backend, ranks
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """What `weights` yields. A tied parameter appears once, under its first name."""
+        tensors = dict(self._module.named_parameters()) | self._stored_buffers()
+        return {name: patches.full_shape(tensor) for name, tensor in tensors.items()}
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        """The master weights, whole, one at a time."""
+        for name, _ in self._module.named_parameters():
+            yield name, self._backend.master(name)
+        yield from self._stored_buffers().items()
+
+    def save(self, folder: Path) -> None:
+        with self._ranks.together():
+            for flat in self._backend.flat_masters():
+                if flat.numel() and not torch.stack(flat.detach().aminmax()).isfinite().all():
+                    raise RLHFError(f"Nothing was saved: the {folder.name} has non-finite weights.")
+        names = {"optimized_names": self._backend.optimizer.names}
+        with patches.deferred_write_errors(self._backend.engine) as errors:
+            self._backend.engine.save_checkpoint(str(folder), TAG, names, save_latest=False)
+        with self._ranks.together():
+            if errors:
+                raise RLHFError(
+                    f"Cannot write {folder}: {first_line(errors[0])}. Is the disk full?"
+                )
+
+    def load(self, folder: Path, same_layout: bool) -> None:
+        """With the layout that wrote it (ranks, stage, dtype), each rank reads only its own part."""
+        if same_layout:
+            loaded, _ = self._backend.engine.load_checkpoint(str(folder), TAG)
+            if loaded is None:  # DeepSpeed doesn't raise
+                raise RLHFError(f"{folder} holds no DeepSpeed checkpoint.")
+            self._backend.refresh()
+        else:
+            self._convert(Shards(folder))
+        self._backend.optimizer.restore_settings()
+
+    @torch.no_grad()
+    def _convert(self, shards: Shards) -> None:
+        """Only DeepSpeed knows which part of a tensor a rank keeps, and it tells only for weights.
+
+        So each of AdamW's moments is put in the place of the weights, and copied out from there.
+        """
+        backend, device = self._backend, self._ranks.device
+        for key in MOMENTS if shards.optimizer_steps else ():
+            for flat in backend.flat_masters():
+                flat.zero_()
+            for name, moment in shards.moments(key):
+                backend.set_master(name, moment.to(device))
+            for flat in backend.flat_masters():
+                steps = torch.tensor(shards.optimizer_steps, device=flat.device)
+                backend.optimizer.state[flat].update({key: flat.clone(), "step": steps})
+        for name, weight in shards.weights():
+            backend.set_master(name, weight.to(device))
+            parameter = self._module.get_parameter(name)
+            with patches.deepspeed.zero.GatheredParameters([parameter], modifier_rank=0):
+                parameter.copy_(weight)
+        for name, value in shards.buffers():
+            self._module.get_buffer(name).copy_(value)
+
+    def _stored_buffers(self) -> dict[str, Tensor]:
+        stored = self._module.state_dict()
+        return {name: x for name, x in self._module.named_buffers() if name in stored}

@@ -1,0 +1,43 @@
+import logging
+import os
+import tempfile
+
+# Before anything imports transformers: tests never reach the network or the user's caches.
+_scratch = tempfile.TemporaryDirectory()
+os.environ.update(
+    HF_HUB_OFFLINE="1",
+    HF_HOME=f"{_scratch.name}/hf",
+    RLHF_CACHE=f"{_scratch.name}/rlhf",
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
+    WANDB_CACHE_DIR=f"{_scratch.name}/wandb",
+    WANDB_CONFIG_DIR=f"{_scratch.name}/wandb",
+    WANDB_DATA_DIR=f"{_scratch.name}/wandb",
+    OMP_NUM_THREADS="1",
+)
+
+import pytest
+from hypothesis import settings
+
+from tests.support import tiny
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def world(tmp_path_factory):
+    """Tiny models and data files, shared by all tests. Don't change them."""
+    return tiny.World(tmp_path_factory.mktemp("world"))
+
+
+@pytest.fixture
+def notes():
+    """What the package logged, a message an entry."""
+    messages, logger = [], logging.getLogger("rlhf")
+    handler = logging.Handler()
+    handler.emit = lambda record: messages.append(record.getMessage())
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    yield messages
+    logger.removeHandler(handler)

@@ -1,0 +1,178 @@
+"""One cell of the precision matrix: two real training steps, the second checked against fp64.
+
+The tolerances follow from each dtype's unit roundoff u, and not from any run:
+
+- A gradient passes through about 64 roundings in two layers, forward and back. Independent errors
+  add up to √64·u, so its relative error may be 8u. In fp32 the sums inside each matrix product
+  round too, which allows another √64.
+- A logged number has only the forward half, but is no average, so it gets the same 8u, relative
+  to the largest of 1 and its own size.
+- Adding up micro-batches and ranks has to be fp32's work in every dtype: 16 times fp32's u.
+"""
+
+import itertools
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+from rlhf.batch import Sequences
+from rlhf.data.order import Order
+from rlhf.engine.ranks import join
+from rlhf.engine.shards import Shards
+from tests.support import reference, tiny
+from tests.support.ranks import opened
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+TOLERANCE = {"fp32": 64 * 2.0**-24, "bf16": 8 * 2.0**-8, "fp16": 8 * 2.0**-11}
+ACCUMULATION_TOLERANCE = 16 * 2.0**-24
+BATCH, KL_COEF = 11, 0.5
+
+
+@dataclass(frozen=True)
+class Cell:
+    trainer: str
+    precision: str
+    stage: int
+    ranks: int
+
+    def __str__(self):
+        return f"{self.trainer}-{self.precision}-zero{self.stage}-{self.ranks}"
+
+
+ALL = [Cell(*x) for x in itertools.product(("sft", "reward", "ppo"), DTYPES, range(4), (1, 2))]
+
+
+def large_reward(response_ids):
+    """Its square is beyond fp16."""
+    return [300.0 + 10 * (sum(ids) % 7) for ids in response_ids]
+
+
+def run_cells(cells, world, folder):
+    """On each rank. Returns every cell's errors as shares of their tolerance: 1 is the limit."""
+    return {str(cell): run_cell(cell, world, Path(folder) / str(cell)) for cell in cells}
+
+
+def run_cell(cell, world, run):
+    settings = [f"precision={cell.precision}", "checkpoint.every=1", f"train.batch_size={BATCH}"]
+    settings += tiny.ALL_SHARDED if cell.stage == 3 else [f"deepspeed=zero{cell.stage}"]
+    # With no momentum and no clipping, AdamW's first moment is the last gradient.
+    settings += ["optimizer.betas=[0,0.9]", "optimizer.max_grad_norm=null", "optimizer.lr=3e-3"]
+    settings += ["train.micro_batch_size=2"]
+    scorer = world.model(classifier=True)
+    if cell.trainer == "reward":
+        settings.append(f"model.path={scorer}")
+    if cell.trainer == "ppo":
+        settings += [f"critic.init={scorer}", f"kl.coef={KL_COEF}", "ppo.entropy_coef=0.1"]
+        settings += [
+            "reward.fn=tests.support.matrix:large_reward",
+            "rollout.stop_tokens=[w1,w2,w3,w4,w5]",
+        ]
+
+    sums, rollouts = {}, []
+    with (
+        _poisoned_padding(),
+        opened(cell.trainer, world.settings(cell.trainer, run, *settings)) as (trainer, loop),
+    ):
+        for engine in loop._run.runtime.trained:
+            _add_up_gradients(engine, sums.setdefault(engine.name, {}))
+        if cell.trainer == "ppo":
+            score = trainer.actor.score
+            trainer.actor.score = lambda rollout: rollouts.append(rollout) or score(rollout)
+        loop.fit()
+    everyone = join().gather(sums)
+    return _compare(cell, world, run, rollouts, everyone) if join().is_main else None
+
+
+def _poisoned_padding():
+    """NaN wherever a mask says that nothing counts, so that multiplying by a mask shows."""
+    by_row = Sequences.by_row
+
+    def poisoned(self, values):
+        laid_out = by_row(self, values)
+        return (
+            laid_out.where(self.mask.to(values.device), torch.nan)
+            if values.requires_grad
+            else laid_out
+        )
+
+    return mock.patch.object(Sequences, "by_row", poisoned)
+
+
+def _add_up_gradients(engine, sums):
+    """Sum this rank's micro-batch gradients in fp64, as the backward pass hands them over."""
+
+    def add(name, gradient):
+        scale = engine.loss_scale.value if engine.loss_scale else 1
+        sums[name] = sums.get(name, 0) + gradient.double().cpu() / scale / engine.ranks.size
+
+    for name, parameter in engine.model.module.named_parameters():
+        parameter.register_hook(lambda gradient, name=name: add(name, gradient))
+    accumulate = engine.accumulate
+    engine.accumulate = lambda *args: sums.clear() or accumulate(*args)
+
+
+def _compare(cell, world, run, rollouts, sums_by_rank):
+    def weights(name):
+        saved = dict(Shards(run / "checkpoints/step-1" / name).weights())
+        saved.pop("lm_head.weight", None)
+        return reference.prepare(saved, DTYPES[cell.precision])
+
+    def ids(text):
+        return [tiny.WORDS.index(word) for word in text.split()]
+
+    rows = [world.rows[cell.trainer][i] for i in Order(22, BATCH, seed=0).batch(2)]
+    if cell.trainer == "sft":
+        w = weights("policy")
+        loss, logged = reference.sft(
+            w, [(ids(x["prompt"]), [*ids(x["response"]), 0]) for x in rows]
+        )
+        expected = {"policy": reference.gradients(loss, w)}
+    elif cell.trainer == "reward":
+        w = weights("reward")
+        pairs = [
+            [[*ids(x["prompt"] + x[side]), 0] for side in ("chosen", "rejected")] for x in rows
+        ]
+        loss, logged = reference.reward(w, pairs)
+        expected = {"reward": reference.gradients(loss, w)}
+    else:
+        prompts = [ids(row["prompt"]) for row in rows]
+        sampled = [
+            (p, x[len(p) :]) for p, x in zip(prompts, rollouts[1].sequences.tolist(), strict=True)
+        ]
+        policy, critic = weights("policy"), weights("critic")
+        start = reference.prepare(tiny.weights_of(world.model()), DTYPES[cell.precision])
+        scores = large_reward([response for _, response in sampled])
+        parts, logged = reference.experience(policy, start, critic, sampled, scores, KL_COEF)
+        *losses, more = reference.ppo(policy, critic, sampled, parts, entropy_coef=0.1)
+        logged |= more
+        expected = {
+            "policy": reference.gradients(losses[0], policy),
+            "critic": reference.gradients(losses[1], critic),
+        }
+
+    line = json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])
+    errors = {"statistics": 0.0, "gradient": 0.0, "accumulation": 0.0}
+    for name, value in logged.items():
+        error = abs(line[name] - value.item()) / max(1, abs(value.item()))
+        errors["statistics"] = max(errors["statistics"], error / TOLERANCE[cell.precision])
+    for model, exact in expected.items():
+        found = dict(Shards(run / "checkpoints/step-2" / model).moments("exp_avg"))
+        summed = {name: sum(rank[model][name] for rank in sums_by_rank) for name in exact}
+        errors["gradient"] = max(
+            errors["gradient"], _distance(found, exact) / TOLERANCE[cell.precision]
+        )
+        errors["accumulation"] = max(
+            errors["accumulation"], _distance(found, summed) / ACCUMULATION_TOLERANCE
+        )
+    errors["skipped"] = 2.0 * line["precision/skipped_steps"]
+    return errors
+
+
+def _distance(found, exact):
+    difference = torch.cat([(found[name] - exact[name]).flatten() for name in exact]).norm()
+    return (
+        (difference / torch.cat([x.flatten() for x in exact.values()]).norm()).nan_to_num(1).item()
+    )

@@ -1,0 +1,163 @@
+"""Tiny real transformers models, tokenizers and data."""
+
+import json
+import random
+from pathlib import Path
+
+import tokenizers
+import torch
+import transformers
+from safetensors.torch import load_file
+
+WORDS = ["<eos>", "<bos>", "<unk>", "good", "bad", *(f"w{i}" for i in range(59))]
+EOS, BOS, GOOD = 0, 1, 3
+# With these, every parameter is sharded and none stays gathered, as in a large model.
+ALL_SHARDED = [
+    "deepspeed=zero3",
+    "deepspeed.persistence_threshold=0",
+    "deepspeed.prefetch_size=0",
+    "deepspeed.max_live_parameters=0",
+    "deepspeed.max_reuse_distance=0",
+]
+
+_LLAMA = {"intermediate_size": 48, "num_key_value_heads": 2}
+ARCHITECTURES = {
+    "gpt2": {},
+    "gptj": {"rotary_dim": 4},
+    "gpt_neox": {"intermediate_size": 48},
+    "opt": {"ffn_dim": 48, "word_embed_proj_dim": 16, "init_std": 0.2},
+    "llama": _LLAMA | {"tie_word_embeddings": True},
+    "mistral": _LLAMA | {"sliding_window": 3},
+    "qwen2": _LLAMA,
+    "qwen3": _LLAMA | {"head_dim": 8},
+    "gemma2": _LLAMA
+    | {"head_dim": 8, "sliding_window": 3, "final_logit_softcapping": 2.0}
+    | {"attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 8},
+    "mixtral": _LLAMA | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "cohere": _LLAMA | {"logit_scale": 0.25},
+}
+
+
+def word_tokenizer(words=WORDS):
+    """Token N is words[N]. Like GPT-2's, it has no pad token and no chat template."""
+    core = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({word: i for i, word in enumerate(words)}, unk_token="<unk>")
+    )
+    core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token="<eos>", bos_token="<bos>", unk_token="<unk>"
+    )
+
+
+def byte_tokenizer(template=None, adds_bos=False):
+    """A token a byte, so any text decodes to itself."""
+    special = ["<eos>", "<bos>", "<|user|>", "<|assistant|>", "<|end|>"]
+    symbols = special + sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({x: i for i, x in enumerate(symbols)}, []))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = tokenizers.decoders.ByteLevel()
+    core.add_special_tokens(special)
+    if adds_bos:
+        core.post_processor = tokenizers.processors.TemplateProcessing(
+            single="<bos> $A", special_tokens=[("<bos>", BOS)]
+        )
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token="<eos>", bos_token="<bos>", chat_template=template
+    )
+
+
+def make_model(family="llama", classifier=False, seed=0, **changes):
+    settings = {
+        "vocab_size": len(WORDS),
+        "hidden_size": 32,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "max_position_embeddings": 256,
+        "initializer_range": 0.2,  # large enough for every part to matter
+        "eos_token_id": EOS,
+        "bos_token_id": BOS,
+        "pad_token_id": None,
+        **({"num_labels": 1} if classifier else {}),
+    }
+    config = transformers.AutoConfig.for_model(
+        family, **settings | ARCHITECTURES.get(family, {}) | changes
+    )
+    torch.manual_seed(seed)
+    kind = "AutoModelForSequenceClassification" if classifier else "AutoModelForCausalLM"
+    model = getattr(transformers, kind).from_config(config).eval()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.dim() == 1:  # or biases and norms would be all 0 or all 1
+                parameter += 0.1 * torch.randn_like(parameter)
+    return model
+
+
+def save_model(folder, model, tokenizer=None):
+    model.save_pretrained(folder)
+    (tokenizer or word_tokenizer()).save_pretrained(folder)
+    return folder
+
+
+def write_rows(path, rows):
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def read_rows(path):
+    def refuse(constant):
+        raise ValueError(f"{constant} is not JSON")
+
+    return [json.loads(line, parse_constant=refuse) for line in Path(path).read_text().splitlines()]
+
+
+def metrics_of(run, timings=False):
+    lines = read_rows(Path(run) / "metrics.jsonl")
+    return [
+        {k: x for k, x in line.items() if timings or not k.startswith("time/")} for line in lines
+    ]
+
+
+def weights_of(folder):
+    return {k: x for file in Path(folder).glob("*.safetensors") for k, x in load_file(file).items()}
+
+
+def count_good(responses):
+    return [response.split().count("good") / 4 for response in responses]
+
+
+class World:
+    def __init__(self, folder):
+        self.folder = Path(folder)
+        chance = random.Random(0)
+
+        def words(low, high):
+            return "".join(f" {chance.choice(WORDS[5:])}" for _ in range(chance.randint(low, high)))
+
+        self.rows = {
+            "sft": [{"prompt": words(1, 5), "response": words(1, 9)} for _ in range(22)],
+            "reward": [
+                {"prompt": words(1, 5), "chosen": f"{words(0, 5)} good", "rejected": words(1, 7)}
+                for _ in range(22)
+            ],
+            "ppo": [{"prompt": words(1, 6), "answer": str(i)} for i in range(22)],
+        }
+        self.data = {k: write_rows(self.folder / f"{k}.jsonl", x) for k, x in self.rows.items()}
+
+    def model(self, family="llama", classifier=False):
+        folder = self.folder / f"{family}{'-scorer' * classifier}"
+        if not folder.exists():
+            save_model(folder, make_model(family, classifier, seed=int(classifier)))
+        return folder
+
+    def settings(self, trainer, output_dir, *more, family="llama"):
+        """Overrides for a short run. Those in `more` come last, and so they win."""
+        settings = [f"model.path={self.model(family)}", f"data.train={self.data[trainer]}"]
+        settings += [f"output_dir={output_dir}", "precision=fp32", "optimizer.lr=1e-3"]
+        settings += ["train.batch_size=6", "optimizer.schedule=constant", "optimizer.warmup=0"]
+        settings += [] if any("train.epochs" in x for x in more) else ["train.steps=2"]
+        settings += [] if any("checkpoint." in x for x in more) else ["checkpoint.every=null"]
+        if trainer == "ppo":
+            settings.append("rollout.max_new_tokens=6")
+            if not any(x.startswith(("reward.model", "reward.url", "reward.mix")) for x in more):
+                settings.append("reward.fn=tests.support.tiny:count_good")
+        return [*settings, *more]
