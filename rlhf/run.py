@@ -25,7 +25,9 @@ log = logging.getLogger(__name__)
 class Run:
     """Every method is collective. All that it takes is given back when `cleanup` closes."""
 
-    def __init__(self, config: Config, cleanup: ExitStack, rows: dict[str, Any] | None = None):
+    def __init__(
+        self, config: Config, cleanup: ExitStack, rows: dict[str, Any] | None = None
+    ) -> None:
         """`rows` holds the data that a program passed as "train" or "eval", if it did."""
         self.started = time.monotonic()
         self.config, self._rows = copy.deepcopy(config), rows or {}

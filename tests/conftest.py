@@ -19,7 +19,7 @@ os.environ.update(
 import pytest
 from hypothesis import settings
 
-from tests.support import tiny
+from tests.support import preload, tiny  # noqa: F401
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

@@ -5,6 +5,7 @@ import json
 import textwrap
 from typing import Any
 
+from rlhf.config.fields import descriptions
 from rlhf.config.load import default_config, groups, load_config
 from rlhf.config.schema import SCHEMAS, walk
 
@@ -37,9 +38,9 @@ def config_from(parser: argparse.ArgumentParser, options: argparse.Namespace) ->
 def describe_settings(trainer: str) -> str:
     lines = [f"settings of {trainer}, with their defaults:"]
     lines += [f"  {name}={'|'.join(choices)}" for name, choices in groups().items()]
-    for key, value, field in walk(default_config(trainer)):
+    for key, owner, field in walk(default_config(trainer)):
+        value, about = getattr(owner, field.name), descriptions(type(owner))[field.name]
         shown = value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
         first = f"  {f'{key}={shown}':42} "
-        about = field.description or ""
         lines.append(textwrap.fill(about, 120, initial_indent=first, subsequent_indent=" " * 45))
     return "\n".join(lines)

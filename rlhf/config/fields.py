@@ -1,8 +1,12 @@
 """What config sections are built from: checked types, and the dataclass decorator."""
 
-from dataclasses import field
+import ast
+import inspect
+import itertools
+from dataclasses import field, is_dataclass
+from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, TypeVar, dataclass_transform
+from typing import Annotated, Any, TypeVar, cast, dataclass_transform
 
 import pydantic
 from pydantic import BeforeValidator, Field
@@ -36,6 +40,18 @@ Text = Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text)]
 Texts = Annotated[list[Text], OneOrMany]
 
 
+@cache
+def descriptions(cls: type) -> dict[str, str]:
+    """The docstring of each of a section's fields."""
+    found = {}
+    for base in filter(is_dataclass, cls.__mro__):
+        (definition,) = ast.parse(inspect.getsource(base)).body
+        for item, after in itertools.pairwise(cast(ast.ClassDef, definition).body):
+            if isinstance(item, ast.AnnAssign) and isinstance(after, ast.Expr):
+                found[ast.unparse(item.target)] = ast.literal_eval(after.value)
+    return found
+
+
 @dataclass_transform(kw_only_default=True, field_specifiers=(field,))
 def section(cls: type[_T]) -> type[_T]:
     """A dataclass that checks its values, also on assignment, and refuses unknown names.
@@ -47,7 +63,6 @@ def section(cls: type[_T]) -> type[_T]:
         allow_inf_nan=False,
         coerce_numbers_to_str=True,
         validate_assignment=True,
-        use_attribute_docstrings=True,
         defer_build=True,
     )
-    return pydantic.dataclasses.dataclass(cls, config=rules, kw_only=True)
+    return cast(type[_T], pydantic.dataclasses.dataclass(cls, config=rules, kw_only=True))

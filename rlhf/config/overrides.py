@@ -3,7 +3,6 @@
 import typing
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -42,7 +41,7 @@ def parse_override(text: str, schema: type[Config], groups: dict[str, list[str]]
         return Override(f"++{key}", value)
     check_key(key, schema)
     field = _fields(schema).get(key)
-    holds = set(_types(field.annotation)) if field else set()
+    holds = set(_types(field.type)) if field else set()
     is_structure = list in holds and value.startswith(("[", "{"))
     is_quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
     if str in holds and dict not in holds and not (is_structure or is_quoted or value == "null"):
@@ -72,7 +71,6 @@ def check_key(key: str, schema: type[Config]) -> None:
     raise RLHFError(f"Unknown setting {key}.{hint or ' --help lists the settings.'}")
 
 
-@cache
 def _fields(schema: type[Config]) -> dict[str, Any]:
     return {key: field for key, _, field in walk(schema())}
 

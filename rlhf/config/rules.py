@@ -59,7 +59,7 @@ def check_inputs(
     if is_demo and any(given is not None for given in (train_data, eval_data, reward)):
         raise RLHFError(f"Set model.path and data.train. {_NO_DEMO}")
     held_out = config.data.eval or config.data.eval_share
-    inputs = [
+    inputs: list[tuple[str, object, object]] = [
         ("model.path (a hub id or a folder)", config.model.path, None),
         ("data.train (a file, a folder or a hub id)", config.data.train, train_data),
         ("data.eval", held_out, eval_data),

@@ -1,7 +1,7 @@
 """The config of each trainer, and ways to walk one."""
 
 from collections.abc import Iterator
-from dataclasses import field, fields, is_dataclass
+from dataclasses import Field, field, fields, is_dataclass
 from typing import Annotated, Any, ClassVar, Literal
 
 from rlhf.config.data import DataConfig
@@ -80,15 +80,14 @@ SCHEMAS: dict[str, type[Config]] = {
 }
 
 
-def walk(config: Any, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
-    """Every setting's dotted key, its value, and pydantic's description of its field."""
+def walk(config: Any, prefix: str = "") -> Iterator[tuple[str, Any, Field[Any]]]:
+    """Every setting's dotted key, the section that holds it, and its field."""
     for item in fields(config):
-        value = getattr(config, item.name)
         if is_dataclass(item.default_factory):
-            yield from walk(value, f"{prefix}{item.name}.")
+            yield from walk(getattr(config, item.name), f"{prefix}{item.name}.")
         else:
-            yield prefix + item.name, value, type(config).__pydantic_fields__[item.name]
+            yield prefix + item.name, config, item
 
 
 def flatten(config: Config) -> dict[str, Any]:
-    return {key: value for key, value, _ in walk(config)}
+    return {key: getattr(owner, item.name) for key, owner, item in walk(config)}

@@ -216,7 +216,7 @@ class _Fields:
         return self._values[self._columns[part]]
 
     def optional(self, part: str) -> Any:
-        value = self._values.get(self._columns.get(part, ""))
+        value: Any = self._values.get(self._columns.get(part, ""))
         return value.tolist() if hasattr(value, "tolist") else value
 
     def text(self, part: str) -> str:

@@ -2,7 +2,7 @@
 
 import hashlib
 import itertools
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import datasets
@@ -100,7 +100,7 @@ def prepare(config: DataConfig, chat: Chat, needs: Needs, given: dict[str, Any])
 def _open(use: str, source: DataSource, config: DataConfig, kind: str, rows: Any) -> _Input:
     columns = source.columns or config.columns
     template = source.prompt_template or config.prompt_template
-    source = DataSource(**asdict(source) | {"columns": columns, "prompt_template": template})
+    source = replace(source, columns=columns, prompt_template=template)
     if rows is None:
         table = open_source(use, source, known_columns(columns, template))
     else:

@@ -101,7 +101,7 @@ class Zero:
             if parameter in was_sharded:
                 deepspeed.utils.safe_set_local_fp32_param(parameter, value)
             else:
-                deepspeed.utils.safe_set_full_fp32_param(parameter, value.to(device))
+                patches.set_master(parameter, value.to(device))
 
     def run(self, work: Callable[[], Tensor]) -> Tensor:
         return self.engine(work)
@@ -124,7 +124,7 @@ class Zero:
         return deepspeed.utils.safe_get_full_fp32_param(self._model.get_parameter(name))
 
     def set_master(self, name: str, value: Tensor) -> None:
-        deepspeed.utils.safe_set_full_fp32_param(self._model.get_parameter(name), value)
+        patches.set_master(self._model.get_parameter(name), value)
 
     def flat_masters(self) -> list[Tensor]:
         return patches.flat_masters(self.engine)

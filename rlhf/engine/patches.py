@@ -21,6 +21,8 @@ if not torch.cuda.is_available():
 
 import deepspeed
 from deepspeed.accelerator import get_accelerator
+from deepspeed.runtime import bf16_optimizer
+from deepspeed.runtime.utils import see_memory_usage
 from deepspeed.runtime.zero import unwrap_model_for_generation
 
 __all__ = ["deepspeed"]
@@ -29,8 +31,11 @@ __all__ = ["deepspeed"]
 def start(verbose: bool) -> None:
     """Let DeepSpeed adopt torch's process group."""
     logger = logging.getLogger("DeepSpeed")
-    for target in (logger, *logger.handlers):
-        target.setLevel(logging.INFO if verbose else logging.ERROR)
+    logger.setLevel(logging.INFO if verbose else logging.ERROR)
+    for handler in logger.handlers:
+        handler.setLevel(logger.level)
+    # This one prints its memory use, whatever the log level.
+    bf16_optimizer.see_memory_usage = see_memory_usage if verbose else lambda *_, **__: None
     # torch would repeat this for each of ZeRO-3's collectives, and only DeepSpeed can act on it.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     # On a CPU, start-up would compile a shared-memory op: minutes, and a crash without a compiler.
@@ -75,6 +80,14 @@ def set_loss_scale(engine: Any, scale: float) -> None:
     engine.optimizer.override_loss_scale(scale)
 
 
+def set_master(parameter: nn.Parameter, whole: Tensor) -> None:
+    """At stage 3, DeepSpeed's setter fails unless the ranks divide the tensor evenly."""
+    if is_sharded(parameter):
+        padding = -whole.numel() % torch.distributed.get_world_size()
+        whole = nn.functional.pad(whole.flatten(), (0, padding))
+    deepspeed.utils.safe_set_full_fp32_param(parameter, whole)
+
+
 def flat_masters(engine: Any) -> list[Tensor]:
     """Stage 3 takes them out of the optimizer's groups between steps."""
     if engine.zero_optimization_stage() == 3:
@@ -85,7 +98,7 @@ def flat_masters(engine: Any) -> list[Tensor]:
 @contextmanager
 def deferred_write_errors(engine: Any) -> Iterator[list[Exception]]:
     """A rank that raised inside `save_checkpoint` would leave the others at its barriers."""
-    writer, errors = engine.checkpoint_engine, []
+    writer, errors = engine.checkpoint_engine, list[Exception]()
 
     def deferring(write: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         try:

@@ -19,7 +19,7 @@ def fuse(body: nn.Module, device: torch.device) -> None:
         else:
             continue
         if _computes(type(module).forward, kernel, module):
-            module.forward = partial(kernel, module)  # type: ignore[method-assign]
+            module.forward = partial(kernel, module)
 
 
 def _gelu(_: nn.Module, x: Tensor) -> Tensor:

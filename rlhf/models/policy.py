@@ -62,7 +62,7 @@ class Policy:
         Each family spells its scale and soft cap differently in its config; this reads none.
         """
         ids = torch.ones((1, 1), dtype=torch.long, device=self.body.device)
-        tiny, huge, seen = 2.0**-20, 2.0**60, {}
+        tiny, huge, seen = 2.0**-20, 2.0**60, dict[str, Tensor]()
 
         def substitute(_: nn.Module, inputs: tuple[Tensor], logits: Tensor) -> Tensor:
             probe = torch.linspace(-100, 100, logits.shape[-1], dtype=torch.float64)

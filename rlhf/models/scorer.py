@@ -16,7 +16,7 @@ from rlhf.models.source import Source
 class ScoreHead(nn.Module):
     """A linear layer that computes in fp32, whatever its weights are stored in."""
 
-    def __init__(self, weight: nn.Parameter, bias: nn.Parameter | None = None) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
         super().__init__()
         self.weight, self.bias = weight, bias
 

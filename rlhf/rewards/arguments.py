@@ -77,7 +77,7 @@ class Arguments:
                 return self._chat.prompt_text(item.prompt) + item.response
             case "ground_truth" | "labels" if name not in self._columns:
                 column = next(answer for answer in _ANSWERS if answer in self._columns)
-                value = item.columns.get(self._columns[column])
+                value: Any = item.columns.get(self._columns[column])
                 return value["ground_truth"] if column == "reward_model" else value
             case "extra_info" if name not in self._columns:
                 return dict(item.columns)

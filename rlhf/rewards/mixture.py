@@ -53,7 +53,7 @@ def find_parts(
     specs: Sequence[RewardSpec], given: Any, find_model: Callable[[str, str], Source]
 ) -> list[Part]:
     """`given`, from a program: a callable, a (callable, weight), or a list or dict of those."""
-    parts = []
+    parts: list[Part] = []
     for spec, what in _pair_up(specs, given):
         if spec.model:
             what = Judge(find_model("reward.model", spec.model), spec.label)

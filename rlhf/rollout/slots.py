@@ -59,14 +59,15 @@ class _Generation:
     def finish(self) -> list[Response]:
         responses: dict[int, Response] = {}
         while self._waiting or self._live:
-            while self._waiting and len(self._live) < self._slots:
+            if self._waiting and len(self._live) < self._slots:
                 self._admit()
-            self._decode()
+            else:
+                self._decode()
             responses |= self._retire()
         return [responses[row] for row in range(len(self._prompts))]
 
     def _admit(self) -> None:
-        first, rows, tokens = len(self._live), [], 0
+        first, rows, tokens = len(self._live), list[int](), 0
         while self._waiting and first + len(rows) < self._slots and tokens < PREFILL_TOKENS:
             rows.append(self._waiting.popleft())
             tokens += int(self._prompts.lengths[rows[-1]])
@@ -126,10 +127,12 @@ def obstacle_to_slots(policy: Policy, run: Pass) -> str | None:
     whole = body.probe()
     prompts = Sequences.of([row[:-1] for row in whole.tolist()])
     cache = Cache(len(whole), max(whole.sizes), body.device)
-    last = (x[whole.ends].to(body.device) for x in (whole.ids, whole.positions))
+    ids, positions = (x[whole.ends].to(body.device) for x in (whole.ids, whole.positions))
     try:
         run(partial(run_layout, body.module, cache.prefill(prompts, 0)))
-        decoded = run(partial(run_layout, body.module, Decoding(cache, *last, places=cache.places)))
+        decoded = run(
+            partial(run_layout, body.module, Decoding(cache, ids, positions, cache.places))
+        )
     except RuntimeError as error:
         return f"decoding from the cache failed ({first_line(error)})"
     plain = run(partial(body.hidden, whole, whole.ends))

@@ -1,6 +1,7 @@
 """W&B and TensorBoard. Each is imported only when it is asked for."""
 
 import importlib.util
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
@@ -67,6 +68,6 @@ class TensorBoard:
         self._writer.close()
 
 
-def require_installed(loggers: list[str]) -> None:
+def require_installed(loggers: Sequence[str]) -> None:
     if "tensorboard" in loggers and not importlib.util.find_spec("tensorboard"):
         raise RLHFError("logger=tensorboard needs one more package: pip install tensorboard")

@@ -18,9 +18,7 @@ from rlhf.trainers.reward import RewardModelling
 from rlhf.trainers.sft import SFT
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    ["tests.support.ranks", "tests.support.tiny", "transformers.models.llama.modeling_llama"]
-)
+_context.set_forkserver_preload(["tests.support.preload"])
 
 
 def train(trainer, settings):

@@ -1,0 +1,28 @@
+#!/usr/bin/env bash
+# A run that goes on over as many allocations as it needs. OUTPUT_DIR has to be on shared storage.
+#
+#   sbatch launch/slurm.sbatch OUTPUT_DIR ppo model.path=... deepspeed=zero3
+#
+# The run saves and stops after MINUTES, and the job then puts itself back in the queue. Keep that
+# below --time by enough for a save. If Slurm pre-empts the job, it requeues it by itself.
+#
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=1
+#SBATCH --gpus-per-node=8
+#SBATCH --exclusive
+#SBATCH --time=04:00:00
+#SBATCH --requeue
+#SBATCH --open-mode=append
+set -euo pipefail
+output_dir=$1 trainer=$2
+shift 2
+head=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
+
+# shellcheck disable=SC2016  # each node expands its own SLURM_NODEID
+srun --kill-on-bad-exit=1 bash -c 'exec torchrun --node-rank "$SLURM_NODEID" "$@"' node \
+    --nnodes "$SLURM_NNODES" --nproc-per-node "${GPUS:-gpu}" \
+    --master-addr "$head" --master-port "${PORT:-29500}" -m rlhf.train "$trainer" \
+    "output_dir=$output_dir" resume=auto "train.max_minutes=${MINUTES:-225}" "$@"
+
+# A failure has ended the script above. Success without an export means that time ran out.
+[ -d "$output_dir/hf" ] || scontrol requeue "$SLURM_JOB_ID"

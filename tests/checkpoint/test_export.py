@@ -1,0 +1,146 @@
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import save_file
+
+import rlhf
+from rlhf.batch import Sequences
+from rlhf.cli import main
+from tests.support import tiny
+from tests.support.policies import ROWS, stock_logprobs
+from tests.support.ranks import error_of, on_ranks, opened, train, train_all
+
+
+def load(kind, folder):
+    model, report = getattr(transformers, kind).from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values()), report
+    return model
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "opt", "gemma2", "mixtral"])
+def test_a_zero3_export_is_the_model_that_was_trained(world, tmp_path, family):
+    with opened("sft", world.settings("sft", tmp_path, *tiny.ALL_SHARDED, family=family)) as (
+        sft,
+        loop,
+    ):
+        folder = loop.fit().export_dir
+        trained = sft.policy.infer(ROWS, type(sft.policy.model).logprobs)[ROWS.mask]
+    model, start = load("AutoModelForCausalLM", folder), tiny.make_model(family)
+    model.set_attn_implementation("eager")
+    stock = stock_logprobs(model, ROWS).gather(1, ROWS.targets[:, None]).squeeze(1)
+    torch.testing.assert_close(stock, trained, atol=2e-5, rtol=0)
+    assert tiny.weights_of(folder).keys() == tiny.weights_of(world.model(family)).keys()
+    tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
+    assert tied == start.config.tie_word_embeddings
+    assert model.config.use_cache and model.generation_config.eos_token_id == tiny.EOS
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    chat = [{"role": "user", "content": "w1"}, {"role": "assistant", "content": " w2"}]
+    assert tokenizer.apply_chat_template(chat, tokenize=False) == "w1 w2<eos>"
+
+
+def test_a_reward_export_gives_a_stock_classifier_the_trained_scores(world, tmp_path):
+    """The model pads with EOS, which also ends every row."""
+    tokenizer = tiny.word_tokenizer()
+    tokenizer.pad_token = tokenizer.eos_token
+    start = tiny.save_model(
+        tmp_path / "m", tiny.make_model("gpt2", pad_token_id=tiny.EOS), tokenizer
+    )
+    with opened("reward", world.settings("reward", tmp_path / "r", f"model.path={start}")) as (
+        rm,
+        loop,
+    ):
+        folder = loop.fit().export_dir
+        rows = Sequences.of([[6, 7, 8, 9, 0], [6, 3, 0]])
+        trained = rm.scorer.infer(rows, type(rm.scorer.model).scores)
+    stock, tokenizer = (
+        load("AutoModelForSequenceClassification", folder),
+        transformers.AutoTokenizer.from_pretrained(folder),
+    )
+    batch = tokenizer(["w1 w2 w3 w4<eos>", "w1 good<eos>"], padding=True, return_tensors="pt")
+    torch.testing.assert_close(stock(**batch).logits.squeeze(1), trained)
+    scores = rlhf.RewardModel.from_pretrained(folder).score(["w1", "w1"], [" w2 w3 w4", " good"])
+    assert scores == pytest.approx(trained.tolist(), abs=1e-5)
+
+
+def test_a_family_without_a_stock_classifier_still_makes_a_reward_model(world, tmp_path, notes):
+    result = train("reward", world.settings("reward", tmp_path, "train.steps=8", family="cohere"))
+    good, bad = rlhf.RewardModel.from_pretrained(result.export_dir).score(
+        ["w1"] * 2, [" good", " w2"]
+    )
+    assert good > bad and any("no sequence classifier for cohere" in note for note in notes)
+
+
+@pytest.mark.parametrize("group", ["zero0", "zero3"])
+def test_a_missing_trained_head_is_an_error(world, tmp_path, group):
+    folder = shutil.copytree(world.model(classifier=True), tmp_path / "m")
+    weights = {name: x for name, x in tiny.weights_of(folder).items() if name != "score.weight"}
+    save_file(weights, folder / "new", metadata={"format": "pt"})
+    (folder / "new").replace(folder / "model.safetensors")
+    for path, message in (
+        (folder, "lacks trained weights for score.weight"),
+        (world.model(), "no trained score head"),
+    ):
+        settings = world.settings(
+            "ppo", tmp_path / "r", f"reward.model={path}", f"deepspeed={group}"
+        )
+        assert message in error_of(train, "ppo", settings)
+
+
+def test_a_new_head_depends_on_the_seed_and_not_on_the_stage(world, tmp_path):
+    def head(name, *more):
+        settings = world.settings(
+            "reward", tmp_path / name, "optimizer.lr=0", "train.steps=1", *more
+        )
+        return tiny.weights_of(train("reward", settings).export_dir)["score.weight"]
+
+    first = head("a", "deepspeed=zero0")
+    assert first.equal(head("b", *tiny.ALL_SHARDED, "precision=bf16")) and not first.equal(
+        head("c", "seed=1")
+    )
+
+
+@pytest.mark.slow
+def test_offline_export_of_every_stage_equals_the_runs_own(world, tmp_path):
+    ways = [[f"deepspeed={x}"] for x in ("zero0", "zero1", "zero2", "zero3_offload")] + [
+        tiny.ALL_SHARDED
+    ]
+    more = ["precision=bf16", "checkpoint.every=2", "rollout.max_new_tokens=2"]
+    jobs = [
+        ("ppo", world.settings("ppo", tmp_path / str(i), *more, *x)) for i, x in enumerate(ways)
+    ]
+    for result in on_ranks(3, train_all, jobs)[0]:  # three, so that shards are padded
+        run = result.output_dir
+        assert main(["export", str(run), str(run / "a"), "--shard-mb", "0.02"]) == 0
+        assert (
+            main(["export", str(run / "checkpoints/step-2"), str(run / "b"), "--model", "critic"])
+            == 0
+        )
+        assert len(list((run / "a").glob("*.safetensors"))) > 2
+        for ours, theirs in (("a", "hf"), ("b", "hf_critic")):
+            torch.testing.assert_close(
+                *(tiny.weights_of(run / x) for x in (ours, theirs)), atol=0, rtol=0
+            )
+    load("AutoModelForCausalLM", run / "a")
+    load("AutoModelForSequenceClassification", run / "b")
+
+
+@pytest.mark.parametrize("every", ["2", "null"])
+def test_dtypes_and_refusals(world, tmp_path, every, capsys):
+    model = tiny.make_model()
+    model.model.layers[1].mlp.down_proj.weight.data[0, 0] = 1e5
+    more = [f"model.path={tiny.save_model(tmp_path / 'm', model)}", f"checkpoint.every={every}"]
+    run = train("sft", world.settings("sft", tmp_path / "run", *more)).output_dir
+    assert main(["export", str(run), str(tmp_path / "bf16"), "--dtype", "bf16"]) == 0
+    expected = {name: x.bfloat16() for name, x in tiny.weights_of(run / "hf").items()}
+    torch.testing.assert_close(tiny.weights_of(tmp_path / "bf16"), expected, atol=0, rtol=0)
+    assert json.loads((tmp_path / "bf16/config.json").read_text())["dtype"] == "bfloat16"
+    for arguments, message in (
+        ([run, tmp_path / "fp16", "--dtype", "fp16"], "down_proj.weight reaches 100000"),
+        ([run, tmp_path / "bf16"], "is not empty"),
+        ([tmp_path / "nowhere", tmp_path / "fp16"], "does not exist"),
+    ):
+        assert main(["export", *map(str, arguments)]) == 1 and message in capsys.readouterr().err
+    assert not list(tmp_path.glob("*fp16*"))

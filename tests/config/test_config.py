@@ -1,0 +1,147 @@
+import pytest
+from hydra import compose, initialize
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import rlhf
+from rlhf.cli import main
+from rlhf.config.load import default_config, to_yaml
+from rlhf.config.schema import SCHEMAS, flatten
+
+OWN = ["model.path=m", "data.train=d.jsonl"]
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("optimiser.lr=1", "Did you mean optimizer.lr?"),
+        ("lr=1", "Did you mean optimizer.lr?"),
+        ("+extra=1", "Unknown setting extra"),
+        ("train.steps", "key=value"),
+        ("train.steps=many", "train.steps: 'many' should be a valid integer"),
+        ("train.steps=true", "should be a number"),
+        ("train.batch_size=0", "greater than or equal to 1"),
+        ("train.steps=1,2", "needs brackets"),
+        ("optimizer.lr=nan", "finite"),
+        ("optimizer.betas=[0.9,1]", "less than 1"),
+        ("train=3", "train is a section"),
+        ("precision=fp8", "'bf16' or 'fp16'"),
+        ("deepspeed=zero4", "choose from zero0"),
+        ("logger=mlflow", "'wandb' or 'tensorboard'"),
+        ("rollout.temperature=0", "greater than 0"),
+        ("rollout.min_length=5", "exactly the distribution that is trained"),
+        ("rollout.repetition_penalty=2", "exactly the distribution that is trained"),
+        ("ppo.minibatches=65", "more than the train.batch_size=64"),
+        ("kl.horizon=5", "no effect without kl.target"),
+        ("wandb.project=x", "no effect without logger=wandb"),
+        ("deepspeed.offload_parameters=true", "no effect without deepspeed=zero3"),
+        ("reward.label=x", "no effect without reward.model"),
+        ("reward.mix=[{fn:a,wieght:2}]", "no field 'wieght'"),
+        ("reward.url=https://me:hunter2@localhost", "holds a credential"),
+        ("data.eval={split:test}", "needs the field 'path'"),
+        ("resume=auto", "needs output_dir"),
+        ("output_dir=${nowhere}", "nowhere"),
+    ],
+)
+def test_a_mistake_gets_one_line(override, message, capsys):
+    assert main(["train", "ppo", *OWN, override]) == 1
+    error = capsys.readouterr().err
+    assert message in error and error.count("\n") == 1 and "hunter2" not in error
+
+
+def test_a_setting_of_another_trainer():
+    with pytest.raises(rlhf.RLHFError, match="setting of ppo, not of sft"):
+        rlhf.load_config("sft", ["ppo.epochs=2"])
+
+
+@pytest.mark.parametrize(
+    ("given", "missing"),
+    [
+        (["model.path=m"], ["data.train", "reward.model"]),
+        (["data.train=d"], ["model.path", "reward.model"]),
+        (["reward.fn=a:b"], ["model.path", "data.train"]),
+        (OWN, ["reward.model"]),
+    ],
+)
+def test_own_input_ends_the_demo_and_what_is_missing_is_named(given, missing, capsys):
+    config = rlhf.load_config("ppo", given)
+    plain = flatten(default_config("ppo"))
+    assert {k for k, x in flatten(config).items() if x != plain[k]} == {
+        x.split("=")[0] for x in given
+    }
+    assert main(["train", "ppo", *given]) == 1
+    error = capsys.readouterr().err
+    assert all(key in error for key in missing)
+
+
+def test_a_programs_reward_ends_the_demo_too():
+    with pytest.raises(rlhf.RLHFError, match=r"Set model\.path and data\.train"):
+        rlhf.PPOTrainer(rlhf.load_config("ppo"), reward=len)
+
+
+def test_the_demo_takes_other_settings():
+    config = rlhf.load_config("ppo", ["train.epochs=2", "deepspeed=zero3_offload"])
+    assert (config.train.steps, config.train.epochs, config.deepspeed.stage) == (None, 2, 3)
+    assert config.model.path == "distilbert/distilgpt2"
+
+
+@settings(max_examples=12)
+@given(st.text("aé ()=,\\'\"0:#${}\n", min_size=1))
+def test_any_text_survives_the_saved_config(tmp_path_factory, text):
+    config = rlhf.load_config("sft", OWN)
+    config.output_dir = text
+    file = tmp_path_factory.getbasetemp() / "saved.yaml"
+    file.write_text(to_yaml(config))
+    assert rlhf.load_config("sft", file=file) == config
+
+
+@pytest.mark.parametrize("text", ["007", "my run (2)/é,ü", "a=b", "true", "{post}\\nTL;DR:", "[x]"])
+def test_text_needs_no_quotes(text):
+    assert rlhf.load_config("sft", [*OWN, f"output_dir={text}"]).output_dir == text
+
+
+def test_overrides_win_over_a_file(tmp_path):
+    (tmp_path / "c.yaml").write_text(to_yaml(rlhf.load_config("ppo", ["deepspeed=zero3_offload"])))
+    config = rlhf.load_config("ppo", ["deepspeed=zero1", "seed=3"], file=tmp_path / "c.yaml")
+    assert (config.deepspeed.stage, config.deepspeed.offload_optimizer, config.seed) == (
+        1,
+        False,
+        3,
+    )
+    (tmp_path / "d.yaml").write_text("deepspeed: zero3\noptimizer: {lr: 1e-4}")
+    config = rlhf.load_config("sft", file=tmp_path / "d.yaml")
+    assert (config.deepspeed.stage, config.optimizer.lr, config.model.path) == (3, 1e-4, None)
+
+
+@pytest.mark.parametrize("text", ["train: {stepz: 3}", "- a", "a: [", "train: 3"])
+def test_a_bad_file(tmp_path, text):
+    (tmp_path / "c.yaml").write_text(text)
+    with pytest.raises(rlhf.RLHFError, match=r"train|c\.yaml"):
+        rlhf.load_config("sft", file=tmp_path / "c.yaml")
+
+
+def test_lists_and_mappings():
+    more = ["data.train=[a.csv,{path:o/n,split:test,proportion:0.5}]", "reward.args.n=3"]
+    config = rlhf.load_config("ppo", [*more, "reward.args={m:x}", "logger=[wandb,tensorboard]"])
+    assert config.data.train[1].proportion == 0.5 and config.reward.args == {"n": 3, "m": "x"}
+    assert rlhf.load_config("ppo", ["data.train={path:o/n,name:main}"]).data.train.name == "main"
+
+
+def test_an_assignment_is_checked():
+    with pytest.raises(ValueError, match="greater than"):
+        rlhf.load_config("sft").train.steps = 0
+
+
+def test_the_callers_own_hydra_survives():
+    with initialize(version_base="1.3"):
+        rlhf.load_config("sft")
+        assert compose(overrides=["+a=1"]).a == 1
+
+
+@pytest.mark.parametrize("trainer", SCHEMAS)
+def test_help_lists_every_setting(trainer, capsys):
+    with pytest.raises(SystemExit) as ending:
+        main(["train", trainer, "--help"])
+    shown = capsys.readouterr().out
+    assert ending.value.code == 0 and "Peak learning rate" in shown
+    assert all(f"  {key}=" in shown for key in flatten(default_config(trainer)))

@@ -1,0 +1,21 @@
+import pytest
+
+import rlhf
+from rlhf.data.chat import Chat
+from rlhf.data.prepare import Needs, prepare
+from tests.support import tiny
+
+
+@pytest.fixture(scope="session")
+def load(tmp_path_factory):
+    """Prepare a file, or rows, with a tokenizer that decodes to the very text."""
+    tokenizer = tiny.byte_tokenizer()
+
+    def load(source, *settings, kind="sft", limit=500, template=None):
+        rows = not isinstance(source, str) and not hasattr(source, "exists")
+        config = rlhf.load_config("sft", [f"data.train={'null' if rows else source}", *settings])
+        tokenizer.chat_template = template
+        given = {"train": source} if rows else {}
+        return prepare(config.data, Chat(tokenizer), Needs(kind, limit, 300, 0), given)
+
+    return load

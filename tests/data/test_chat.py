@@ -1,0 +1,88 @@
+import pytest
+
+import rlhf
+from rlhf.data.chat import Chat, with_response
+from rlhf.data.templates import choose_template
+from tests.support import tiny
+from tests.support.views import marked
+
+CHAT = [*with_response("a", "<think>t</think>b"), *with_response("c", "<think>u</think>d")]
+PROMPT = "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+TAGGED = (
+    "{% for m in messages %}<|{{ m.role }}|>{{ CONTENT }}<|end|>\n{{ '' }}{% endfor %}" + PROMPT
+)
+
+
+def encode(template, messages=CHAT, adds_bos=False):
+    tokenizer = tiny.byte_tokenizer(template and template.replace("CONTENT", "m.content"), adds_bos)
+    tokenizer.chat_template = choose_template(tokenizer, "auto", has_messages=len(messages) > 2)
+    row = Chat(tokenizer).encode(messages)
+    assert row.ids == tokenizer.apply_chat_template(messages)["input_ids"]
+    return marked(tokenizer, row.ids, row.response)
+
+
+def test_a_template_without_generation_markers():
+    assert encode(TAGGED) == (
+        "<|user|>a<|end|>\n<|assistant|>«<think>t</think>b<|end|>»\n"
+        "<|user|>c<|end|>\n<|assistant|>«<think>u</think>d<|end|>»\n"
+    )
+
+
+def test_a_template_that_drops_earlier_reasoning():
+    template = TAGGED.replace(
+        "CONTENT", "m.content if loop.last else m.content.split('</think>')[-1]"
+    )
+    assert encode(template) == (
+        "<|user|>a<|end|>\n<|assistant|>«b<|end|>»\n"
+        "<|user|>c<|end|>\n<|assistant|>«<think>u</think>d<|end|>»\n"
+    )
+
+
+def test_a_template_that_trims_and_a_response_that_repeats_the_prompt():
+    template = TAGGED.replace("CONTENT", "m.content | trim")
+    assert (
+        encode(template, with_response("a", " a ")) == "<|user|>a<|end|>\n<|assistant|>«a<|end|>»\n"
+    )
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        # The next role's tag closes the answer, so the last answer has no end.
+        (
+            "{% for m in messages %}<|{{ m.role }}|>{{ CONTENT }}{% endfor %}",
+            "could not learn to stop",
+        ),
+        (
+            "{% for m in messages %}{{ m.role }}: {{ CONTENT }} {% endfor %}<eos>",
+            "where message 2 ends",
+        ),
+        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
+        ("{% for %}", "not valid Jinja"),
+    ],
+)
+def test_a_template_that_cannot_be_trained_on_is_refused(template, message):
+    with pytest.raises(rlhf.RLHFError, match=message):
+        encode(template)
+
+
+@pytest.mark.parametrize("template", [None, "{{ bos_token }}" + TAGGED])
+def test_one_bos(template):
+    text = encode(template, adds_bos=True)
+    assert text.startswith("<bos>") and text.count("<bos>") == 1
+
+
+def test_the_defaults_train_every_eos_also_when_it_is_the_pad_token():
+    assert encode(None, with_response("Review:", " fine")) == "Review:« fine<eos>»"
+    assert encode(None, [*with_response("a", "b"), *with_response("c", "d")]) == (
+        "User: a\n\nAssistant:« b<eos>»\n\nUser: c\n\nAssistant:« d<eos>»"
+    )
+    tokenizer = tiny.byte_tokenizer("{% for m in messages %}{{ m.content }}<eos>{% endfor %}")
+    tokenizer.pad_token = "<eos>"
+    row = Chat(tokenizer).encode(with_response("a", "b"))
+    assert marked(tokenizer, row.ids, row.response) == "a<eos>«b<eos>»"
+
+
+def test_what_closes_a_turn_is_a_stop_token():
+    chat = Chat(tiny.byte_tokenizer(TAGGED.replace("CONTENT", "m.content")), [1])
+    assert chat.tokenizer.convert_ids_to_tokens(chat.stop_ids) == ["<bos>", "<eos>", "<|end|>"]

@@ -1,0 +1,237 @@
+import pytest
+
+import rlhf
+from rlhf.cli import main
+from rlhf.data.order import Order
+from tests.support import tiny
+from tests.support.views import demonstrations, pairs, prompts
+
+USER, ANSWER, WORSE = (
+    {"role": r, "content": c} for r, c in (("user", "q"), ("assistant", "a"), ("assistant", "b"))
+)
+PLAIN, DIALOGUE = "q«a<eos>»", "User: q\n\nAssistant:« a<eos>»"
+CALL = [{"function": {"name": "f"}}]
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({"prompt": "q", "response": "a"}, PLAIN),
+        ({" Prompt ": "q", "COMPLETION": "a", "id": 7}, PLAIN),
+        ({"question": "q", "answer": "a"}, PLAIN),
+        ({"text": "qa", "score": 3}, "q«a<eos>»"),
+        ({"prompt": "q", "chosen": "a", "rejected": "b"}, PLAIN),
+        ({"instruction": "q", "context": "", "response": "a"}, PLAIN),
+        ({"instruction": "q", "input": "i", "output": "a"}, "q\n\ni«a<eos>»"),
+        ({"messages": [USER, ANSWER], "prompt": "q"}, DIALOGUE),
+        ({"prompt": [USER], "completion": [ANSWER]}, DIALOGUE),
+        (
+            {"conversations": [{"from": "human", "value": "q"}, {"from": "gpt", "value": "a"}]},
+            DIALOGUE,
+        ),
+        (
+            {"messages": [USER | {"content": [{"type": "text", "text": "q"}]}, ANSWER, USER]},
+            DIALOGUE,
+        ),
+        (
+            {
+                "system": "s",
+                "history": [["h", "i"]],
+                "instruction": "q",
+                "input": "",
+                "output": "a",
+            },
+            f"System: s\n\nUser: h\n\nAssistant: i<eos>\n\n{DIALOGUE}",
+        ),
+        (
+            {"messages": [USER, WORSE | {"weight": 0}, USER, ANSWER]},
+            f"User: q\n\nAssistant: b<eos>\n\n{DIALOGUE}",
+        ),
+        (
+            {
+                "tools": [{"n": 1}],
+                "messages": [
+                    USER,
+                    {"role": "assistant", "tool_calls": CALL},
+                    {"role": "tool", "content": "r"},
+                    ANSWER,
+                ],
+            },
+            'Tools: [{"n": 1}]\n\nUser: q\n\nAssistant:« [{"function": {"name": "f"}}]<eos>»\n\nTool: r\n\nAssistant:« a<eos>»',
+        ),
+        ({"prompt": "{{ 1 }} ${x} {y}", "response": "\x1b[2J"}, "{{ 1 }} ${x} {y}«\x1b[2J<eos>»"),
+    ],
+)
+def test_demonstrations(load, row, expected):
+    assert demonstrations(load([row])) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("row", "is_chat"),
+    [
+        ({"prompt": "q", "chosen": "a", "rejected": "b"}, False),
+        ({"prompt": "q", "chosen": [USER, ANSWER], "rejected": [USER, WORSE]}, True),
+        ({"prompt": [USER], "chosen": [ANSWER], "rejected": [WORSE]}, True),
+        ({"conversations": [USER], "chosen": ANSWER, "rejected": WORSE}, True),
+        (
+            {"chosen": "\n\nHuman: q\n\nAssistant: a", "rejected": "\n\nHuman: q\n\nAssistant: b"},
+            True,
+        ),
+        ({"prompt": "\n\nHuman: q\n\nAssistant:", "chosen": "a", "rejected": "b"}, True),
+        ({"prompt": "q", "response_0": "b", "response_1": "a", "better_response_id": 1}, False),
+        ({"prompt": "q", "response1": "a", "response2": "b", "label": "1"}, False),
+        ({"prompt": "q", "Response A": "b", "Response B": "a", "winner": "model_b"}, False),
+        ({"prompt": "q", "responses": ["b", "a"], "scores": [0.5, 2]}, False),
+        ({"prompt": "q", "responses": ["b", "a"], "ranks": "[2, 1]"}, False),
+        ({"prompt": "q", "ranked_responses": ["a", "b"]}, False),
+        ({"text": [f"## Human:\nq\n\n## Assistant:\n {x}" for x in "ab"], "score": [1, 0]}, True),
+    ],
+)
+def test_preferences_and_their_prompts(load, row, is_chat):
+    asked = "User: q\n\nAssistant:" if is_chat else "q"
+    assert pairs(load([row], kind="pairs")) == [
+        tuple(f"{asked}{' ' * is_chat}{x}<eos>" for x in "ab")
+    ]
+    assert prompts(load([row], kind="prompts")) == [asked]
+
+
+def test_texts_that_share_an_unmarked_prompt(load):
+    row = {"chosen": "The sky is blue", "rejected": "The sky is black"}
+    assert pairs(load([row], kind="pairs")) == [("The sky is blue<eos>", "The sky is black<eos>")]
+    assert prompts(load([row], kind="prompts")) == ["The sky is"]
+
+
+def test_ties_and_equal_pairs_are_counted(load):
+    lists = [
+        (["a", "b", "c"], [2, 1, 1]),
+        (["a", "b"], [1, 1]),
+        (["a", "a"], [2, 1]),
+        (["12345a", "12345b"], [1, 0]),
+    ]
+    data = load(
+        [{"prompt": "q", "responses": x, "scores": y} for x, y in lists], kind="pairs", limit=5
+    )
+    assert pairs(data) == [("qa<eos>", "qb<eos>"), ("qa<eos>", "qc<eos>")]
+    for line in (
+        "4 rows read, 1 kept",
+        "1: tie",
+        "1: equal responses",
+        "1: equal after truncation",
+    ):
+        assert line in data.summary
+
+
+def test_a_mapping_and_a_template(load):
+    rows = [{"Post": "{x}", "n": 3, "tldr": " y", "response": "unused"}]
+    settings = ["data.columns.response=tldr", "data.prompt_template={post} #{n}\\nTL;DR:"]
+    assert demonstrations(load(rows, *settings)) == ["{x} #3\nTL;DR:« y<eos>»"]
+
+
+@pytest.mark.parametrize("kind", ["sft", "pairs", "prompts"])
+def test_a_prompt_over_the_limit_is_dropped_and_counted(load, kind):
+    long, short = ({"prompt": "p" * n, "chosen": "a", "rejected": "b"} for n in (40, 3))
+    data = load([long, short], kind=kind, limit=32)
+    assert len(data.train) == 1 and "1: prompt too long" in data.summary
+    with pytest.raises(rlhf.RLHFError, match=r"(?s)No usable rows.*limit is 32"):
+        load([long], kind=kind, limit=32)
+
+
+def test_a_cut_answer_has_no_eos(load):
+    rows = [{"prompt": "q", "response": "abcdefgh"}, {"prompt": "q", "response": "a"}]
+    data = load(rows, limit=4)
+    assert demonstrations(data) == ["q«abc»", PLAIN] and "1 truncated" in data.summary
+    assert demonstrations(load(rows, "data.truncate_response=false", limit=4)) == [PLAIN]
+
+
+@pytest.mark.parametrize(("side", "kept"), [("left", "6789"), ("right", "0123")])
+def test_a_cut_prompt_keeps_its_templates(load, side, kept):
+    settings = [
+        f"data.truncate_prompt={side}",
+        "data.prompt_template=<{post}>TL;DR:",
+        "data.template=dialogue",
+    ]
+    rows, asked = [{"post": "0123456789", "response": "a"}], f"User: <{kept}>TL;DR:\n\nAssistant:"
+    assert prompts(load(rows, *settings, kind="prompts", limit=len(asked))) == [asked]
+    assert demonstrations(load(rows, *settings, limit=len(asked) + 3)) == [f"{asked}« a<eos>»"]
+
+
+def test_the_oldest_exchange_goes_first(load):
+    rows = [{"messages": [USER | {"content": "old"}, WORSE, USER, ANSWER]}]
+    assert demonstrations(load(rows, "data.truncate_prompt=left", limit=30)) == [DIALOGUE]
+
+
+@pytest.mark.parametrize(
+    ("good", "bad", "message"),
+    [
+        (
+            {"question": "q", "answer": "a"},
+            {"question": "q", "answer": 42},
+            "field 'answer' must be text, not the number 42",
+        ),
+        ({"prompt": "q", "response": "a"}, {"prompt": "q"}, "field 'response' is missing"),
+        (
+            {"prompt": "q", "response": "a"},
+            {"prompt": "\ud800", "response": "a"},
+            "field 'prompt' holds half",
+        ),
+        ({"prompt": "q", "response": "a"}, [1], "a row must be an object"),
+        (
+            {"messages": [USER, ANSWER]},
+            {"messages": [USER, ANSWER | {"role": "asistant"}]},
+            "field 'messages[1].role' has the unknown role 'asistant'. Did you mean assistant",
+        ),
+    ],
+)
+def test_a_bad_row_is_named_or_skipped(load, tmp_path, good, bad, message):
+    file = tiny.write_rows(tmp_path / "d.jsonl", [good] * 6 + [bad])
+    with pytest.raises(rlhf.RLHFError) as error:
+        load(file)
+    assert f"{file}, line 7: {message}" in str(error.value)
+    data = load(file, "data.skip_bad_rows=true")
+    assert len(data.train) == 6 and "1: malformed" in data.summary
+
+
+def test_an_unknown_layout_and_an_ambiguous_winner(load):
+    with pytest.raises(rlhf.RLHFError, match=r"found 'foo'.*data\.columns"):
+        load([{"foo": "x"}])
+    with pytest.raises(rlhf.RLHFError, match="must be a, b or tie, not the number 1"):
+        load([{"prompt": "q", "response_a": "a", "response_b": "b", "winner": 1}], kind="pairs")
+
+
+def test_proportions_and_a_held_out_share(load, tmp_path):
+    for name in "ab":
+        rows = [{"prompt": f"{i % 20}", "response": f"{name}{i}"} for i in range(40)]
+        tiny.write_rows(tmp_path / f"{name}.jsonl", rows)
+    sources = (
+        f"[{{path:{tmp_path}/a.jsonl,proportion:2.5}},{{path:{tmp_path}/b.jsonl,proportion:0.5}}]"
+    )
+    data = load(sources, "data.eval_share=0.25")
+    trained, held_out = demonstrations(data), demonstrations(data, "eval")
+    assert [sum(f"«{name}" in x for x in trained) for name in "ab"] == [75, 15] and len(
+        held_out
+    ) == 20
+    assert not {x.split("«")[0] for x in trained} & {x.split("«")[0] for x in held_out}
+
+
+def test_each_epoch_has_every_row_once_in_a_new_order():
+    order = Order(rows=10, batch_size=4, seed=0)
+    first, second = (
+        [i for step in steps for i in order.batch(step)] for steps in ((1, 2, 3), (4, 5, 6))
+    )
+    assert sorted(first) == sorted(second) == list(range(10)) and first != second
+
+
+def test_the_data_command_needs_no_weights_and_obeys_no_escape(tmp_path, capsys):
+    tiny.make_model(vocab_size=300).config.save_pretrained(tmp_path)
+    tiny.byte_tokenizer().save_pretrained(tmp_path)
+    file = tiny.write_rows(
+        tmp_path / "d.jsonl", [{"prompt": "q\x1b[2J", "chosen": "a", "rejected": "b"}]
+    )
+    for trainer, shown in (
+        ("sft", "q\\x1b[2J⟦a<eos>⟧"),
+        ("reward", "b⟦<eos>⟧"),
+        ("ppo", "q\\x1b[2J\n"),
+    ):
+        assert main(["data", trainer, f"model.path={tmp_path}", f"data.train={file}"]) == 0
+        output = capsys.readouterr().out
+        assert shown in output and "1 rows read, 1 kept" in output and "\x1b" not in output

@@ -1,0 +1,188 @@
+import csv
+import gzip
+import io
+import json
+from pathlib import Path
+
+import datasets
+import openpyxl
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import rlhf
+from rlhf.config.data import DataSource
+from rlhf.data import cache
+from rlhf.data.rows import canonical
+from rlhf.data.sources import open_source
+from tests.support import tiny
+from tests.support.views import demonstrations, prompts
+
+ROWS = [{"prompt": "café; 1,2", "response": ' "007"\nNA'}, {"prompt": "007", "response": "null"}]
+EXPECTED = ['café; 1,2« "007"\nNA<eos>»', "007«null<eos>»"]
+
+cells = st.sampled_from(["007", "NA", "null", "1.50", "TRUE"]) | st.text(
+    "ab é€,;|\"'\n{}$\\", min_size=1
+).filter(str.strip)
+tables = st.lists(
+    st.fixed_dictionaries({"prompt": cells, "response": cells}), min_size=1, max_size=4
+)
+headers = st.sampled_from([("prompt", "response"), ("Prompt ", "RESPONSE")])
+encodings = st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+
+
+def read(path):
+    table = open_source("train", DataSource(path=str(path)), {"prompt", "response"})
+    rows = [{canonical(name): x for name, x in row.fields.items()} for row in table.rows()]
+    return [{name: row[name] for name in ("prompt", "response")} for row in rows]
+
+
+def save(path, text, encoding, line_end, zipped):
+    content = text.replace("\n", line_end).encode(encoding)
+    path = Path(f"{path}.gz") if zipped else path
+    path.write_bytes(gzip.compress(content) if zipped else content)
+    return path
+
+
+@given(tables, headers, encodings, st.sampled_from(["\n", "\r\n", "\r"]), st.booleans(), st.data())
+def test_text_files_as_people_save_them(
+    tmp_path_factory, rows, header, encoding, line_end, zipped, data
+):
+    records = [
+        dict(zip((*header, "extra"), (*row.values(), [1, "x", None][i % 3]), strict=True))
+        for i, row in enumerate(rows)
+    ]
+    lines = [json.dumps(record, ensure_ascii=False) for record in records]
+    table = io.StringIO()
+    writer = csv.writer(table, delimiter=data.draw(st.sampled_from(",;\t")), lineterminator="\n")
+    above = data.draw(
+        st.sampled_from([[], [["My data, v2"], []], [["sep=;"]], [["Title", "", ""]]])
+    )
+    writer.writerows(
+        [*above, [*header, "extra"], *(record.values() for record in records), ["", "", ""]]
+    )
+    texts = [
+        ("jsonl", "\n\n".join(lines)),
+        ("jsonl", "\n" + "\n".join(lines) + "\n"),
+        (
+            "json",
+            json.dumps(records, indent=data.draw(st.sampled_from([None, 2])), ensure_ascii=False),
+        ),
+        ("json", json.dumps({"data": records}, indent=1)),
+        ("json", "\n".join(json.dumps(record, indent=1) for record in records)),
+        ("csv", table.getvalue()),
+    ]
+    for ending, text in texts:
+        path = save(
+            tmp_path_factory.getbasetemp() / f"d.{ending}", text, encoding, line_end, zipped
+        )
+        assert read(path) == rows, text
+
+
+@given(tables, headers, st.integers(0, 3))
+def test_workbooks(tmp_path_factory, rows, header, above):
+    book, path = openpyxl.Workbook(), tmp_path_factory.getbasetemp() / "d.xlsx"
+    book.active.append(["Notes on the data"])
+    sheet = book.create_sheet("rows")
+    for values in (
+        [["A title"], [], []][:above] + [[None, *header]] + [[None, *row.values()] for row in rows]
+    ):
+        sheet.append(values)
+    sheet.append([None, 42, 0.1 + 0.2])
+    book.save(path)
+    assert read(path) == [*rows, {"prompt": "42", "response": "0.3"}]
+
+
+def test_every_kind_of_source_gives_the_same_tokens(load, tmp_path):
+    dataset, other = datasets.Dataset.from_list(ROWS), datasets.Dataset.from_list(ROWS[:1])
+    dataset.to_parquet(tmp_path / "d.parquet")
+    datasets.DatasetDict(test=other, train=dataset).save_to_disk(tmp_path / "saved")
+    (tmp_path / "folder").mkdir()
+    for name, rows in (("train-1", ROWS[:1]), ("train-2", ROWS[1:]), ("test", ROWS[:1])):
+        tiny.write_rows(tmp_path / f"folder/{name}.jsonl", rows)
+    paths = [tmp_path / x for x in ("d.parquet", "saved", "folder", "folder/train-*.jsonl")]
+    for source in (*paths, ROWS, dataset, pd.DataFrame(ROWS)):
+        assert demonstrations(load(source)) == EXPECTED
+    for name in ("saved", "folder"):
+        assert demonstrations(load(f"{{path:{tmp_path / name},split:test}}")) == EXPECTED[:1]
+        assert len(load(tmp_path / name, f"data.eval={tmp_path / name}").eval) == 1
+
+
+def test_a_hub_id_goes_to_datasets_with_its_config_split_and_revision(load, tmp_path, monkeypatch):
+    """The hub can't be reached from a test, so a folder in the hub's format answers for it."""
+    tiny.write_rows(tmp_path / "x.jsonl", ROWS)
+    card = "---\nconfigs:\n- config_name: main\n  data_files:\n  - split: dev\n    path: x.jsonl\n---\n"
+    (tmp_path / "README.md").write_text(card)
+    real, asked = datasets.load_dataset, []
+    monkeypatch.setattr(
+        datasets,
+        "load_dataset",
+        lambda path, name, revision, split: (
+            asked.append((path, revision)) or real(str(tmp_path), name, split=split)
+        ),
+    )
+    assert (
+        demonstrations(load("{path:org/set,name:main,split:'dev[:1]',revision:v1}")) == EXPECTED[:1]
+    )
+    assert asked == [("org/set", "v1")]
+    with pytest.raises(rlhf.RLHFError, match="has the splits dev"):
+        load("org/set")
+
+
+def test_a_prompt_a_line_and_a_tsv_without_quoting(load, tmp_path):
+    (tmp_path / "p.txt").write_bytes(b"one \r\n\r\n{two}\r\n")
+    assert prompts(load(tmp_path / "p.txt", kind="prompts")) == ["one ", "{two}"]
+    (tmp_path / "p.tsv").write_text('prompt\tn\n"Hi," she said\t1\n"open\t2\n')
+    assert prompts(load(tmp_path / "p.tsv", kind="prompts")) == ['"Hi," she said', '"open']
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("d.jsonl", b'{"prompt": "a"}\n\n{"prompt": "b}\n', "line 3: not valid JSON"),
+        ("d.json", b'[\n{"prompt": "a"},\n{"prompt": }]', "line 3: not valid JSON"),
+        ("d.json", b'[{"prompt": "a"},', "not valid JSON"),
+        ("d.jsonl", b"\n", "has no rows"),
+        ("d.jsonl", b'{"prompt": "a"}\n{"x": ' + b"[" * 99999, "line 2: the row is nested"),
+        ("d.jsonl", b'{"prompt": "a", "x": ' + b"[" * 40 + b"]" * 40 + b"}", "32 levels deep"),
+        (
+            "d.jsonl",
+            b'{"prompt": "a"}\n{"prompt": "' + b"a" * 5_000_000 + b'"}',
+            "line 2: the row has more than",
+        ),
+        ("d.jsonl.gz", gzip.compress(b'{"prompt": "a"}\n' * 99)[:-12], "cannot read it"),
+        ("d.csv", b"prompt,n\na,b,1\n", "line 2: 3 cells under 2 columns"),
+        ("d.csv", b'prompt,n\n"a,1\nb,2\n', "line 2: cannot read the row"),
+        ("d.csv", b"prompt,Prompt\na,b\n", "appears twice"),
+        ("d.csv", "prompt\nПривет\n".encode("cp1251"), "line 2: the text is neither"),
+        ("d.csv", "prompt\né\n".encode() + "é!\n".encode("cp1252"), "mixes encodings"),
+        ("d.xlsx", b"not a workbook", "not an .xlsx workbook"),
+        ("d.doc", b"x", "cannot tell its format"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_cannot_be_read_gets_its_cause(load, tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(rlhf.RLHFError, match=message):
+        load(tmp_path / name, kind="prompts")
+
+
+def test_a_named_encoding_and_an_option_that_would_do_nothing(load, tmp_path):
+    (tmp_path / "d.csv").write_bytes("prompt\nПривет\n".encode("cp1251"))
+    assert prompts(load(f"{{path:{tmp_path}/d.csv,encoding:cp1251}}", kind="prompts")) == ["Привет"]
+    with pytest.raises(rlhf.RLHFError, match="split has no effect"):
+        load(f"{{path:{tmp_path}/d.csv,split:test}}")
+
+
+def test_workers_keep_the_order_and_the_cache_follows_the_content(load, tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "CHUNK_ROWS", 2)
+    file = tiny.write_rows(tmp_path / "d.jsonl", [{"prompt": f"{i}"} for i in range(30)])
+    assert prompts(load(file, kind="prompts")) == [f"{i}" for i in range(30)]
+    with monkeypatch.context() as patch:
+        patch.delattr(cache, "_write")
+        assert len(load(file, kind="prompts").train) == 30
+    assert len(load(file, kind="prompts", limit=1).train) == 10
+    file.write_text(file.read_text().replace('"29"', "29"))
+    with pytest.raises(rlhf.RLHFError, match="line 30"):
+        load(file, kind="prompts")

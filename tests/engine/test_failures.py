@@ -1,0 +1,122 @@
+"""However a run goes wrong, every rank ends, and the cause is shown once."""
+
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+from rlhf.cli import main
+from tests.support import tiny
+from tests.support.kills import assert_same_run, logged_steps, wait_for
+from tests.support.ranks import Job, error_of, on_ranks, train
+
+
+def command(*arguments):
+    sys.exit(main(list(arguments)))
+
+
+def on_rank_1(action, responses):
+    if os.environ["RANK"] == "1":
+        action()
+    return [0.0] * len(responses)
+
+
+def sleeps(responses):
+    return on_rank_1(lambda: time.sleep(9999), responses)
+
+
+def dies(responses):
+    return on_rank_1(lambda: os.kill(os.getpid(), signal.SIGKILL), responses)
+
+
+def freezes(responses):
+    return on_rank_1(lambda: os.kill(os.getpid(), signal.SIGSTOP), responses)
+
+
+@pytest.mark.slow
+def test_a_reward_that_sleeps_on_rank_1_times_out_on_all(world, tmp_path):
+    settings = world.settings("ppo", tmp_path, f"reward.fn={__name__}:sleeps", "reward.timeout=0.5")
+    first, second = on_ranks(2, error_of, train, "ppo", settings)
+    assert first == second and "sleeps timed out after 0.5 s (reward.timeout) on rank 1" in first
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fate", ["dies", "freezes"])
+def test_a_rank_that_is_lost_ends_the_others(world, tmp_path, fate):
+    settings = world.settings("ppo", tmp_path, f"reward.fn={__name__}:{fate}", "train.timeout=8")
+    job = Job(2, command, "train", "ppo", *settings)
+    job.processes[0].join(90)
+    assert job.wait(0)[0] == 1
+    assert "Rank 0 lost another rank" in job.output() and "Traceback" not in job.output()
+
+
+def save_to_a_full_disk(settings):
+    if os.environ["RANK"] == "1":
+        save = torch.save
+        torch.save = lambda x, to, **more: save(
+            x, "/dev/full" if isinstance(to, str) else to, **more
+        )
+    return error_of(train, "sft", settings)
+
+
+@pytest.mark.slow
+def test_a_save_that_fails_on_one_rank_fails_on_all(world, tmp_path):
+    settings = world.settings("sft", tmp_path / "full", "checkpoint.every=1", *tiny.ALL_SHARDED)
+    first, second = on_ranks(2, save_to_a_full_disk, settings)
+    assert first == second and "Cannot write" in first
+    assert not list((tmp_path / "full/checkpoints").iterdir())
+
+    (tmp_path / "blocked").mkdir()
+    (tmp_path / "blocked/checkpoints").write_text("a file, where a folder should go")
+    first, second = on_ranks(
+        2, error_of, train, "sft", [*settings, f"output_dir={tmp_path}/blocked"]
+    )
+    assert first == second and "checkpoints" in first and "Not a directory" in first
+
+
+def train_in_own_folder(folder, settings):
+    own = Path(folder, os.environ["RANK"])
+    own.mkdir()
+    os.chdir(own)
+    return error_of(train, "sft", settings)
+
+
+@pytest.mark.slow
+def test_storage_that_is_not_shared_is_found_at_start_up(world, tmp_path):
+    first, second = on_ranks(2, train_in_own_folder, tmp_path, world.settings("sft", "run"))
+    assert first == second and "Rank 1 cannot see run" in first
+
+
+@pytest.mark.slow
+def test_a_signal_to_one_rank_makes_all_save_and_stop(world, tmp_path):
+    settings = world.settings(
+        "sft", tmp_path / "a", "deepspeed=zero3", "train.steps=60", "resume=auto"
+    )
+    for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
+        before, job = logged_steps(tmp_path / "a"), Job(2, command, "train", "sft", *settings)
+        wait_for(lambda before=before: logged_steps(tmp_path / "a") > before, job)
+        os.kill(job.processes[1].pid, number)
+        assert job.wait() == [128 + number] * 2 and f"Stopped by {number.name}" in job.output()
+        assert (tmp_path / f"a/checkpoints/step-{logged_steps(tmp_path / 'a')}").is_dir()
+    for run in "ab":
+        on_ranks(2, train, "sft", [*settings, f"output_dir={tmp_path / run}"])
+    assert_same_run(tmp_path / "a", tmp_path / "b")
+
+
+@pytest.mark.parametrize(
+    ("target", "message"),
+    [
+        ("rlhf.rollout.cache.Cache.write", "rollout phase. Lower rollout.batch_size"),
+        ("rlhf.trainers.ppo.value_loss", "update phase. Lower train.micro_batch_tokens"),
+    ],
+)
+def test_running_out_of_memory_names_the_phase_and_the_setting(
+    world, tmp_path, monkeypatch, target, message
+):
+    monkeypatch.setattr("rlhf.rollout.rollouts.obstacle_to_slots", lambda *_: None)
+    monkeypatch.setattr(target, lambda *_: torch.empty(2**58))
+    assert message in error_of(train, "ppo", world.settings("ppo", tmp_path))

@@ -1,0 +1,74 @@
+import pytest
+import torch
+
+from rlhf.config.sections import DeepSpeedConfig
+from rlhf.engine.memory import GPU_RESERVE, Footprint, tokens_that_fit
+from tests.support import tiny
+from tests.support.policies import ROWS, wrap
+from tests.support.ranks import on_ranks, opened
+
+
+@pytest.mark.parametrize(("stage", "expected"), [(0, 18), (1, 7.5), (2, 4), (3, 2.25)])
+def test_bytes_a_parameter_on_8_ranks(stage, expected):
+    model, zero = Footprint(800, 1, 1, 1), DeepSpeedConfig(stage=stage)
+    total = model.weights(torch.bfloat16, zero, 8) + model.training_state(torch.bfloat16, zero, 8)
+    assert total == 800 * expected
+
+
+def test_the_estimate_covers_what_autograd_saves():
+    model, saved = tiny.make_model(num_hidden_layers=6), {}
+    policy = wrap(model, dtype=torch.bfloat16)
+    weights = {p.untyped_storage().data_ptr() for p in policy.module.parameters()}
+
+    def note(tensor):
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    rows = ROWS[[1]].followed_by([[5] * 200])
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        hidden = policy.body.hidden(rows, rows.ends)
+    measured = sum(size for address, size in saved.items() if address not in weights) / len(
+        rows.ids
+    )
+    estimate = Footprint.of(model.config, 0).activations(torch.bfloat16, checkpointing=False)
+    assert hidden.requires_grad and measured <= estimate <= 2 * measured
+
+
+def test_the_token_budget_is_steady_and_bounded():
+    assert [tokens_that_fit(GPU_RESERVE + n * 1000, 1000) for n in (-5, 5000, 7000, 10**6)] == [
+        256,
+        4096,
+        4096,
+        16384,
+    ]
+
+
+def shares_held_after_loading(settings):
+    """For each model as from_pretrained returns it, the share of its elements on this rank."""
+    from rlhf.models.source import Source
+
+    load, shares = Source.load, []
+
+    def measuring(*args, **kwargs):
+        model = load(*args, **kwargs)
+        parameters = list(model.parameters())
+        shares.append(
+            sum(p.numel() + p.ds_tensor.numel() for p in parameters)
+            / sum(p.ds_numel for p in parameters)
+        )
+        return model
+
+    Source.load = measuring
+    with opened("ppo", settings) as (ppo, _):
+        ppo.step([0, 1], 1)
+        models = [engine.model.module for engine in (ppo.policy, ppo.critic, ppo.actor.reference)]
+        return shares, sum(p.numel() for model in models for p in model.parameters())
+
+
+@pytest.mark.slow
+def test_under_zero3_all_four_models_load_sharded_and_stay_so(world, tmp_path):
+    more = [*tiny.ALL_SHARDED, f"reward.model={world.model(classifier=True)}", "precision=bf16"]
+    assert (
+        on_ranks(2, shares_held_after_loading, world.settings("ppo", tmp_path, *more))
+        == [([0.5] * 4, 0)] * 2
+    )

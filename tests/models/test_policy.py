@@ -1,0 +1,145 @@
+import pytest
+import torch
+
+import rlhf
+from rlhf.batch import Sequences
+from rlhf.models import head, kernels
+from rlhf.models.body import BodyOptions
+from rlhf.models.fused import _computes, _gelu, _rms_norm
+from rlhf.models.packing import Packed
+from rlhf.models.scorer import Scorer
+from rlhf.models.source import find_model
+from tests.support import tiny
+from tests.support.policies import ROWS, stock_logprobs, wrap
+
+
+@pytest.mark.parametrize("fast_paths", [True, False])
+@pytest.mark.parametrize("family", tiny.ARCHITECTURES)
+def test_logprobs_entropy_and_gradients_are_the_stock_models(family, fast_paths, monkeypatch):
+    monkeypatch.setitem(head.CHUNK_ELEMENTS, "cpu", 5 * len(tiny.WORDS))
+    model = tiny.make_model(family)
+    if family == "gemma2":  # some releases of transformers drop the soft cap under SDPA
+        model.set_attn_implementation("eager")
+    policy = wrap(model, 0.7, fast_paths=fast_paths, gradient_checkpointing=True)
+    assert policy.is_packed == (fast_paths and model._supports_attention_backend)
+
+    everything = stock_logprobs(model, ROWS, 0.7)
+    expected = everything.gather(1, ROWS.targets[:, None]).squeeze(1)
+    expected = torch.stack([expected, -(everything.exp() * everything).sum(1)])
+    found = torch.stack([x[ROWS.mask] for x in policy.logprobs_and_entropy(ROWS)])
+    torch.testing.assert_close(found, expected, atol=2e-5, rtol=1e-5)
+    weights = torch.randn(found.shape)
+    for scores in (found, expected):
+        (scores * weights).sum().backward()
+    for ours, theirs in zip(policy.module.parameters(), model.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad, atol=5e-4, rtol=1e-4)
+
+
+def test_logits_0_and_1_at_half_temperature():
+    hidden, layer = torch.ones(2, 1), torch.nn.Linear(1, 2, bias=False)
+    layer.weight.data = torch.tensor([[0.0], [1.0]])
+    targets = head.Targets(torch.tensor([0, 1]), with_entropy=True)
+    logprobs, entropy = head.LanguageHead(layer)(hidden, head.Squash().at(0.5), targets)
+    assert logprobs.exp().tolist() == pytest.approx([0.119, 0.881], abs=1e-3)
+    assert entropy.tolist() == pytest.approx([0.365] * 2, abs=1e-3)
+
+
+def test_truncated_logprobs_and_their_gradient():
+    torch.manual_seed(0)
+    hidden, layer = torch.randn(3, 4, requires_grad=True), torch.nn.Linear(4, 9)
+    logits, support = layer(hidden), [1, 4, 2]
+    ids = torch.stack([logits[0].argmax(), logits[1].argmax(), logits[2].argmin()])
+    expected = torch.stack(
+        [z[i] - z.topk(k).values.logsumexp(0) for z, i, k in zip(logits, ids, support, strict=True)]
+    )
+    found = head.LanguageHead(layer)(hidden, None, head.Targets(ids, torch.tensor(support), True))
+    torch.testing.assert_close(found[0], expected)
+    assert found[1, 0] == 0 and found[1].isfinite().all()
+    torch.testing.assert_close(
+        *(torch.autograd.grad(x.sum(), hidden) for x in (found[0], expected))
+    )
+
+
+@pytest.mark.parametrize("fast_paths", [True, False])
+def test_a_row_scores_the_same_alone_and_beside_one_50_tokens_longer(world, fast_paths):
+    options = BodyOptions(torch.device("cpu"), fast_paths=fast_paths)
+    scorer = Scorer.load(
+        find_model("", str(world.model("gpt2", True)), False), options, torch.float32
+    )
+    policy = wrap(tiny.make_model("gpt2"), fast_paths=fast_paths)
+    scorer.calibrate()
+    both = Sequences.of([[7] * 30, [5, 6]]).followed_by([[8] * 25, [9, 9, 0]])
+    for read in (policy.logprobs, scorer.values, scorer.outputs):
+        alone = read(both[[1]])[0]
+        torch.testing.assert_close(read(both)[1, : len(alone)], alone, atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_ids_beyond_16_bits_and_fp32_results(dtype):
+    model = tiny.make_model(vocab_size=2100)
+    rows = Sequences.of([[2049], [2048]]).followed_by([[2049], [2049]])
+    found = wrap(model, dtype=dtype).logprobs(rows).squeeze(1)
+    expected = stock_logprobs(model, rows).gather(1, rows.targets[:, None]).squeeze(1)
+    assert found.dtype == torch.float32 and abs(expected[0] - expected[1]) > 0.3
+    torch.testing.assert_close(found, expected, atol=0.1, rtol=0)
+
+
+def test_fp32_logits_and_residual_each_lower_the_error():
+    """A large stream with small increments, and large logits, as trained models have."""
+    model = tiny.make_model(num_hidden_layers=12, initializer_range=0.05, tie_word_embeddings=False)
+    model.model.embed_tokens.weight.data *= 20
+    model.lm_head.weight.data = 10 * model.lm_head.weight.data + 3
+    rows = Sequences.of([[5]]).followed_by([[*range(5, 60)] * 3])
+
+    def error(logprobs):
+        return (logprobs.flatten() - exact.flatten()).abs().mean()
+
+    stock = stock_logprobs(model.bfloat16(), rows).float().gather(1, rows.targets[:, None])
+    exact = stock_logprobs(model.float(), rows).gather(1, rows.targets[:, None])
+    plain, wide = (
+        wrap(model, dtype=torch.bfloat16, fp32_residual=x).logprobs(rows) for x in (False, True)
+    )
+    assert error(stock) > 1.5 * error(plain) > 1.5**2 * error(wide)
+
+
+def test_a_shared_start_is_computed_once():
+    assert len(Packed(ROWS[[0, 3]], torch.device("cpu")).ids) == 9
+
+
+def test_a_model_that_packing_would_change_runs_padded(notes):
+    model = tiny.make_model()
+    # Mixing neighbours outside attention is harmless with right padding, and wrong when packed.
+    model.model.layers[0].mlp.register_forward_hook(lambda _, __, out: out.cumsum(1))
+    policy = wrap(model)
+    expected = stock_logprobs(model, ROWS).gather(1, ROWS.targets[:, None]).squeeze(1)
+    torch.testing.assert_close(policy.logprobs(ROWS)[ROWS.mask], expected, atol=1e-5, rtol=1e-5)
+    assert "did not agree" in notes[0]
+
+
+def test_a_head_that_we_cannot_reproduce_is_refused():
+    model = tiny.make_model()
+    model.register_forward_hook(lambda _, __, out: type(out)(logits=out.logits.relu()))
+    with pytest.raises(rlhf.RLHFError, match="not supported"):
+        wrap(model)
+
+
+def test_only_modules_that_a_kernel_reproduces_are_fused():
+    llama, gemma = (tiny.make_model(family).model.norm for family in ("llama", "gemma2"))
+    gpt2, neox = (
+        tiny.make_model("gpt2").transformer.h[0],
+        tiny.make_model("gpt_neox").gpt_neox.layers[0],
+    )
+    cases = [(llama, _rms_norm), (gemma, _rms_norm), (gpt2.mlp.act, _gelu), (neox.mlp.act, _gelu)]
+    assert [_computes(type(m).forward, kernel, m) for m, kernel in cases] == [
+        True,
+        False,
+        True,
+        False,
+    ]
+
+
+def test_flash_attention_is_used_only_where_it_works(notes):
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    works = kernels.flash_works(device, torch.float16, 4, 2, 16)
+    assert works == (device.type == "cuda" and torch.cuda.get_device_capability()[0] >= 8)
+    assert works or "Flash attention is not used" in notes[0]

@@ -1,0 +1,130 @@
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rlhf.batch import prefix_mask
+from rlhf.objectives.advantages import explained_variance, gae, with_kl_penalty
+from rlhf.objectives.kl import KLController, kl_estimate
+from rlhf.objectives.losses import importance_weights, pairwise_loss, policy_loss
+from rlhf.objectives.schedule import lr_factor
+from rlhf.objectives.scores import ScoreShaper
+from tests.support.strategies import close, masked_values
+
+
+@given(masked_values(1e30, count=2, prefix=True), st.floats(0, 1), st.floats(0, 1))
+def test_gae_is_the_discounted_sum_of_residuals(case, gamma, lam):
+    rewards, values, mask = case
+    advantages, returns = gae(rewards, values, mask, gamma, lam)
+    for row, n in enumerate(mask.sum(1).tolist()):
+        r, v = rewards[row, :n].double().tolist(), [*values[row, :n].double().tolist(), 0]
+        deltas = [r[t] + gamma * v[t + 1] - v[t] for t in range(n)]
+        expected = [sum((gamma * lam) ** k * d for k, d in enumerate(deltas[t:])) for t in range(n)]
+        size = n * max(map(abs, r + v))
+        close(advantages[row, :n], expected, size)
+        close(returns[row, :n], [a + b for a, b in zip(expected, v, strict=False)], size)
+    assert not advantages[~mask].any() and not returns[~mask].any()
+
+
+@given(masked_values(8, count=3))
+def test_policy_loss_is_exact(case):
+    logprobs, old, advantages, mask = case
+    ratio, a = (logprobs.double() - old.double()).exp()[mask], advantages.double()[mask]
+    terms = -torch.minimum(ratio * a, ratio.clamp(0.8, 1.2) * a)
+    loss, clipped = policy_loss(logprobs.requires_grad_(), old, advantages, mask, 0.2)
+    close(loss, terms.mean() if len(a) else 0, 4 * terms.abs().sum().item())
+    assert not clipped[~mask].any()
+    loss.backward()
+    assert not logprobs.grad[~mask].any()
+
+
+@given(masked_values(8, count=2))
+def test_kl_estimators_and_importance_weights_are_exact(case):
+    logprobs, other, mask = case
+    gap = (logprobs.double() - other.double()).where(mask, 0)
+    close(kl_estimate(logprobs, other, mask), gap, 8)
+    close(
+        kl_estimate(logprobs, other, mask, "k3"),
+        (-gap).expm1() + gap,
+        8 * gap.abs().max().exp().item(),
+    )
+    close(importance_weights(logprobs, other, mask, 2.0), gap.exp().clamp(max=2), 16)
+    close(
+        with_kl_penalty(logprobs, other, mask, 0.5),
+        (logprobs.double() - other.double() / 2).where(mask, 0),
+        8,
+    )
+
+
+@given(masked_values(1e30, count=2))
+def test_pairwise_loss_is_exact(case):
+    chosen, rejected = (x.nan_to_num(0, 1, -1).flatten() for x in case[:2])
+    gap = rejected.double() - chosen.double()
+    close(pairwise_loss(chosen, rejected), torch.logaddexp(gap, gap * 0).mean(), 1e-2)
+
+
+def test_a_badly_ranked_pair():
+    chosen = torch.tensor([-60.0], dtype=torch.float16, requires_grad=True)
+    loss = pairwise_loss(chosen, torch.tensor([60.0]).half())
+    loss.backward()
+    assert (loss.item(), chosen.grad.item()) == (120, -1)
+
+
+def test_k3_far_from_the_reference():
+    logprobs = torch.tensor([-120.0], requires_grad=True)
+    kl = kl_estimate(logprobs, torch.tensor([-1.0]), torch.tensor([True]), "k3")
+    kl.backward()
+    assert 1e8 < kl.item() < math.inf and logprobs.grad.isfinite()
+
+
+def test_clipping_stops_the_gradient_only_where_the_objective_gains():
+    logprobs = torch.tensor([0.5, 0.5, -0.5, -0.5], requires_grad=True)
+    advantages = torch.tensor([1.0, -1, 1, -1])
+    loss, clipped = policy_loss(logprobs, torch.zeros(4), advantages, torch.ones(4), 0.2)
+    loss.backward()
+    assert clipped.tolist() == (logprobs.grad == 0).tolist() == [True, False, False, True]
+
+
+def test_every_real_token_returns_the_reward():
+    mask = prefix_mask(torch.tensor([1, 3, 5]))
+    rewards = torch.zeros(3, 5).index_put((torch.arange(3), torch.tensor([0, 2, 4])), torch.ones(3))
+    _, returns = gae(rewards, torch.randn(3, 5), mask, 1.0, 1.0)
+    torch.testing.assert_close(returns, mask.float())
+
+
+def test_explained_variance():
+    returns, mask = torch.tensor([1.0, 2, 3]), torch.ones(3)
+    assert explained_variance(returns + 5, returns, mask) == 1
+    assert explained_variance(returns / 2, returns, mask) == 0.75
+    assert explained_variance(returns, returns * 0, mask) == 0
+
+
+@pytest.mark.parametrize(
+    ("target", "kl", "expected"),
+    [(None, 9, 0.1), (6, 6.6, 0.101), (6, 60, 0.102), (6, 0, 0.098), (6, math.nan, 0.1)],
+)
+def test_the_kl_coefficient(target, kl, expected):
+    controller = KLController(0.1, target, horizon=1000)
+    controller.update(kl, samples=100)
+    assert controller.coef == pytest.approx(expected)
+
+
+def test_scores_are_clipped_then_scaled_then_penalized():
+    scores, mask = torch.tensor([[30.0, 0], [0, -4]]), prefix_mask(torch.tensor([1, 2]))
+    shaped = ScoreShaper(10, 2.0, 1.0)(scores, mask, finished=torch.tensor([True, False]))
+    assert shaped.tolist() == [[5, 0], [0, -3]]
+
+
+def test_the_running_scale_pools_all_scores():
+    shaper, scores = ScoreShaper(None, "running", 0), torch.tensor([[1.0], [2], [7], [9], [20]])
+    for part in scores.split(3):
+        last = shaper(part, torch.ones_like(part).bool(), torch.ones(len(part)).bool())
+    torch.testing.assert_close(last, scores[3:] / scores.std(correction=0))
+
+
+def test_schedules():
+    assert [lr_factor(s, 6, "linear", 2, 0.0) for s in range(1, 7)] == [0.5, 1, 1, 0.75, 0.5, 0.25]
+    assert lr_factor(3, 4, "cosine", 0, 0.2) == pytest.approx(0.6)
+    assert lr_factor(4, 4, "constant", 0, 0.0) == 1

@@ -1,0 +1,35 @@
+from contextlib import ExitStack
+
+import pytest
+
+import rlhf
+from rlhf.data.chat import Chat
+from rlhf.data.templates import DIALOGUE
+from rlhf.engine.ranks import join
+from rlhf.engine.runtime import Runtime
+from rlhf.models.body import BodyOptions
+from rlhf.models.source import find_model
+from rlhf.rewards.mixture import Mixture, find_parts, specs_of
+from rlhf.rewards.scores import Item
+from tests.support import tiny
+
+ITEMS = [
+    Item("w1", " good good", [3, 3, 0], {"Answer": " good", "kind": "x"}, "d.jsonl, line 1"),
+    Item("w2", " bad", [4], {"Answer": " bad", "kind": "y"}, "d.jsonl, line 2"),
+]
+
+
+@pytest.fixture
+def score():
+    """Score ITEMS with a reward from a program, or from settings."""
+    with ExitStack() as cleanup:
+
+        def score(reward, *settings, items=ITEMS):
+            config = rlhf.load_config("ppo", ["model.path=unused", *settings])
+            parts = find_parts(specs_of(config.reward), reward, lambda *x: find_model(*x, False))
+            chat, runtime = Chat(tiny.byte_tokenizer(DIALOGUE)), Runtime(config, join(), cleanup)
+            mixture = Mixture(parts, set(items[0].columns), chat, runtime)
+            mixture.load(BodyOptions(join().device))
+            return mixture(items)
+
+        yield score

@@ -1,0 +1,80 @@
+import json
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from rlhf.rewards import endpoint
+from tests.support.ranks import error_of, train
+
+TOKEN = "s3cret-value"
+
+
+@pytest.fixture
+def server(monkeypatch):
+    """It follows `server.script`, and then scores responses by their length."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            server.requests.append((self.headers["Authorization"], body))
+            action = server.script.pop(0) if server.script else 200
+            if action == "hang":
+                return time.sleep(0.5)
+            answer = {"rewards": [len(text) for text in body["responses"]]}
+            self.send_response(200 if action == "echo" else action)
+            self.send_header("Location", "/elsewhere")
+            self.end_headers()
+            return self.wfile.write(
+                json.dumps(answer if action == 200 else self.headers["Authorization"]).encode()
+            )
+
+        def log_message(self, *_):
+            pass
+
+    monkeypatch.setenv("JUDGE_TOKEN", TOKEN)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(endpoint, "_FIRST_PAUSE", 0.01)
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.requests, server.script = [], []
+        server.settings = [
+            f"reward.url=http://127.0.0.1:{server.server_port}/score",
+            "reward.token_env=JUDGE_TOKEN",
+        ]
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_batches_and_retries(score, server):
+    server.script = [503, "hang", 429]
+    scored = score(None, *server.settings, "reward.batch_size=1", "reward.timeout=0.3")
+    assert scored.totals.tolist() == [10, 4] and len(server.requests) == 5
+    assert server.requests[-1] == (f"Bearer {TOKEN}", {"prompts": ["w2"], "responses": [" bad"]})
+
+
+@pytest.mark.parametrize(
+    ("script", "message"),
+    [
+        ([500] * 3, "failed 3 times, last with: HTTP 500"),
+        ([401], "HTTP 401"),
+        ([302], "HTTP 302"),
+        (["echo"], "Bearer ***"),
+    ],
+)
+def test_failures_are_bounded_and_tell_no_secret(score, server, script, message):
+    server.script = list(script)
+    error = error_of(score, None, *server.settings, "reward.retries=2")
+    assert message in error and TOKEN not in error and len(server.requests) == len(script)
+
+
+def test_the_token_reaches_no_file_and_no_output(world, server, tmp_path, capfd, monkeypatch):
+    settings = world.settings("ppo", tmp_path, *server.settings, "checkpoint.every=1")
+    assert train("ppo", settings).metrics["reward/endpoint"] > 0
+    assert not any(
+        TOKEN.encode() in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()
+    )
+    assert TOKEN not in "".join(capfd.readouterr())
+    monkeypatch.delenv("JUDGE_TOKEN")
+    assert "holds no token" in error_of(train, "ppo", [*settings, f"output_dir={tmp_path}/b"])

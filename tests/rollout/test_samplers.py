@@ -1,0 +1,158 @@
+import functools
+
+import pytest
+import torch
+
+from rlhf.batch import Sequences
+from rlhf.models import packing
+from rlhf.rollout import slots
+from rlhf.rollout.graphs import Graphs
+from rlhf.rollout.plain import PlainSampler
+from rlhf.rollout.sampler import Rules, noise_for, unsharded
+from rlhf.rollout.slots import SlotSampler, obstacle_to_slots
+from tests.support import tiny
+from tests.support.policies import PROMPTS, stock_logprobs, wrap
+
+decode = tiny.word_tokenizer().decode
+MANY = [[5 + (7 * row + i) % 50 for i in range(1 + row % 6)] for row in range(13)]
+STOPS = Rules(list(range(5, 12)), decode)
+
+
+def slot_sampler(policy, rules, batch_size=None, capture=None):
+    return SlotSampler(policy, rules, batch_size, Graphs(capture))
+
+
+SAMPLERS = {
+    "plain": lambda policy, rules: PlainSampler(policy, rules, None),
+    "slots": slot_sampler,
+    "few slots": functools.partial(slot_sampler, batch_size=3),
+    # A CUDA graph's schedule (fixed widths, rare looks), with the step itself as its replay.
+    "as with graphs": functools.partial(slot_sampler, batch_size=6, capture=lambda step: step),
+}
+
+
+@torch.no_grad()
+def sample(sampler, prompts, tokens, rows=None):
+    noise = noise_for([0], rows or range(len(prompts)), tokens)
+    return sampler.sample(Sequences.of(prompts), noise, unsharded)
+
+
+@pytest.mark.parametrize("family", tiny.ARCHITECTURES)
+def test_greedy_output_is_that_of_generate(family):
+    model = tiny.make_model(family)
+    model.set_attn_implementation("eager")
+    expected = [
+        model.generate(torch.tensor([ids]), do_sample=False, max_new_tokens=8, pad_token_id=0)
+        for ids in PROMPTS
+    ]
+    policy, rules = wrap(model), Rules([tiny.EOS], decode, top_k=1)
+    assert not policy.is_packed or obstacle_to_slots(policy, unsharded) is None
+    for name in SAMPLERS if policy.is_packed else ["plain"]:
+        responses = sample(SAMPLERS[name](policy, rules), PROMPTS, 8)
+        found = [prompt + response.ids for prompt, response in zip(PROMPTS, responses, strict=True)]
+        assert found == [row[0].tolist() for row in expected], name
+
+
+@pytest.mark.parametrize(("top_k", "top_p"), [(None, None), (5, None), (None, 0.7), (9, 0.8)])
+def test_frequencies_follow_the_models_distribution(top_k, top_p):
+    model, draws = tiny.make_model(), 3000
+    policy = wrap(model, temperature=1.5)
+    responses = sample(
+        slot_sampler(policy, Rules([], decode, (), top_k, top_p)), [[5, 6]] * draws, 1
+    )
+    one = Sequences.of([[5, 6]]).followed_by([[0]])
+    chances, order = (
+        stock_logprobs(model, one, 1.5)[0].detach().double().exp().sort(descending=True)
+    )
+    chances = chances[:top_k] / chances[:top_k].sum()
+    chances = chances[: int((chances.cumsum(0) < (top_p or 2)).sum()) + 1]
+    expected = draws * chances / chances.sum()
+    counts = torch.bincount(torch.tensor([r.ids[0] for r in responses]), minlength=64)[order]
+    assert counts[len(expected) :].sum() == 0 and {r.support[0] for r in responses} == {
+        len(expected)
+    }
+    chi_squared = ((counts[: len(expected)] - expected) ** 2 / expected).sum()
+    assert torch.special.gammaincc(torch.tensor((len(expected) - 1) / 2), chi_squared / 2) > 0.01
+
+
+@pytest.mark.parametrize("name", SAMPLERS)
+def test_a_response_depends_only_on_its_row_and_any_stop_token_ends_it(name):
+    policy = wrap(tiny.make_model("mistral"))
+    together = sample(SAMPLERS[name](policy, STOPS), MANY, 20)
+    for row, response in enumerate(together):
+        (alone,) = sample(SAMPLERS["plain"](policy, STOPS), [MANY[row]], 20, [row])
+        assert (response.ids, response.finished) == (alone.ids, alone.finished)
+        assert response.finished == (response.ids[-1] in STOPS.stop_ids)
+        assert not set(response.ids[:-1]) & set(STOPS.stop_ids)
+    assert (
+        len({r.ids[-1] for r in together if r.finished}) > 1 < len({len(r.ids) for r in together})
+    )
+
+
+@pytest.mark.parametrize(
+    "rules", [STOPS, Rules([0], decode, top_p=0.8), Rules([0], decode, top_k=3)]
+)
+def test_sampling_and_scoring_use_one_distribution(rules):
+    policy = wrap(tiny.make_model("gemma2"), temperature=0.5)
+    responses = sample(slot_sampler(policy, rules), MANY, 9)
+    rows = Sequences.of(MANY).followed_by([r.ids for r in responses])
+    rows = rows.drawn_from([n for r in responses for n in r.support]) if rules.truncates else rows
+    sampled = torch.tensor([x for r in responses for x in r.logprobs])
+    torch.testing.assert_close(policy.logprobs(rows)[rows.mask], sampled, atol=1e-4, rtol=0)
+
+
+def test_the_kl_of_a_truncated_policy_is_never_negative():
+    """Exactly, by summing over the tokens that can be drawn."""
+    policy = wrap(tiny.make_model())
+    rows = Sequences.of([[5]] * 64).followed_by([[t] for t in range(64)]).drawn_from([4] * 64)
+    ours, drawable = policy.logprobs(rows).flatten().topk(4)
+    assert ours.exp().sum().item() == pytest.approx(1)
+    for seed in range(1, 5):
+        theirs = wrap(tiny.make_model(seed=seed)).logprobs(rows).flatten()[drawable]
+        assert (ours.exp() * (ours - theirs)).sum() > 0
+
+
+@pytest.mark.parametrize("name", SAMPLERS)
+def test_a_stop_string_across_tokens(name):
+    policy = wrap(tiny.make_model())
+    free = sample(slot_sampler(policy, Rules([], decode)), MANY, 20)
+    stop = decode(free[4].ids[3:5])
+    stopped = sample(SAMPLERS[name](policy, Rules([], decode, [stop])), MANY, 20)
+    assert stopped[4].ids == free[4].ids[:5] and stopped[4].finished
+    assert all(
+        a.ids == b.ids for a, b in zip(free, stopped, strict=True) if stop not in decode(a.ids)
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("family", "name"), [("gptj", "plain"), ("gpt2", "plain"), ("gpt2", "slots")]
+)
+def test_a_short_and_a_long_prompt_in_16_bits(family, name, dtype):
+    policy = wrap(tiny.make_model(family), dtype=dtype)
+    responses = sample(SAMPLERS[name](policy, Rules([], decode)), [[5, 6], [7, 8] * 100], 4)
+    assert torch.tensor([r.logprobs for r in responses]).isfinite().all()
+
+
+def test_finished_rows_and_repeated_prompts_cost_nothing(monkeypatch):
+    policy, passes = wrap(tiny.make_model()), []
+
+    def counting(body, layout):
+        passes.append(len(layout.ids))
+        return packing.run_layout(body, layout)
+
+    monkeypatch.setattr(slots, "run_layout", counting)
+    responses = sample(slot_sampler(policy, STOPS), [[20, 21, 22], [30, 31]] * 6, 20)
+    assert passes[0] == 5 and sum(passes[1:]) == sum(len(r.ids) - 1 for r in responses)
+
+
+def refuse(step):
+    raise RuntimeError("operation not permitted when stream is capturing")
+
+
+@pytest.mark.parametrize("capture", [refuse, lambda step: lambda: None])
+def test_a_graph_that_fails_its_check_is_not_used(capture, notes):
+    policy = wrap(tiny.make_model())
+    found = sample(slot_sampler(policy, STOPS, capture=capture), MANY, 9)
+    assert [r.ids for r in found] == [r.ids for r in sample(slot_sampler(policy, STOPS), MANY, 9)]
+    assert len(notes) == 1 and "without CUDA graphs" in notes[0]

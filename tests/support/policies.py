@@ -1,0 +1,28 @@
+"""Models in our wrappers, without an engine."""
+
+import copy
+
+import torch
+
+from rlhf.batch import Sequences
+from rlhf.models.body import BodyOptions
+from rlhf.models.policy import Policy
+
+PROMPTS = [[5, 6], [5, 6, 7, 8, 9, 10, 11], [12], [5, 6]]
+ROWS = Sequences.of(PROMPTS).followed_by([[9, 8, 7, 6, 5, 0], [4], [3, 3, 0], [9, 8, 20]])
+
+
+def wrap(model, temperature=1.0, dtype=torch.float32, **options):
+    module = copy.deepcopy(model)
+    for parameter in module.parameters():
+        parameter.data = parameter.data.to(dtype)
+    policy = Policy(module, BodyOptions(torch.device("cpu"), **options), temperature)
+    with torch.no_grad():
+        policy.calibrate()
+    return policy
+
+
+def stock_logprobs(model, rows, temperature=1.0):
+    """[N, V] from the stock model, a row at a time."""
+    logits = torch.cat([model(torch.tensor([ids])).logits[0] for ids in rows.tolist()])
+    return (logits[rows.predictors] / temperature).log_softmax(-1)

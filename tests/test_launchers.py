@@ -1,0 +1,153 @@
+"""The commands as users start them, each in fresh processes."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from tests.support import tiny
+from tests.support.kills import logged_steps, wait_for
+from tests.support.ranks import free_port
+
+pytestmark = pytest.mark.slow
+ROOT, BIN = Path(__file__).parents[1], Path(sys.executable).parent
+# With no working compiler, anything that is compiled at start-up fails.
+ENVIRONMENT = {"CC": "false", "CXX": "false", "PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"}
+ENVIRONMENT["PATH"] = f"{BIN}{os.pathsep}{os.environ['PATH']}"
+
+LOAD_WITHOUT_DEEPSPEED = """
+import sys
+sys.modules["deepspeed"] = sys.modules["rlhf"] = None
+import torch, transformers
+for folder in sys.argv[1:]:
+    kind = "SequenceClassification" if "reward" in folder or "critic" in folder else "CausalLM"
+    load = getattr(transformers, "AutoModelFor" + kind).from_pretrained
+    model, report = load(folder, output_loading_info=True)
+    inputs = transformers.AutoTokenizer.from_pretrained(folder)("w1 w2", return_tensors="pt")
+    assert not any(report.values()) and model(**inputs).logits.isfinite().all(), folder
+"""
+
+
+def start(*command, cwd=None, **variables):
+    inherited = {k: x for k, x in os.environ.items() if k != "LOCAL_RANK"}
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "cwd": cwd}
+    return subprocess.Popen(
+        list(map(str, command)), env=inherited | ENVIRONMENT | variables, **options
+    )
+
+
+def finish(process, code=0):
+    try:
+        output = process.communicate(timeout=400)[0]
+    finally:
+        process.terminate()
+    assert process.returncode == code, output
+    return output
+
+
+def launcher(name):
+    if name == "deepspeed" and torch.cuda.device_count() == 1:
+        pytest.skip("the deepspeed launcher can't start two ranks on one GPU")
+    ranks = ["--num_gpus", 2] if name == "deepspeed" else ["--nproc-per-node", 2]
+    return [BIN / name, *ranks, "--master_addr", "127.0.0.1", "--master_port", free_port()]
+
+
+@pytest.mark.parametrize(("name", "precision"), [("deepspeed", "bf16"), ("torchrun", "fp16")])
+def test_the_chain_on_two_zero3_ranks(world, tmp_path, name, precision):
+    files = ["--model", world.model(), "--out", ".", "--sft", world.data["sft"]]
+    files += ["--pairs", world.data["reward"], "--pairs-eval", world.data["reward"]]
+    files += ["--prompts", world.data["ppo"]]
+    settings = [*tiny.ALL_SHARDED, f"precision={precision}", "optimizer.lr=3e-3", "train.steps=3"]
+    settings += ["reward:train.steps=10", "ppo:rollout.max_new_tokens=5", "ppo:ppo.minibatches=2"]
+    output = finish(
+        start(*launcher(name), ROOT / "examples/pipeline.py", *files, *settings, cwd=tmp_path)
+    )
+    assert output.count("The critic starts from the reward model.") == 1
+    assert "FutureWarning" not in output and "Rank 0]" not in output
+    last = {stage: tiny.metrics_of(tmp_path / stage)[-1] for stage in ("sft", "reward", "ppo")}
+    assert all(line["precision/skipped_steps"] == 0 for line in last.values())
+    assert last["reward"]["eval/accuracy"] > 0.9 and last["ppo"]["grad_norm"] > 0
+    exports = ["sft/hf", "reward/hf", "ppo/hf", "ppo/hf_critic"]
+    finish(start(sys.executable, "-c", LOAD_WITHOUT_DEEPSPEED, *exports, cwd=tmp_path))
+
+
+def test_a_single_process_listens_on_loopback_only(world, tmp_path):
+    settings = world.settings("sft", tmp_path, "train.steps=99999")
+    process = start(sys.executable, "-m", "rlhf.train", "sft", *settings, GLOO_SOCKET_IFNAME="")
+    wait_for(lambda: logged_steps(tmp_path) or process.poll() is not None)
+    sockets = psutil.Process(process.pid).net_connections()
+    process.send_signal(signal.SIGINT)
+    output = finish(process, code=130)
+    assert {socket.laddr.ip for socket in sockets} <= {"127.0.0.1", "::1"}
+    assert "ETA" in output and "Traceback" not in output and "DeepSpeed" not in output
+
+
+def test_ranks_save_and_go_when_the_deepspeed_command_is_killed(world, tmp_path):
+    launcher("deepspeed")
+    settings = world.settings("sft", tmp_path, "train.steps=99999")
+    process = start(ROOT / "launch/deepspeed.sh", "sft", *settings, GPUS="2", PORT=str(free_port()))
+    wait_for(lambda: logged_steps(tmp_path) or process.poll() is not None)
+    descendants = psutil.Process(process.pid).children(recursive=True)
+    process.kill()
+    _, alive = psutil.wait_procs(descendants, timeout=60)
+    survivors = [p for p in alive if p.status() != psutil.STATUS_ZOMBIE]
+    for survivor in survivors:
+        survivor.kill()
+    assert len(descendants) >= 3 and not survivors
+    assert (tmp_path / f"checkpoints/step-{logged_steps(tmp_path)}/manifest.json").exists()
+
+
+def test_an_error_under_a_launcher_is_shown_once(world, tmp_path):
+    process = start(*launcher("deepspeed"), "--module", "rlhf.train", "sft", "train.stepz=3")
+    output = finish(process, code=1)
+    assert output.count("Unknown setting train.stepz") == 1 and "Traceback" not in output
+
+
+def test_two_nodes_save_resume_and_export(world, tmp_path):
+    def on_two_nodes(*more):
+        settings = world.settings(
+            "ppo", tmp_path, *tiny.ALL_SHARDED, "checkpoint.every=2", "resume=auto", *more
+        )
+        shared = {"NODES": "2", "GPUS": "1", "HEAD": "127.0.0.1", "PORT": str(free_port())}
+        nodes = [
+            start(ROOT / "launch/torchrun.sh", "ppo", *settings, NODE=x, **shared) for x in "01"
+        ]
+        return "".join(map(finish, nodes))
+
+    on_two_nodes()
+    assert "Resuming from" in on_two_nodes("train.steps=4")
+    assert [line["step"] for line in tiny.metrics_of(tmp_path)] == [1, 2, 3, 4]
+    assert tiny.weights_of(tmp_path / "hf").keys() == tiny.weights_of(world.model()).keys()
+
+
+@pytest.mark.parametrize(
+    ("more", "requeued"), [("train.max_minutes=1e-6", True), ("train.stepz=1", False)]
+)
+def test_the_slurm_script_requeues_only_a_run_that_stopped_early(world, tmp_path, more, requeued):
+    """Slurm's own two commands are stood in for; the rest is real."""
+    (tmp_path / "srun").write_text(
+        '#!/bin/sh\nwhile [ "${1#--}" != "$1" ]; do shift; done\nexec "$@"\n'
+    )
+    (tmp_path / "scontrol").write_text(
+        '#!/bin/sh\n[ "$1" = show ] && echo 127.0.0.1 || echo "asked to $*"\n'
+    )
+    for name in ("srun", "scontrol"):
+        (tmp_path / name).chmod(0o755)
+    slurm = {
+        "SLURM_JOB_ID": "7",
+        "SLURM_NNODES": "1",
+        "SLURM_NODEID": "0",
+        "SLURM_JOB_NODELIST": "n",
+    }
+    slurm |= {"GPUS": "1", "PORT": str(free_port()), "PATH": f"{tmp_path}:{ENVIRONMENT['PATH']}"}
+    settings = [x for x in world.settings("sft", "", more) if not x.startswith("output_dir")]
+    output = finish(
+        start("bash", ROOT / "launch/slurm.sbatch", tmp_path / "run", "sft", *settings, **slurm),
+        int(not requeued),
+    )
+    assert ("asked to requeue 7" in output) == requeued
