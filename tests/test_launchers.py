@@ -114,6 +114,7 @@ def test_two_nodes_save_resume_and_export(world, tmp_path):
             "ppo", tmp_path, *tiny.ALL_SHARDED, "checkpoint.every=2", "resume=auto", *more
         )
         shared = {"NODES": "2", "GPUS": "1", "HEAD": "127.0.0.1", "PORT": str(free_port())}
+        shared["CUDA_VISIBLE_DEVICES"] = ""  # both nodes would take the same GPU
         nodes = [
             start(ROOT / "launch/torchrun.sh", "ppo", *settings, NODE=x, **shared) for x in "01"
         ]

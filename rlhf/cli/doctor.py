@@ -31,9 +31,10 @@ def main(arguments: list[str]) -> None:
     from rlhf.doctor.examine import as_table, examine
     from rlhf.doctor.numerics import TEXTS
     from rlhf.models.source import find_model, set_verbosity
-    from rlhf.tracking.console import say
+    from rlhf.tracking.console import say, show_notes
 
     set_verbosity(False)
+    show_notes(is_main=not options.json)
     source = find_model("MODEL", options.model, options.trust_remote_code)
     findings = examine(
         source, options.trainer, options.gpus, TEXTS if texts is None else texts or [""]

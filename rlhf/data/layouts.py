@@ -1,54 +1,19 @@
-"""Recognise which columns hold the prompt and the responses, and read rows accordingly."""
+"""Read a row of any layout into a prompt and its responses."""
 
 import math
 import os
 import re
-import string
-from collections.abc import Collection, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from rlhf.batch import Messages, Prompt
-from rlhf.config.data import Columns
 from rlhf.data.chat import as_messages
+from rlhf.data.columns import PARTS, SIDES, Form
 from rlhf.data.messages import as_list, as_text, parse_transcript, to_messages
+from rlhf.data.prompt_template import PromptTemplate
 from rlhf.data.rows import BadRow, canonical, describe
-from rlhf.errors import RLHFError, did_you_mean
 
-# For each part of a row, the columns that usually hold it, likeliest first.
-_USUAL = {
-    "prompt": ("prompt", "instruction", "question", "query", "problem", "input"),
-    "input": ("input", "context"),  # what an instruction is about
-    "system": ("system", "system_prompt"),
-    "history": ("history",),
-    "tools": ("tools",),
-    "messages": ("messages", "conversations", "conversation"),
-    "response": ("response", "completion", "answer", "output"),
-    "text": ("text",),
-    "chosen": ("chosen", "chosen_response"),
-    "rejected": ("rejected", "rejected_response"),
-    "winner": ("better_response_id", "winner", "preference", "preferred", "choice", "label"),
-    "responses": ("responses", "ranked_responses", "completions", "answers", "text"),
-    "scores": ("scores", "score", "ratings", "rewards"),
-    "ranks": ("ranks", "rank"),
-}
-_SIDES = [
-    (f"{stem}{gap}{a}", f"{stem}{gap}{b}")
-    for stem in ("response", "answer", "output", "completion")
-    for gap in ("_", "")
-    for a, b in ("ab", "01", "12")
-]
-# Each form of response with the parts that it needs, in the order in which they are tried.
-_FORMS = [
-    ("chosen and rejected", ("chosen", "rejected")),
-    ("two responses with a winner", ("response_a", "response_b", "winner")),
-    ("scored responses", ("responses", "scores")),
-    ("ranked responses", ("responses", "ranks")),
-    ("response", ("response",)),
-    ("conversation", ("messages",)),
-    ("raw text", ("text",)),
-]
-_COMPARISONS = 4  # how many of those forms, from the first, compare responses
 _TIES = ("tie", "draw", "equal", "same", "both", "neither", "none")
 
 
@@ -68,105 +33,47 @@ class Dropped(Exception):
     """A well-formed row that can't be used. Its argument is the reason that is counted."""
 
 
-def known_columns(columns: Columns, template: str | None) -> set[str]:
-    usual = {name for names in (*_USUAL.values(), *_SIDES) for name in names}
-    named = [name for name in asdict(columns).values() if name]
-    return usual | {canonical(name) for name in (*named, *_placeholders(template))}
-
-
 class Layout:
     def __init__(
-        self, kind: str, names: Collection[str], columns: Columns, template: str | None
+        self, kind: str, form: Form, columns: dict[str, str], template: PromptTemplate | None
     ) -> None:
-        """`kind` is "sft", "pairs" or "prompts". Raises BadRow if `names` don't suit it."""
-        self._kind, self._template = kind, template and _unescaped(template)
-        present = {canonical(name) for name in names}
-        mapped = {part: canonical(name) for part, name in asdict(columns).items() if name}
-        for name in [*mapped.values(), *map(canonical, _placeholders(template))]:
-            if name not in present:
-                raise BadRow(
-                    f"field {name!r} is missing.{did_you_mean(name, present)}".rstrip(".?")
-                )
-        free = present - set(mapped.values())
-        usual = {part: next((x for x in names if x in free), "") for part, names in _USUAL.items()}
-        sides = next((pair for pair in _SIDES if set(pair) <= free), ("", ""))
-        found = usual | dict(zip(("response_a", "response_b"), sides, strict=True)) | mapped
-        if found["prompt"] != "instruction" or template:
-            found["input"] = ""
-        self._columns = {part: name for part, name in found.items() if name}
-        self.form = self._choose_form(mapped, names)
+        """`kind` is "sft", "pairs" or "prompts"; `columns` has the column of each part of a row."""
+        self._kind, self._form, self._columns, self._template = kind, form, columns, template
 
     def __str__(self) -> str:
-        parts = ["prompt", "input", "system", "history", *dict(_FORMS).get(self.form, ())]
-        used = dict.fromkeys(self._columns[part] for part in parts if part in self._columns)
-        return f"{self.form} ({', '.join(used)})"
+        parts = ["system", "history", "prompt", "input", *PARTS[self._form]]
+        used = [self._columns[part] for part in parts if part in self._columns]
+        used = [*(self._template.columns if self._template else ()), *used]
+        return f"{self._form} (columns: {', '.join(dict.fromkeys(used))})"
 
     def read(self, fields: dict[str, Any]) -> Record:
         row = _Fields(fields, self._columns)
-        tools = row.optional("tools")
-        tools = as_list(tools, "tools") if tools else None
-        if self.form == "conversation":
+        tools = as_list(row["tools"], "tools") if row.optional("tools") else None
+        if self._form == Form.CONVERSATION:
             return self._conversation(row, tools)
-        if self.form == "raw text":
+        if self._form == Form.TEXT:
             return Record(row.text("text"), [], [])
-        prompt = self._prompt(row)
+        prompt, frame = self._prompt(row), self._template.frame if self._template else ("", "")
         if prompt is not None and self._kind == "prompts":
-            return Record(prompt, [], [], self._frame(), tools)
+            return Record(prompt, [], [], frame, tools)
         values, scores = self._responses(row)
-        prompt, responses = _continuations(prompt, values)
-        return Record(prompt, responses, scores, self._frame(), tools)
-
-    def _choose_form(self, mapped: dict[str, str], names: Collection[str]) -> str:
-        has_prompt = bool(self._template) or "prompt" in self._columns
-        forms = [
-            (name, parts)
-            for name, parts in _FORMS[: _COMPARISONS if self._kind == "pairs" else None]
-            if all(part in self._columns for part in parts)
-            and (name != "response" or has_prompt or "messages" in self._columns)
-            and (name != "raw text" or "text" in mapped or not has_prompt)
-        ]
-        if self._columns.get("responses") == "ranked_responses" and not forms:
-            forms = [_FORMS[3]]  # best first, with no column of ranks
-        if self._columns.get("responses") == "text" and self._kind != "pairs":
-            # A text with a score is a list only if nothing else says what it is.
-            forms.sort(key=lambda form: "responses" in form[1] and has_prompt)
-        forms.sort(key=lambda form: not set(form[1]) & set(mapped))
-        if self._kind == "prompts" and has_prompt and not {"messages", "text"} & set(mapped):
-            return "prompt"
-        if forms:
-            return forms[0][0]
-        wanted = {"sft": "prompt and response, or messages", "pairs": "prompt, chosen and rejected"}
-        raise BadRow(
-            f"expected the fields {wanted.get(self._kind, 'prompt')}, and found "
-            f"{', '.join(map(repr, names)) or 'none'}. Other names can be mapped, as in "
-            "data.columns.prompt=NAME"
-        )
+        return Record(*_continuations(prompt, values), scores, frame, tools)
 
     def _prompt(self, row: "_Fields") -> Prompt | None:
         prompt: Prompt
         if self._template:
-            prompt = "".join(
-                literal + (row.printed(name) if name else "")
-                for literal, name in _parse(self._template)
-            )
+            prompt = self._template.fill(row.printed)
         elif "prompt" in self._columns:
             prompt = row.text_or_messages("prompt")
+            if isinstance(prompt, str):
+                prompt += f"\n\n{row.text('input')}" if row.optional("input") else ""
+                prompt = _with_open_turn(prompt)
         elif "messages" in self._columns:
             prompt = to_messages(row["messages"], self._columns["messages"])
         else:
             return None
-        if isinstance(prompt, str):
-            prompt += f"\n\n{row.text('input')}" if row.optional("input") else ""
-            prompt = _with_open_turn(prompt)
-        earlier = _history(row.optional("history")) if row.optional("history") else []
+        earlier = _history(row["history"]) if row.optional("history") else []
         return _with_system(row, earlier + as_messages(prompt) if earlier else prompt)
-
-    def _frame(self) -> tuple[str, str]:
-        parts = _parse(self._template or "{all}")
-        last = max(index for index, (_, name) in enumerate(parts) if name)
-        first = next(index for index, (_, name) in enumerate(parts) if name)
-        literals = [literal for literal, _ in parts]
-        return "".join(literals[: first + 1]), "".join(literals[last + 1 :])
 
     def _conversation(self, row: "_Fields", tools: list[Any] | None) -> Record:
         turns = as_messages(
@@ -181,21 +88,23 @@ class Layout:
         return Record(turns[:last], [[turns[last]]], [0], tools=tools, trains_every_turn=True)
 
     def _responses(self, row: "_Fields") -> tuple[list[str | Messages], list[float]]:
-        if self.form == "response":
-            return [row.text_or_messages("response")], [0]
-        if self.form == "chosen and rejected":
-            return [row.text_or_messages(side) for side in ("chosen", "rejected")], [1, 0]
-        if self.form == "two responses with a winner":
-            values = [row.text_or_messages(side) for side in ("response_a", "response_b")]
-            return values, _winner(row["winner"], self._columns)
-        name = self._columns["responses"]
-        items = as_list(row["responses"], name)
-        values = [_text_or_messages(item, f"{name}[{i}]") for i, item in enumerate(items)]
-        part, sign = ("scores", 1) if self.form == "scored responses" else ("ranks", -1)
-        numbers = row.numbers(part) if part in self._columns else list(range(len(values)))
-        if len(numbers) != len(values) or not values:
-            raise BadRow(f"field {name!r} has {len(values)} responses for {len(numbers)} {part}")
-        return values, [sign * number for number in numbers]
+        parts = PARTS[self._form]
+        if self._form in (Form.RESPONSE, Form.CHOSEN, Form.WINNER):
+            values = [row.text_or_messages(part) for part in parts[:2]]
+        else:
+            name = self._columns[parts[0]]
+            items = as_list(row[parts[0]], name)
+            values = [_text_or_messages(item, f"{name}[{i}]") for i, item in enumerate(items)]
+        if self._form == Form.WINNER:
+            scores = _winner(row["winner"], self._columns)
+        elif self._form in (Form.SCORED, Form.RANKED):
+            scores = [x if self._form == Form.SCORED else -x for x in row.numbers(parts[1])]
+        else:
+            scores = [-position for position in range(len(values))]
+        if len(scores) != len(values) or not values:
+            found = f"{len(values)} responses and {len(scores)} {parts[-1]}"
+            raise BadRow(f"field {self._columns[parts[0]]!r} has {found}")
+        return values, scores
 
 
 class _Fields:
@@ -272,7 +181,7 @@ def _history(value: Any) -> Messages:
 def _winner(value: Any, columns: dict[str, str]) -> list[float]:
     """A winner is named as its column is: 0 or 1, 1 or 2, a or b."""
     sides = [columns["response_a"], columns["response_b"]]
-    marks = [side[-1] for side in sides] if tuple(sides) in _SIDES else ["a", "b"]
+    marks = [side[-1] for side in sides] if tuple(sides) in SIDES else ["a", "b"]
     said = canonical(str(value)).removesuffix(".0")
     for index, (side, mark) in enumerate(zip(sides, marks, strict=True)):
         if said in (side, mark, f"model_{mark}", f"response_{mark}"):
@@ -301,31 +210,9 @@ def _continuations(
     if prompt is None:
         texts = [value for value in values if isinstance(value, str)]
         # The prompt is what they start with, up to a break between words.
-        prompt = re.sub(r"\s*\S*\Z", "", os.path.commonprefix(texts)[-200:], count=1)
-        prompt = os.path.commonprefix(texts)[:-200] + prompt if texts else ""
+        shared = os.path.commonprefix(texts)
+        prompt = shared[: max(shared.rfind(" "), shared.rfind("\n"), 0)].rstrip()
         values = [value[len(prompt) :] if isinstance(value, str) else value for value in values]
     return prompt, [
         [{"role": "assistant", "content": x}] if isinstance(x, str) else x for x in values
     ]
-
-
-def _unescaped(template: str) -> str:
-    """A shell passes \\n on as two characters."""
-    return template.replace("\\n", "\n").replace("\\t", "\t")
-
-
-def _parse(template: str) -> list[tuple[str, str | None]]:
-    """Pairs of literal text and the column after it. Nothing in a column is ever evaluated."""
-    try:
-        parts = list(string.Formatter().parse(template))
-    except ValueError as error:
-        raise RLHFError(f"data.prompt_template: {error}. Write a literal brace twice.") from None
-    if any(spec or conversion or name == "" for _, name, spec, conversion in parts) or not any(
-        name for _, name, _, _ in parts
-    ):
-        raise RLHFError("data.prompt_template takes column names in braces, as in {post}.")
-    return [(literal, name) for literal, name, _, _ in parts]
-
-
-def _placeholders(template: str | None) -> list[str]:
-    return [name for _, name in _parse(template) if name] if template else []

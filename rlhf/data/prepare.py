@@ -11,9 +11,11 @@ import numpy as np
 from rlhf.config.data import DataConfig, DataSource, as_list
 from rlhf.data.cache import Job, Tally, tokenized
 from rlhf.data.chat import Chat
+from rlhf.data.columns import known_columns, recognise
 from rlhf.data.encode import Encoder
 from rlhf.data.examples import Examples
-from rlhf.data.layouts import Dropped, Layout, known_columns
+from rlhf.data.layouts import Dropped, Layout
+from rlhf.data.prompt_template import PromptTemplate
 from rlhf.data.rows import BadRow
 from rlhf.data.sources import Table, open_objects, open_source
 from rlhf.data.templates import choose_template
@@ -98,9 +100,12 @@ def prepare(config: DataConfig, chat: Chat, needs: Needs, given: dict[str, Any])
 
 
 def _open(use: str, source: DataSource, config: DataConfig, kind: str, rows: Any) -> _Input:
-    columns = source.columns or config.columns
-    template = source.prompt_template or config.prompt_template
-    source = replace(source, columns=columns, prompt_template=template)
+    columns, text = (
+        source.columns or config.columns,
+        source.prompt_template or config.prompt_template,
+    )
+    source = replace(source, columns=columns, prompt_template=text)
+    template = PromptTemplate(text) if text else None
     if rows is None:
         table = open_source(use, source, known_columns(columns, template))
     else:
@@ -109,11 +114,11 @@ def _open(use: str, source: DataSource, config: DataConfig, kind: str, rows: Any
     if not head:
         raise RLHFError(f"data.{use}={source.path} has no rows.")
     # The fields of several rows, so that a field which the first row lacks is named as missing.
-    names = list(dict.fromkeys(name for row in head for name in row.fields))
+    sample = {name: value for row in head for name, value in row.fields.items()}
     try:
-        if not names and head[0].problem:
+        if not sample and head[0].problem:
             raise BadRow(head[0].problem)
-        layout = Layout(kind, names, columns, template)
+        layout = Layout(kind, *recognise(kind, sample, columns, template), template)
     except BadRow as fault:
         raise RLHFError(f"{head[0].origin}: {fault}.") from None
     return _Input(

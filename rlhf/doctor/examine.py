@@ -94,7 +94,7 @@ def _memory(model: Footprint, dtype: torch.dtype, trainer: str, gpus: int) -> di
     totals = {
         name: passes
         + (trained + frozen) * model.weights(dtype, zero, gpus)
-        + trained * model.training_state(dtype, zero, gpus)
+        + trained * (model.masters(dtype, zero, gpus) + model.training_state(zero, gpus))
         for name, zero in _GROUPS.items()
     }
     return {name: round(total / 2**30, 1) for name, total in totals.items()}

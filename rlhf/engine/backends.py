@@ -25,6 +25,8 @@ class Backend(Protocol):
 
     def gathered(self) -> AbstractContextManager[None]: ...
 
+    def close(self) -> None: ...
+
 
 class TrainedBackend(Backend, Protocol):
     optimizer: GatedAdamW
@@ -76,6 +78,10 @@ class Frozen:
     def gathered(self) -> AbstractContextManager[None]:
         return nullcontext() if self.engine is None else patches.gathered(self.engine)
 
+    def close(self) -> None:
+        if self.engine is not None:
+            self.engine.destroy()
+
 
 class Zero:
     """Stages 1 to 3, where DeepSpeed keeps the master weights."""
@@ -108,6 +114,9 @@ class Zero:
 
     def gathered(self) -> AbstractContextManager[None]:
         return patches.gathered(self.engine) if self._stage == 3 else nullcontext()
+
+    def close(self) -> None:
+        self.engine.destroy()
 
     def backward(self, loss: Tensor, scale: float) -> None:
         if self._fp16:
@@ -160,14 +169,21 @@ class Replicated:
         self.engine.enable_backward_allreduce = torch.distributed.get_world_size() > 1
         pairs = zip(model.parameters(), self._masters.parameters(), strict=True)
         self._twins = [(w, master) for w, master in pairs if w is not master and w.requires_grad]
-        for working, master in self._twins:
+        self._hooks = [
             working.register_post_accumulate_grad_hook(partial(self._hand_over, master))
+            for working, master in self._twins
+        ]
 
     def run(self, work: Callable[[], Tensor]) -> Tensor:
         return self.engine(work)
 
     def gathered(self) -> AbstractContextManager[None]:
         return nullcontext()
+
+    def close(self) -> None:
+        for hook in self._hooks:  # the garbage collector can't see through these
+            hook.remove()
+        self.engine.destroy()
 
     def backward(self, loss: Tensor, scale: float) -> None:
         self._scale = scale

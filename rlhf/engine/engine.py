@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from rlhf.batch import Batch, join_rows
 from rlhf.engine import patches
 from rlhf.engine.backends import Backend, TrainedBackend
-from rlhf.engine.memory import CPU_MICRO_BATCH_TOKENS, Footprint, free_bytes
+from rlhf.engine.memory import Footprint, free_bytes
 from rlhf.engine.ranks import Ranks
 from rlhf.engine.saving import Saver
 from rlhf.engine.split import Limits, MicroBatch, split
@@ -46,7 +46,7 @@ class Engine(Generic[M]):
         self.name, self.model, self.ranks = name, model, ranks
         self.dtype = next(model.module.parameters()).dtype
         self.step_number = 0  # of the run, for error messages
-        self.limits = Limits(None, CPU_MICRO_BATCH_TOKENS)  # until the runtime knows better
+        self.limits = Limits(1, 1, 1)  # until the runtime knows better
         parameters = list(model.module.parameters())
         self.is_sharded = any(map(patches.is_sharded, parameters))
         self.footprint = Footprint.of(model.module.config, patches.count_elements(model.module))
@@ -100,8 +100,7 @@ class Engine(Generic[M]):
         return self._backend.gathered()
 
     def close(self) -> None:
-        if self._backend.engine is not None:
-            self._backend.engine.destroy()
+        self._backend.close()
 
     def _micro_batches(
         self, batch: B, limits: Limits | None = None

@@ -13,7 +13,7 @@ import torch
 from rlhf.config.sections import DeepSpeedConfig
 from rlhf.errors import RLHFError, first_line
 
-CPU_MICRO_BATCH_TOKENS = 2048
+CPU_MICRO_BATCH_TOKENS = 1024
 # What the head's chunk of logits, communication buckets and the allocator's gaps take.
 GPU_RESERVE = 5 * 2**30
 
@@ -52,13 +52,18 @@ class Footprint:
         whole = 0 if zero.offload_parameters else self.parameters * dtype.itemsize
         return whole // ranks if zero.stage == 3 else whole
 
-    def training_state(self, dtype: torch.dtype, zero: DeepSpeedConfig, ranks: int) -> int:
-        """Bytes that training adds: fp32 gradients, two moments and, unless shared, masters."""
-        masters = 0 if zero.stage == 0 and dtype == torch.float32 else 4
-        optimizer = 0 if zero.offload_optimizer else (8 + masters) / (ranks if zero.stage else 1)
+    def masters(self, dtype: torch.dtype, zero: DeepSpeedConfig, ranks: int) -> int:
+        """Bytes that a trained model adds when it is loaded."""
+        if zero.offload_optimizer or (zero.stage == 0 and dtype == torch.float32):
+            return 0
+        return 4 * self.parameters // (ranks if zero.stage else 1)
+
+    def training_state(self, zero: DeepSpeedConfig, ranks: int) -> int:
+        """Bytes that its first step adds: fp32 gradients, and AdamW's two moments."""
+        moments = 0 if zero.offload_optimizer else 8 / (ranks if zero.stage else 1)
         gradients = 4 / (ranks if zero.stage >= 2 else 1)
         gradients = 0 if zero.offload_optimizer and zero.stage == 3 else gradients
-        return int(self.parameters * (optimizer + gradients))
+        return int(self.parameters * (moments + gradients))
 
     def activations(self, dtype: torch.dtype, checkpointing: bool) -> int:
         """Bytes a token that a backward pass needs: an upper estimate, for a gated MLP."""

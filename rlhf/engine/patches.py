@@ -38,9 +38,9 @@ def start(verbose: bool) -> None:
     bf16_optimizer.see_memory_usage = see_memory_usage if verbose else lambda *_, **__: None
     # torch would repeat this for each of ZeRO-3's collectives, and only DeepSpeed can act on it.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
-    # On a CPU, start-up would compile a shared-memory op: minutes, and a crash without a compiler.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     if get_accelerator().device_name() == "cpu":
+        # Start-up would compile a shared-memory op: minutes, and a crash without a compiler.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         # DeepSpeed refuses fp16 where the CPU lacks it. torch emulates it, with real overflows.
         get_accelerator().is_fp16_supported = lambda: True
     deepspeed.init_distributed(torch.distributed.get_backend(), verbose=verbose)

@@ -1,5 +1,6 @@
 """Make the engines of one run."""
 
+import gc
 import logging
 from contextlib import ExitStack
 from typing import Any, Protocol, TypeVar
@@ -44,6 +45,8 @@ class Runtime:
         self._config, self.on_close = config, cleanup.callback
         if ranks.device.type == "cpu":
             memory.keep_freed_memory()
+        else:
+            gc.collect()  # an earlier run's engines hold cycles, and those hold GPU memory
         if ranks.device.type == "cpu" and self.dtype == torch.float16:
             log.warning("fp16 is emulated on a CPU. Overflows are real, but it is slow.")
 
@@ -70,23 +73,21 @@ class Runtime:
         """Call this once all models are loaded: it shares out the memory that they have left."""
         config, ranks = self._config, self.ranks
         free = min(ranks.gather(memory.free_bytes(ranks.device))) - sum(
-            engine.footprint.training_state(self.dtype, config.deepspeed, ranks.size)
-            for engine in self.trained
+            engine.footprint.training_state(config.deepspeed, ranks.size) for engine in self.trained
         )
         # One budget for all models: a policy and its reference then see the same shapes.
         per_token = max(
             engine.footprint.activations(self.dtype, config.model.gradient_checkpointing)
             for engine in self.trained
         )
-        on_gpu = ranks.device.type == "cuda"
-        fitting = (
-            memory.tokens_that_fit(free, per_token) if on_gpu else memory.CPU_MICRO_BATCH_TOKENS
-        )
+        tokens = config.train.micro_batch_tokens or memory.CPU_MICRO_BATCH_TOKENS
+        if ranks.device.type == "cuda" and not config.train.micro_batch_tokens:
+            tokens = memory.tokens_that_fit(free, per_token)
+            log.info("The free memory allows train.micro_batch_tokens=%d.", tokens)
         for engine in self._engines:
-            tokens = config.train.micro_batch_tokens or fitting
-            engine.limits = Limits(
-                config.train.micro_batch_size, tokens, not engine.model.is_packed
-            )
+            # Without flash attention, a packed model still pads inside its attention.
+            padded = 2 * tokens if engine.model.is_packed else tokens
+            engine.limits = Limits(config.train.micro_batch_size, tokens, padded)
 
     def begin_step(self, step: int, lr_factor: float) -> float:
         """Returns the learning rate of the first model."""

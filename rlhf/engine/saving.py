@@ -39,6 +39,9 @@ class Saver:
         with patches.deferred_write_errors(self._backend.engine) as errors:
             self._backend.engine.save_checkpoint(str(folder), TAG, names, save_latest=False)
         with self._ranks.together():
+            # DeepSpeed adds its converters, whose output would not load: `rlhf export` does that.
+            for script in folder.glob("*.py") if self._ranks.is_main else ():
+                script.unlink()
             if errors:
                 raise RLHFError(
                     f"Cannot write {folder}: {first_line(errors[0])}. Is the disk full?"

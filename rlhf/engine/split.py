@@ -8,7 +8,7 @@ from dataclasses import dataclass
 class Limits:
     rows: int | None
     tokens: int  # a row that is longer still gets a pass of its own
-    counts_padding: bool = True
+    padded_tokens: int  # rows times the longest of them
 
 
 @dataclass(frozen=True)
@@ -45,8 +45,10 @@ def _cut(rows: list[int], sizes: Sequence[int], limits: Limits) -> list[list[int
     tokens = 0
     for row in rows:
         last = groups[-1] if groups else []
-        tokens += sizes[last[0] if last and limits.counts_padding else row]
-        if last and len(last) != limits.rows and tokens <= limits.tokens:
+        tokens += sizes[row]
+        padded = (len(last) + 1) * sizes[last[0]] if last else 0
+        fits = tokens <= limits.tokens and padded <= limits.padded_tokens
+        if last and fits and len(last) != limits.rows:
             last.append(row)
         else:
             groups.append([row])

@@ -21,5 +21,5 @@ def take_a_step() -> str:
         if backend.master("weight").equal(before):
             raise RuntimeError("an optimizer step changed no weight")
     finally:
-        backend.engine.destroy()
+        backend.close()
     return patches.deepspeed.__version__

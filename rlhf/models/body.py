@@ -15,7 +15,7 @@ from rlhf.batch import Sequences
 from rlhf.errors import RLHFError, first_line
 from rlhf.models.fused import fuse
 from rlhf.models.kernels import Rows, Scoring
-from rlhf.models.packing import IMPLEMENTATION, Packed, run_layout
+from rlhf.models.packing import IMPLEMENTATION, Packed, repeated, run_layout
 from rlhf.models.residual import blocks, keep_residual_in_fp32
 
 log = logging.getLogger(__name__)
@@ -64,7 +64,7 @@ class Body:
         if not self.is_packed:
             return self._padded(sequences).index_select(0, at.to(self.device))
         layout = Packed(sequences, self.device)
-        return run_layout(self.module, layout).index_select(0, layout.index[at].to(self.device))
+        return repeated(run_layout(self.module, layout), layout.index[at].to(self.device))
 
     @contextmanager
     def stock(self) -> Iterator[None]:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 
 from rlhf.batch import prefix_mask
 from rlhf.errors import first_line
@@ -98,8 +99,14 @@ def _softmax_attention(
             q, k, v, visible, is_causal=visible is None, scale=scoring.scale
         )
     assert visible is not None
-    scores = (q.float() @ k.float().mT * (scoring.scale / scoring.cap)).tanh() * scoring.cap
-    return scores.where(visible, -torch.inf).softmax(-1).to(v.dtype) @ v
+    scale, cap = scoring.scale, scoring.cap
+
+    def capped(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        scores = (q.float() @ k.float().mT * (scale / cap)).tanh() * cap
+        return scores.where(visible, -torch.inf).softmax(-1).to(v.dtype) @ v
+
+    # No kernel has a soft cap. Keeping every layer's scores would outweigh all other activations.
+    return checkpoint(capped, q, k, v, use_reentrant=False) if q.requires_grad else capped(q, k, v)
 
 
 def _rows_flash(q: Tensor, k: Tensor, v: Tensor, rows: Rows, scoring: Scoring) -> Tensor:

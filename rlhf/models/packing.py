@@ -49,11 +49,16 @@ class Packed:
 
     def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
         if self._expand is not None:
-            q, k, v = (x.index_select(0, self._expand) for x in (q, k, v))
+            q, k, v = (repeated(x, self._expand) for x in (q, k, v))
         if self._observe:
             self._observe(layer, k, v, scoring)
         out = attend_rows(q, k, v, self._rows, scoring)
         return out if self._expand is None else out.index_select(0, self._contract)
+
+
+def repeated(x: Tensor, index: Tensor) -> Tensor:
+    """`x[index]`, with the gradients of a row that is taken many times added up in fp32."""
+    return (x.float() if x.requires_grad else x).index_select(0, index).to(x.dtype)
 
 
 def run_layout(body: Any, layout: Layout) -> Tensor:

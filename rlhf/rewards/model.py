@@ -126,7 +126,7 @@ class RewardModel:
         if not responses:
             return []
         sequences = self._judge.encode(prompts, responses)
-        batches = [micro.rows for micro in split(sequences.sizes, Limits(None, 4096), 0, 1)]
+        batches = [micro.rows for micro in split(sequences.sizes, Limits(None, 4096, 4096), 0, 1)]
         parts = [(rows, self._judge.read(self._model, sequences[rows])) for rows in batches]
         return join_rows(parts).tolist()
 

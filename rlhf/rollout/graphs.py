@@ -13,20 +13,40 @@ log = logging.getLogger(__name__)
 Step = Callable[[], None]
 
 
-def capture_cuda(step: Step) -> Step:
-    """Record `step` without running it."""
-    graph = torch.cuda.CUDAGraph()
-    # Unlike torch.cuda.graph, this neither collects garbage nor empties the allocator's cache.
-    stream = torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        graph.capture_begin(capture_error_mode="thread_local")  # NCCL's watchdog keeps polling
-        try:
-            step()
-        finally:
-            graph.capture_end()
-    torch.cuda.current_stream().wait_stream(stream)
-    return graph.replay
+class CudaCapture:
+    """Records steps. The first is also run once, to see whether it can be recorded."""
+
+    def __init__(self) -> None:
+        # One pool for all graphs, kept alive by the newest: dead pools would pile up, because a
+        # capture can't make the allocator release them.
+        self._stream, self._pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
+        self._newest: torch.cuda.CUDAGraph | None = None
+
+    def __call__(self, step: Step) -> Step:
+        if self._newest is None:
+            _require_no_waiting(step)
+            torch.cuda.empty_cache()  # makes room for the pool
+        graph = torch.cuda.CUDAGraph()
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")  # NCCL keeps polling
+            try:
+                step()
+            finally:
+                graph.capture_end()
+        torch.cuda.current_stream().wait_stream(self._stream)
+        self._newest = graph
+        return graph.replay
+
+
+def _require_no_waiting(step: Step) -> None:
+    """A capture that fails because the host waits, as some experts do, damages the allocator."""
+    mode = torch.cuda.get_sync_debug_mode()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        step()
+    finally:
+        torch.cuda.set_sync_debug_mode(mode)
 
 
 class Graphs:

@@ -13,7 +13,7 @@ from rlhf.data.chat import Chat
 from rlhf.engine.engine import Engine
 from rlhf.errors import RLHFError
 from rlhf.models.policy import Policy
-from rlhf.rollout.graphs import Graphs, capture_cuda
+from rlhf.rollout.graphs import CudaCapture, Graphs
 from rlhf.rollout.plain import PlainSampler
 from rlhf.rollout.sampler import Response, Rules, Sampler, noise_for, unsharded
 from rlhf.rollout.slots import SlotSampler, obstacle_to_slots
@@ -42,9 +42,6 @@ class Rollouts:
         self, policy: Engine[Policy], config: RolloutConfig, rules: Rules, chat: Chat
     ) -> None:
         self._policy, self._config, self._rules, self._chat = policy, config, rules, chat
-        self._sharded = policy.is_sharded and (
-            not policy.fits_whole() if config.gather == "auto" else not config.gather
-        )
         self._sampler = self._choose_sampler()
 
     @torch.no_grad()
@@ -52,7 +49,7 @@ class Rollouts:
         ranks = self._policy.ranks
         mine = ranks.share(len(prompts.sequences))
         noise = noise_for(key, mine, self._config.max_new_tokens)
-        sample = self._sample_sharded if self._sharded else self._sample_gathered
+        sample = self._sample_sharded if self._stays_sharded() else self._sample_gathered
         responses = ranks.concatenate(sample(prompts.sequences[mine], noise))
 
         sequences = prompts.sequences.followed_by([response.ids for response in responses])
@@ -63,6 +60,13 @@ class Rollouts:
         texts = [self._chat.decode(response.ids) for response in responses]
         finished = torch.tensor([response.finished for response in responses])
         return Rollout(prompts, sequences, texts, finished, logprobs)
+
+    def _stays_sharded(self) -> bool:
+        """Asked each time, since the optimizers take their memory only in the first step."""
+        gather = self._config.gather
+        return self._policy.is_sharded and not (
+            self._policy.fits_whole() if gather == "auto" else gather
+        )
 
     def _sample_gathered(self, prompts: Sequences, noise: Tensor) -> list[Response]:
         with self._policy.gathered(), self._policy.ranks.together():
@@ -87,8 +91,7 @@ class Rollouts:
         if policy.body.is_packed:
             obstacle = obstacle_to_slots(policy, self._policy.run)
             if obstacle is None:
-                graphed = policy.body.device.type == "cuda" and not self._sharded
-                graphs = Graphs(capture_cuda if graphed else None)
+                graphs = Graphs(CudaCapture() if policy.body.device.type == "cuda" else None)
                 return SlotSampler(policy, self._rules, batch_size, graphs)
             log.info("Sampling uses transformers' cache, which is slower: %s.", obstacle)
         return PlainSampler(policy, self._rules, batch_size)

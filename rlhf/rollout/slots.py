@@ -14,7 +14,7 @@ from rlhf.models.policy import Policy
 from rlhf.rollout.cache import Cache, Decoding
 from rlhf.rollout.graphs import Graphs, Step
 from rlhf.rollout.progress import Progress
-from rlhf.rollout.sampler import Pass, Response, Rules
+from rlhf.rollout.sampler import Pass, Response, Rules, unsharded
 
 STEPS_BETWEEN_LOOKS = 16  # with graphs; each look at the responses makes the host wait
 PREFILL_TOKENS = 16384
@@ -64,6 +64,7 @@ class _Generation:
             else:
                 self._decode()
             responses |= self._retire()
+        self._recorded.clear()  # its steps refer back to this object, and would keep the cache
         return [responses[row] for row in range(len(self._prompts))]
 
     def _admit(self) -> None:
@@ -79,8 +80,13 @@ class _Generation:
         self._progress.extend(slots, logits)
 
     def _decode(self) -> None:
-        if not self._graphs.enabled:
-            self._step(len(self._live), int(self._positions(len(self._live)).max()) + 1)
+        if not self._graphs.enabled or self._run is not unsharded:
+            # A GPU's kernel stops at each row's length by itself, and would copy a narrowed cache.
+            positions = self._positions(len(self._live))
+            self._step(
+                len(positions),
+                self._cache.places if positions.is_cuda else int(positions.max()) + 1,
+            )
             return
         # A graph has fixed shapes, so widths go by powers of two. Spare slots count as done.
         width = min(1 << (len(self._live) - 1).bit_length(), self._slots)

@@ -66,7 +66,10 @@ class Console:
 
 class _Notes(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        say(("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
+        if record.levelno >= logging.WARNING:
+            tqdm.write(printable(f"Warning: {record.getMessage()}"), file=sys.stderr)
+        else:
+            say(record.getMessage())
 
 
 def show_notes(is_main: bool) -> None:

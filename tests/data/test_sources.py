@@ -26,7 +26,7 @@ cells = st.sampled_from(["007", "NA", "null", "1.50", "TRUE"]) | st.text(
     "ab é€,;|\"'\n{}$\\", min_size=1
 ).filter(str.strip)
 tables = st.lists(
-    st.fixed_dictionaries({"prompt": cells, "response": cells}), min_size=1, max_size=4
+    st.builds(lambda a, b: {"prompt": a, "response": b}, cells, cells), min_size=1, max_size=4
 )
 headers = st.sampled_from([("prompt", "response"), ("Prompt ", "RESPONSE")])
 encodings = st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])

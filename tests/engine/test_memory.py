@@ -1,3 +1,6 @@
+import gc
+import weakref
+
 import pytest
 import torch
 
@@ -11,7 +14,8 @@ from tests.support.ranks import on_ranks, opened
 @pytest.mark.parametrize(("stage", "expected"), [(0, 18), (1, 7.5), (2, 4), (3, 2.25)])
 def test_bytes_a_parameter_on_8_ranks(stage, expected):
     model, zero = Footprint(800, 1, 1, 1), DeepSpeedConfig(stage=stage)
-    total = model.weights(torch.bfloat16, zero, 8) + model.training_state(torch.bfloat16, zero, 8)
+    total = model.weights(torch.bfloat16, zero, 8) + model.masters(torch.bfloat16, zero, 8)
+    total += model.training_state(zero, 8)
     assert total == 800 * expected
 
 
@@ -72,3 +76,17 @@ def test_under_zero3_all_four_models_load_sharded_and_stay_so(world, tmp_path):
         on_ranks(2, shares_held_after_loading, world.settings("ppo", tmp_path, *more))
         == [([0.5] * 4, 0)] * 2
     )
+
+
+@pytest.mark.parametrize("stage", range(4))
+def test_a_finished_run_frees_its_models(world, tmp_path, stage):
+    def run():
+        settings = world.settings("ppo", tmp_path, f"deepspeed=zero{stage}", "precision=bf16")
+        with opened("ppo", settings) as (ppo, _):
+            ppo.step([0, 1], 1)
+            engines = (ppo.policy, ppo.critic, ppo.actor.reference)
+            return [weakref.ref(p) for engine in engines for p in engine.model.module.parameters()]
+
+    weights = run()
+    gc.collect()
+    assert not any(weight() is not None for weight in weights)

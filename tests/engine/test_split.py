@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 
 from rlhf.engine.split import Limits, split
 
-limits = st.builds(Limits, st.none() | st.integers(1, 5), st.integers(1, 200), st.booleans())
+limits = st.builds(Limits, st.none() | st.integers(1, 5), st.integers(1, 200), st.integers(1, 400))
 
 
 @given(st.lists(st.integers(1, 99), min_size=1, max_size=30), limits, st.integers(1, 5))
@@ -15,7 +15,5 @@ def test_every_row_counts_once_and_ranks_stay_in_step(sizes, limits, ranks):
     loads = [sum(sizes[row] for rows in plan for row in rows) for plan in real]
     assert max(loads) - min(loads) <= max(sizes)
     for lengths in ([sizes[row] for row in rows] for plan in real for rows in plan):
-        tokens = len(lengths) * max(lengths) if limits.counts_padding else sum(lengths)
-        assert len(lengths) == 1 or (
-            tokens <= limits.tokens and len(lengths) <= (limits.rows or 99)
-        )
+        fits = sum(lengths) <= limits.tokens and len(lengths) * max(lengths) <= limits.padded_tokens
+        assert len(lengths) == 1 or (fits and len(lengths) <= (limits.rows or 99))

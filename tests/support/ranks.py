@@ -1,4 +1,7 @@
-"""Run functions on real ranks. They fork from a server that has already paid for the imports."""
+"""Run functions on real ranks. They fork from a server that has already paid for the imports.
+
+CUDA does not survive a fork, so with a GPU they are spawned.
+"""
 
 import multiprocessing
 import os
@@ -9,6 +12,8 @@ import traceback
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+import torch
+
 import rlhf
 from rlhf.loop import Loop
 from rlhf.run import Run
@@ -17,7 +22,7 @@ from rlhf.trainers.ppo import PPO
 from rlhf.trainers.reward import RewardModelling
 from rlhf.trainers.sft import SFT
 
-_context = multiprocessing.get_context("forkserver")
+_context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
 _context.set_forkserver_preload(["tests.support.preload"])
 
 
@@ -102,8 +107,6 @@ def on_ranks(size, function, *args):
 
 
 def _rank(rank, environment, folder, function, args):
-    import torch
-
     os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank))
     torch.set_num_threads(1)
     with Path(folder, f"{rank}.log").open("w") as log:

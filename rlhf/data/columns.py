@@ -1,0 +1,129 @@
+"""Recognise which columns hold the prompt and the responses."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from enum import StrEnum
+from typing import Any
+
+from rlhf.config.data import Columns
+from rlhf.data.prompt_template import PromptTemplate
+from rlhf.data.rows import BadRow, canonical
+from rlhf.errors import did_you_mean
+
+# For each part of a row, the columns that usually hold it, likeliest first.
+_USUAL = {
+    "prompt": ("prompt", "instruction", "question", "query", "problem", "input"),
+    "input": ("input", "context"),  # what an instruction is about
+    "system": ("system", "system_prompt"),
+    "history": ("history",),
+    "tools": ("tools",),
+    "messages": ("messages", "conversations", "conversation"),
+    "response": ("response", "completion", "answer", "output"),
+    "text": ("text",),
+    "chosen": ("chosen", "chosen_response"),
+    "rejected": ("rejected", "rejected_response"),
+    "winner": ("better_response_id", "winner", "preference", "preferred", "choice", "label"),
+    "responses": ("responses", "completions", "answers", "texts"),
+    "best_first": ("ranked_responses",),
+    "scores": ("scores", "score", "ratings", "rewards"),
+    "ranks": ("ranks", "rank"),
+}
+SIDES = [
+    (f"{stem}{gap}{a}", f"{stem}{gap}{b}")
+    for stem in ("response", "answer", "output", "completion")
+    for gap in ("_", "")
+    for a, b in ("ab", "01", "12")
+]
+
+
+class Form(StrEnum):
+    CHOSEN = "chosen and rejected"
+    WINNER = "two responses with a winner"
+    SCORED = "scored responses"
+    RANKED = "ranked responses"
+    ORDERED = "responses, best first"
+    RESPONSE = "prompt and response"
+    CONVERSATION = "conversation"
+    TEXT = "raw text"
+    PROMPT = "prompt"
+
+
+# The parts that each form needs, in the order in which forms are tried.
+_COMPARISONS = {
+    Form.CHOSEN: ("chosen", "rejected"),
+    Form.WINNER: ("response_a", "response_b", "winner"),
+    Form.SCORED: ("responses", "scores"),
+    Form.RANKED: ("responses", "ranks"),
+    Form.ORDERED: ("best_first",),
+}
+PARTS = _COMPARISONS | {
+    Form.RESPONSE: ("response",),
+    Form.CONVERSATION: ("messages",),
+    Form.TEXT: ("text",),
+    Form.PROMPT: (),
+}
+_EXPECTED = {
+    "sft": "prompt and response, or messages",
+    "pairs": "prompt, chosen and rejected",
+    "prompts": "prompt",
+}
+
+
+def known_columns(mapping: Columns, template: PromptTemplate | None) -> set[str]:
+    usual = {name for names in (*_USUAL.values(), *SIDES) for name in names}
+    return usual | {*_mapped(mapping).values(), *(template.columns if template else ())}
+
+
+def recognise(
+    kind: str, sample: Mapping[str, Any], mapping: Columns, template: PromptTemplate | None
+) -> tuple[Form, dict[str, str]]:
+    """The form of the responses, and the column of each part. `sample` has a value of each column.
+
+    `kind` is "sft", "pairs" or "prompts". What the user has mapped wins over the usual names.
+    """
+    values, mapped = {canonical(name): x for name, x in sample.items()}, _mapped(mapping)
+    for name in (*mapped.values(), *(template.columns if template else ())):
+        if name not in values:
+            raise BadRow(f"field {name!r} is missing.{did_you_mean(name, values)}".rstrip(".?"))
+    columns = (
+        _usual({name: x for name, x in values.items() if name not in mapped.values()}) | mapped
+    )
+    if template:
+        columns.pop("prompt", None)
+    if columns.get("prompt") != "instruction":
+        columns.pop("input", None)
+
+    has_prompt = bool(template) or "prompt" in columns
+    suits = {
+        Form.RESPONSE: has_prompt or "messages" in columns,
+        Form.TEXT: "text" in mapped or not has_prompt,
+        Form.PROMPT: False,
+    }
+    forms = [
+        form
+        for form, parts in (_COMPARISONS if kind == "pairs" else PARTS).items()
+        if suits.get(form, True) and all(part in columns for part in parts)
+    ]
+    if kind == "prompts" and has_prompt and not {"messages", "text"} & set(mapped):
+        return Form.PROMPT, columns
+    if not forms:
+        raise BadRow(
+            f"expected the fields {_EXPECTED[kind]}, and found "
+            f"{', '.join(map(repr, sample)) or 'none'}. Other names can be mapped, as in "
+            "data.columns.prompt=NAME"
+        )
+    return next((form for form in forms if set(PARTS[form]) & set(mapped)), forms[0]), columns
+
+
+def _usual(values: Mapping[str, Any]) -> dict[str, str]:
+    found = {part: next((x for x in names if x in values), "") for part, names in _USUAL.items()}
+    found["response_a"], found["response_b"] = next(
+        (pair for pair in SIDES if all(name in values for name in pair)), ("", "")
+    )
+    if isinstance(values.get("text"), list):  # several whole texts, to go with their scores
+        found |= {"responses": found["responses"] or "text", "text": ""}
+    return {part: name for part, name in found.items() if name}
+
+
+def _mapped(mapping: Columns) -> dict[str, str]:
+    return {part: canonical(name) for part, name in asdict(mapping).items() if name}

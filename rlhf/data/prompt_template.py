@@ -1,0 +1,35 @@
+"""Build a prompt from columns, as in `{post}\\nTL;DR:`. Nothing in a column is ever evaluated."""
+
+import string
+from collections.abc import Callable
+
+from rlhf.data.rows import canonical
+from rlhf.errors import RLHFError
+
+
+class PromptTemplate:
+    def __init__(self, text: str) -> None:
+        text = text.replace("\\n", "\n").replace("\\t", "\t")  # a shell passes these on unread
+        try:
+            parts = list(string.Formatter().parse(text))
+        except ValueError as error:
+            raise RLHFError(
+                f"data.prompt_template: {error}. Write a literal brace twice."
+            ) from None
+        self.columns, self._literals = list[str](), [""]  # a literal before and after each column
+        for literal, name, spec, conversion in parts:
+            self._literals[-1] += literal
+            if name is not None:
+                self.columns.append("" if spec or conversion else canonical(name))
+                self._literals.append("")
+        if not self.columns or not all(self.columns):
+            raise RLHFError("data.prompt_template takes column names in braces, as in {post}.")
+
+    @property
+    def frame(self) -> tuple[str, str]:
+        """The text before the first column and after the last, which truncation has to keep."""
+        return self._literals[0], self._literals[-1]
+
+    def fill(self, value_of: Callable[[str], str]) -> str:
+        pieces = zip(self.columns, self._literals[1:], strict=True)
+        return self._literals[0] + "".join(value_of(name) + after for name, after in pieces)
