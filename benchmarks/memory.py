@@ -43,7 +43,8 @@ def export(folder: Path, group: str = "zero3") -> None:
     seconds, peak = watch("-m", "rlhf", "export", folder / "run", folder / "out", "--shard-mb", 200)
     written = sum(path.stat().st_size for path in (folder / "out").iterdir()) / 1e6
     print(
-        f"{group}: {written:.0f} MB in {seconds:.0f} s; {idle:.0f} MB idle, {peak - idle:.0f} MB more at the peak"
+        f"{group}: {written:.0f} MB in {seconds:.0f} s; "
+        f"{idle:.0f} MB idle, {peak - idle:.0f} MB more at the peak"
     )
 
 

@@ -15,7 +15,7 @@ from rlhf.models.source import find_model
 SETTINGS = [
     "model.path=EleutherAI/pythia-70m",
     "data.eval_share=0.2",
-    "data.max_length=256",
+    "data.max_length=192",
     "data.truncate_prompt=left",
     "train.batch_size=16",
     "optimizer.lr=2e-5",

@@ -98,7 +98,7 @@ class Loop:
             log.info("Resuming from %s.", run.checkpoint.folder)
         with run.ranks.together():
             if run.ranks.is_main:
-                set_aside_after(run.folder, self._step)
+                set_aside_after(run.folder, self._step, self._total)
                 (run.folder / "config.yaml").write_text(to_yaml(self._config), encoding="utf-8")
                 self._tracker.open(self._config, run.folder, run.id, self._step, self._total)
         if self._step == 0 and self._trainer.data.eval:
@@ -115,7 +115,9 @@ class Loop:
         self._tracker.write(self._step, report)
         self._metrics = report.metrics
         stop = stops.agreed()
-        if saves or stop:
+        # Or the newest checkpoint would be older than the export.
+        completes_resumed = self._step == self._total and self._run.checkpoint is not None
+        if saves or stop or completes_resumed:
             self._store.save(self._run.folder, self._step, report.metrics)
         best = (settings.best or "").partition(":")[2]
         if best and best not in report.metrics and (saves or not best.startswith("eval/")):
@@ -128,7 +130,7 @@ class Loop:
         warmup = math.ceil(settings.warmup * (self._total if settings.warmup < 1 else 1))
         factor = lr_factor(step, self._total, settings.schedule, warmup, settings.min_lr_ratio)
         progress = {
-            "lr": runtime.begin_step(step, factor),
+            "lr": runtime.begin_step(step, self._total, factor),
             "epoch": step / self._order.steps_per_epoch,
         }
         self._seed_user_code(step)

@@ -38,7 +38,8 @@ class Run:
         self.id = uuid.uuid4().hex[:12]
         self.inputs: dict[str, str] = {}  # digests of the models and the data, by setting
         self.folder = claim(config, self.ranks, cleanup)
-        self.config.output_dir = str(self.folder)
+        # As the config is stored: running it again should not continue from an old checkpoint.
+        self.config.output_dir, self.config.resume = str(self.folder), None
         self.checkpoint = None
         if config.resume:
             self.checkpoint = resume.find_checkpoint(config.resume, self.folder, self.ranks)
@@ -50,8 +51,10 @@ class Run:
         assert path is not None
         with self.ranks.together():
             source = find_model(setting, path, self.config.model.trust_remote_code)
-            if setting not in self.inputs:
-                self._record(setting, source.digest())
+            earlier = sum(name.startswith(setting) for name in self.inputs)
+            self._record(
+                f"{setting} (number {earlier + 1})" if earlier else setting, source.digest()
+            )
         return source
 
     def load_data(self, source: Source) -> Data:

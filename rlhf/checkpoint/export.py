@@ -95,7 +95,7 @@ def _checked(weights: Weights, shapes: dict[str, list[int]], dtype: torch.dtype)
 
 
 def _as_published(weights: Weights, blueprint: Path) -> Iterator[tuple[str, Tensor]]:
-    """transformers renames and fuses some weights as it loads them. Other tools need that undone."""
+    """transformers renames and fuses some weights on loading. Other tools need that undone."""
     skeleton = _skeleton(blueprint)
     # Weights that are converted together lie in one layer, and follow each other.
     for _, group in itertools.groupby(weights, lambda item: re.sub(r"(\.\d+)\..*", r"\1", item[0])):

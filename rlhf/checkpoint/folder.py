@@ -12,6 +12,7 @@ from rlhf.checkpoint.manifest import checkpoints_in
 from rlhf.config.schema import Config
 from rlhf.engine.ranks import Ranks
 from rlhf.errors import RLHFError
+from rlhf.tracking.jsonl import FILES
 
 _STAMP = ".run"  # marks the folder as ours, and shows whether every rank can see it
 
@@ -29,6 +30,9 @@ def claim(config: Config, ranks: Ranks, cleanup: ExitStack) -> Path:
                 cleanup.enter_context(filelock.FileLock(folder / ".lock", timeout=0))
             except filelock.Timeout:
                 raise RLHFError(f"Another run is writing to {folder} right now.") from None
+            is_ours = (folder / _STAMP).exists() or checkpoints_in(folder)
+            if not is_ours and (taken := [*folder.glob("hf"), *filter(Path.exists, _logs(folder))]):
+                raise RLHFError(f"{taken[0]} would be overwritten. Choose another output_dir.")
             if _holds_a_run(folder) and not _continues(config, folder):
                 raise RLHFError(
                     f"{folder} already holds a run. Set resume=auto to continue it, or choose "
@@ -70,10 +74,8 @@ def _continues(config: Config, folder: Path) -> bool:
 
 def _holds_a_run(folder: Path) -> bool:
     """An attempt that failed before its first step left nothing worth keeping."""
-    if checkpoints_in(folder) or any(folder.glob("hf*")):
+    if checkpoints_in(folder) or (folder / "hf").exists():
         return True
-    if not (folder / _STAMP).exists():
-        return any((folder / name).exists() for name in ("config.yaml", "metrics.jsonl"))
     try:
         with (folder / "metrics.jsonl").open() as lines:
             return any(json.loads(line)["step"] > 0 for line in lines)
@@ -81,6 +83,10 @@ def _holds_a_run(folder: Path) -> bool:
         return False
     except (ValueError, KeyError, TypeError):
         return True
+
+
+def _logs(folder: Path) -> list[Path]:
+    return [folder / name for name in ("config.yaml", *FILES)]
 
 
 def _sees(stamp: Path, token: str) -> bool:

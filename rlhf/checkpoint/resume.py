@@ -24,7 +24,7 @@ _FIXED = ("seed", "train.batch_size", "data.shuffle")
 # These leave the training alone, or are compared by their content.
 _FREE = (
     *("output_dir", "resume", "logger", "wandb.", "eval.", "checkpoint.", "export.", "deepspeed."),
-    *("train.max_minutes", "train.timeout", "data.", "model.path", "model.tokenizer"),
+    *("train.max_minutes", "train.timeout", "data.train", "model.path", "model.tokenizer"),
 )
 
 
@@ -53,9 +53,7 @@ def find_checkpoint(resume: str, run: Path, ranks: Ranks) -> Checkpoint | None:
 
 def check_settings(checkpoint: Checkpoint, config: Config) -> None:
     if checkpoint.manifest.trainer != config.trainer:
-        raise RLHFError(
-            f"{checkpoint.folder} is from a {checkpoint.manifest.trainer} run, not {config.trainer}."
-        )
+        raise RLHFError(f"{checkpoint.folder} is from a {checkpoint.manifest.trainer} run.")
     before = flatten(read_saved(config.trainer, checkpoint.folder / "config.yaml"))
     for key, value in flatten(config).items():
         if value != before[key] and key in _FIXED:

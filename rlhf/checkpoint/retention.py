@@ -6,6 +6,7 @@ from pathlib import Path
 
 from rlhf.checkpoint.files import draft_of
 from rlhf.checkpoint.manifest import Damaged, checkpoints_in, read_manifest, step_of
+from rlhf.tracking.jsonl import FILES
 
 log = logging.getLogger(__name__)
 
@@ -18,13 +19,18 @@ def prune(run: Path, keep: int, best: str | None) -> None:
         shutil.rmtree(folder.rename(draft_of(folder)))
 
 
-def set_aside_after(run: Path, step: int) -> None:
-    """When a run goes back to `step`, later checkpoints are no longer part of its history."""
-    for folder in checkpoints_in(run):
-        if step_of(folder) > step:
-            copies = len(list(folder.parent.glob(f"{folder.name}.superseded*")))
-            aside = folder.rename(folder.with_name(f"{folder.name}.superseded-{copies + 1}"))
-            log.info("A later checkpoint is now %s.", aside)
+def set_aside_after(run: Path, step: int, total: int) -> None:
+    """What a folder holds from beyond `step` is no longer part of the run's history."""
+    stale = [folder for folder in checkpoints_in(run) if step_of(folder) > step]
+    stale += [path for path in (run / "hf", run / "hf_critic") if path.exists() and step < total]
+    if stale and step == 0:  # the logs would be emptied
+        stale += [
+            path for path in (run / name for name in (*FILES, "config.yaml")) if path.exists()
+        ]
+    for path in stale:
+        copies = len(list(path.parent.glob(f"{path.name}.superseded-*")))
+        aside = path.rename(path.with_name(f"{path.name}.superseded-{copies + 1}"))
+        log.info("%s from before is now %s.", path.name, aside)
     for draft in run.glob("checkpoints/.step-*.partial"):
         shutil.rmtree(draft)
 

@@ -58,7 +58,7 @@ Sources = Text | DataSource | Annotated[list[Text | DataSource], Field(min_lengt
 @section
 class DataConfig:
     train: Sources = None
-    """File, folder, glob or hub id; or {path:..., proportion:..., split:...}; or a list of those."""
+    """File, folder, glob or hub id; or {path:..., proportion:..., split:...}; or a list."""
     eval: Sources = None
     """Held-out rows, in the same forms."""
     eval_share: Annotated[float, Field(gt=0, lt=1)] | None = None

@@ -19,6 +19,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from rlhf.config import rules
 from rlhf.config.overrides import Override, check_key, parse_override
+from rlhf.config.rewards import environment_variable
 from rlhf.config.schema import SCHEMAS, Config, flatten
 from rlhf.errors import RLHFError, did_you_mean, first_line
 
@@ -119,10 +120,28 @@ def _compose(schema: type[Config], saved: dict[str, Any], overrides: list[Overri
         store.store("rlhf_file", saved)
         with _own_hydra():
             composed = compose(schema.trainer, [str(override) for override in overrides])
-        return OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+        written: Any = OmegaConf.to_container(composed)
+        _keep_secrets_unresolved(written.get("reward"))
+        return OmegaConf.to_container(
+            OmegaConf.create(written), resolve=True, throw_on_missing=True
+        )
     except (HydraException, OmegaConfBaseException) as error:
         cause = f" ({first_line(error.__cause__)})" if error.__cause__ else ""
         raise RLHFError(f"Cannot apply the settings: {first_line(error)}{cause}") from None
+
+
+def _keep_secrets_unresolved(node: Any, in_args: bool = False) -> None:
+    children = (
+        enumerate(node)
+        if isinstance(node, list)
+        else node.items()
+        if isinstance(node, dict)
+        else ()
+    )
+    for key, value in children:
+        if in_args and environment_variable(value):
+            node[key] = _escaped(value)
+        _keep_secrets_unresolved(value, key == "args")
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Check one `key=value` before Hydra sees it, so that a mistake gets a plain message."""
 
+import re
 import typing
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -38,15 +39,14 @@ def parse_override(text: str, schema: type[Config], groups: dict[str, list[str]]
             raise RLHFError(f"{text}: choose from {', '.join(groups[key])}.")
         return Override(key, value)
     if key.startswith("reward.args.") and _knows(schema, "reward.args"):
-        return Override(f"++{key}", value)
+        is_plain = re.fullmatch(r"true|false|null|-?(0|[1-9]\d*)(\.\d+)?(e-?\d+)?", value)
+        return Override(f"++{key}", value if is_plain else _as_text(value))
     check_key(key, schema)
     field = _fields(schema).get(key)
     holds = set(_types(field.type)) if field else set()
     is_structure = list in holds and value.startswith(("[", "{"))
-    is_quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
-    if str in holds and dict not in holds and not (is_structure or is_quoted or value == "null"):
-        # Hydra's grammar would choke on a path with "é" or "(", and read "007" as a number.
-        value = QuotedString(value, Quote.single).with_quotes()
+    if str in holds and dict not in holds and not is_structure and value != "null":
+        value = _as_text(value)
     try:
         sweep = OverridesParser.create().parse_override(f"{key}={value}").is_sweep_override()
     except HydraException:
@@ -55,6 +55,12 @@ def parse_override(text: str, schema: type[Config], groups: dict[str, list[str]]
         raise RLHFError(f"{text}: a list needs brackets, as in {key}=[{value}].")
     # Without "++", Hydra refuses to put new names into a mapping.
     return Override(f"++{key}" if dict in holds else key, value)
+
+
+def _as_text(value: str) -> str:
+    """Hydra's grammar would choke on a path with "é" or "(", and read "007" as a number."""
+    is_quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
+    return value if is_quoted else QuotedString(value, Quote.single).with_quotes()
 
 
 def check_key(key: str, schema: type[Config]) -> None:

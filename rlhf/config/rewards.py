@@ -1,5 +1,6 @@
 """The settings under `reward`."""
 
+import re
 from dataclasses import field, fields
 from typing import Any, Literal
 
@@ -55,6 +56,12 @@ class RewardsConfig(RewardSpec):
 def single(config: RewardsConfig) -> RewardSpec:
     """The reward that the section's own keys describe."""
     return RewardSpec(**{item.name: getattr(config, item.name) for item in fields(RewardSpec)})
+
+
+def environment_variable(argument: Any) -> str | None:
+    """An argument `${oc.env:NAME}` stays that in the config, so that a secret is never stored."""
+    found = isinstance(argument, str) and re.fullmatch(r"\$\{oc\.env:(\w+)\}", argument)
+    return found[1] if found else None
 
 
 def source_name(spec: RewardSpec) -> str | None:

@@ -5,13 +5,14 @@ from dataclasses import asdict
 from urllib.parse import urlsplit
 
 from rlhf.config.data import as_list
-from rlhf.config.rewards import RewardSpec, single, source_name
+from rlhf.config.rewards import RewardSpec, environment_variable, single, source_name
 from rlhf.config.schema import Config, PPOConfig, flatten
 from rlhf.errors import RLHFError
 
 DEMO_PREFIX = "demo:"
 
 _NO_DEMO = "The demo's values apply only when no model, data or reward is given."
+_SECRET = re.compile(r"(?i)api_?key|secret|password|^(auth_|access_|api_|hf_)?token$")
 # The keys of a reward that only some kinds of reward use.
 _REWARD_KEYS = {
     "label": ("model",),
@@ -111,6 +112,12 @@ def _check_reward(key: str, spec: RewardSpec) -> None:
     for name, users in _REWARD_KEYS.items():
         if kind not in users and values[name] != defaults[name]:
             raise RLHFError(f"{key}.{name} has no effect without {key}.{users[0]}.")
+    for name, value in spec.args.items():
+        if _SECRET.search(name) and isinstance(value, str) and not environment_variable(value):
+            raise RLHFError(
+                f"{key}.args.{name} looks like a secret, which would be saved with the config. Put "
+                "it into an environment variable, and write '${oc.env:NAME}'."
+            )
     if spec.url:
         # The message leaves the URL out, since it may hold the very secret.
         if not re.match(r"https?://[^/\[]|https?://\[[0-9a-fA-F:]+\]", spec.url):

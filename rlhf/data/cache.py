@@ -48,7 +48,7 @@ class Tally:
     dropped: Counter[str] = field(default_factory=Counter)
     first_problem: str | None = None
     columns: set[str] = field(default_factory=set)
-    digest: str = ""  # of the tokens, whatever the file's name or form
+    digest: str = ""  # of the rows kept. Not of their tokens: some templates print today's date.
 
     def add(self, part: "Tally") -> None:
         self.read += part.read
@@ -66,7 +66,7 @@ class Job:
     skip_bad_rows: bool
 
     def __call__(self, rows: list[Row]) -> tuple[pa.RecordBatch, Tally]:
-        tally, kept = Tally(read=len(rows)), []
+        tally, kept, digest = Tally(read=len(rows)), [], hashlib.sha256()
         for row in rows:
             try:
                 if row.problem:
@@ -80,12 +80,13 @@ class Job:
                 continue
             tally.truncated += was_cut
             tally.columns.update(row.fields)
-            fields = to_json(row.fields) if self.encoder.kind == "prompts" else None
+            content = to_json(row.fields)
+            digest.update(f"{len(examples)}{content}".encode())
+            fields = content if self.encoder.kind == "prompts" else None
             for example in examples:
                 length = max(len(example["ids"]), len(example.get("rejected", ())))
                 kept.append(example | {"fields": fields, "origin": row.origin, "length": length})
-        tokens = [(x["ids"], x.get("response"), x.get("rejected"), x["fields"]) for x in kept]
-        tally.digest = hashlib.sha256(repr(tokens).encode()).hexdigest()
+        tally.digest = digest.hexdigest()
         return pa.RecordBatch.from_pylist(kept, _SCHEMA), tally
 
     def _count_bad(self, tally: Tally, message: str) -> None:
@@ -123,7 +124,7 @@ def cache_folder() -> Path:
 
 
 def _write(path: Path, table: Table, job: Job) -> Tally:
-    rows, total = table.rows(), Tally(str(job.layout))
+    rows, total = table.rows(), Tally()
     chunks = iter(lambda: list(itertools.islice(rows, CHUNK_ROWS)), [])
     try:
         with pa.OSFile(str(path), "wb") as file, pa.ipc.new_stream(file, _SCHEMA) as writer:
@@ -133,6 +134,7 @@ def _write(path: Path, table: Table, job: Job) -> Tally:
     except BaseException:
         path.unlink(missing_ok=True)
         raise
+    total.layout = job.layout.describe(total.columns)
     return total
 
 

@@ -57,8 +57,9 @@ class Chat:
     def prompt_ids(self, prompt: Prompt, tools: Tools = None) -> list[int]:
         return self._ids(self.prompt_text(prompt, tools))
 
-    def whole_ids(self, messages: Messages, tools: Tools = None) -> list[int]:
-        return self._ids(self._render(messages, tools))
+    def whole_ids(self, messages: Messages, tools: Tools = None, strict: bool = False) -> list[int]:
+        """If `strict`, a template that leaves out part of the row is an error."""
+        return self._ids((self._render_whole if strict else self._render)(messages, tools))
 
     def encode(self, messages: Messages, first_trained: int = 0, tools: Tools = None) -> Encoded:
         """Ids, with the assistant's turns from index `first_trained` on marked as the response."""
@@ -67,7 +68,7 @@ class Chat:
                 "The chat template closes the assistant's last turn with no special token, so the "
                 f"model could not learn to stop. {_ADVICE}"
             )
-        text = self._render(messages, tools)
+        text = self._render_whole(messages, tools)
         spans = [
             self._span(messages, tools, turn, text)
             for turn, message in enumerate(messages)
@@ -111,22 +112,43 @@ class Chat:
         template that has no generation markers or that rewrites earlier turns.
         """
         assert self._closing is not None
+        prompt = self.prompt_text(messages[:turn], tools) if turn else None
+        agrees = prompt is not None and text.startswith(prompt)
+        if agrees and messages[turn].get("tool_calls"):  # a mark can't stand in for a call
+            through = self._render(messages[: turn + 1], tools).rstrip()
+            if text.startswith(through):
+                return len(prompt or ""), len(through)
         marked = [*messages[:turn], {"role": "assistant", "content": _MARK}, *messages[turn + 1 :]]
         before, found, after = self._render(marked, tools).partition(_MARK)
         if not found or not text.endswith(after) or not after.startswith(self._closing[0]):
             raise BadRow(
                 f"cannot tell where message {turn + 1} ends in the chat template. {_ADVICE}"
             )
-        prompt = self.prompt_text(messages[:turn], tools) if turn else None
-        agrees = prompt is not None and text.startswith(prompt)
         start = len(prompt or "") if agrees else len(os.path.commonprefix([before, text]))
         end = len(text) - len(after)
-        if (
-            messages[turn].get("tool_calls")
-            and text[start:end].strip() == messages[turn]["content"]
-        ):
-            raise BadRow(f"the chat template leaves out the tool call of message {turn + 1}")
         return min(start, end), end + len(self._closing[0])
+
+    def _render_whole(self, messages: Messages, tools: Tools) -> str:
+        """Templates drop what they have no place for, and say nothing."""
+        text = self._render(messages, tools)
+
+        def is_dropped(turn: int, **change: Any) -> bool:
+            changed = [*messages[:turn], messages[turn] | change, *messages[turn + 1 :]]
+            return self._render(changed, tools) == text
+
+        lost = ["the tools"] if tools and self._render(messages, None) == text else []
+        for turn, message in enumerate(messages):
+            words, calls = message["content"].strip(), message.get("tool_calls")
+            if message["role"] != "assistant":
+                if words not in text and is_dropped(turn, content=_MARK):
+                    lost.append(f"message {turn + 1} ({message['role']})")
+            elif calls and is_dropped(turn, tool_calls=[_renamed(call) for call in calls]):
+                lost.append(f"the tool call of message {turn + 1}")
+        if "</think>" in messages[-1]["content"] and "</think>" not in text:
+            lost.append("the last answer's reasoning")
+        if lost:
+            raise BadRow(f"the chat template leaves out {lost[0]}. {_ADVICE}")
+        return text
 
     def _render(self, messages: Messages, tools: Tools, add_generation_prompt: bool = False) -> str:
         try:
@@ -141,6 +163,15 @@ class Chat:
     def _ids(self, text: str) -> list[int]:
         # The template has put in the special tokens that it wants; more would double the BOS.
         return self.tokenizer(text, add_special_tokens=False)["input_ids"]
+
+
+def _renamed(call: Any) -> Any:
+    if not isinstance(call, dict):
+        return _MARK
+    inner = call.get("function")
+    return call | (
+        {"function": inner | {"name": _MARK}} if isinstance(inner, dict) else {"name": _MARK}
+    )
 
 
 def as_messages(prompt: Prompt) -> Messages:

@@ -6,13 +6,14 @@ from enum import StrEnum
 from typing import Any
 
 from rlhf.config.data import Columns
+from rlhf.data.messages import to_messages
 from rlhf.data.prompt_template import PromptTemplate
 from rlhf.data.rows import BadRow, canonical
 from rlhf.errors import did_you_mean
 
 # For each part of a row, the columns that usually hold it, likeliest first.
 _USUAL = {
-    "prompt": ("prompt", "instruction", "question", "query", "problem", "input"),
+    "prompt": ("prompt", "instruction", "question", "query", "problem", "input", "context"),
     "input": ("input", "context"),  # what an instruction is about
     "system": ("system", "system_prompt"),
     "history": ("history",),
@@ -90,13 +91,16 @@ def recognise(
     )
     if template:
         columns.pop("prompt", None)
-    if columns.get("prompt") != "instruction":
+    # Under these two names the prompt is complete. Otherwise its input joins it.
+    if columns.get("prompt", "prompt") in ("prompt", "input", "context"):
         columns.pop("input", None)
 
     has_prompt = bool(template) or "prompt" in columns
     suits = {
-        Form.RESPONSE: has_prompt or "messages" in columns,
-        Form.TEXT: "text" in mapped or not has_prompt,
+        Form.RESPONSE: (has_prompt or "messages" in columns)
+        and (bool(template) or "response" in mapped or not _is_answered(values, columns)),
+        Form.CONVERSATION: not template,
+        Form.TEXT: not template and ("text" in mapped or not has_prompt),
         Form.PROMPT: False,
     }
     forms = [
@@ -112,7 +116,27 @@ def recognise(
             f"{', '.join(map(repr, sample)) or 'none'}. Other names can be mapped, as in "
             "data.columns.prompt=NAME"
         )
-    return next((form for form in forms if set(PARTS[form]) & set(mapped)), forms[0]), columns
+    form = next((form for form in forms if set(PARTS[form]) & set(mapped)), forms[0])
+    if kind != "prompts" and (unread := set(mapped) - {*parts_of(form)}):
+        raise BadRow(
+            f"data.columns.{min(unread)} has no effect, since these rows are read as {form}"
+        )
+    return form, columns
+
+
+def parts_of(form: Form) -> tuple[str, ...]:
+    """All that is read of a row in this form."""
+    if form == Form.TEXT:
+        return PARTS[form]
+    asking = () if form == Form.CONVERSATION else ("history", "messages", "prompt", "input")
+    return ("system", "tools", *asking, *PARTS[form])
+
+
+def _is_answered(values: Mapping[str, Any], columns: Mapping[str, str]) -> bool:
+    try:
+        return to_messages(values.get(columns.get("messages", "")), "")[-1]["role"] == "assistant"
+    except BadRow:
+        return False
 
 
 def _usual(values: Mapping[str, Any]) -> dict[str, str]:
@@ -120,6 +144,8 @@ def _usual(values: Mapping[str, Any]) -> dict[str, str]:
     found["response_a"], found["response_b"] = next(
         (pair for pair in SIDES if all(name in values for name in pair)), ("", "")
     )
+    for part in ("system", "history", "tools", "input"):  # a row far down may be the first with it
+        found[part] = found[part] or part
     if isinstance(values.get("text"), list):  # several whole texts, to go with their scores
         found |= {"responses": found["responses"] or "text", "text": ""}
     return {part: name for part, name in found.items() if name}

@@ -23,9 +23,18 @@ class Encoder:
     vocab_size: int
     truncate_prompt: str | None
     truncate_response: bool
+    single_turns_only: bool  # the plain template was chosen for the user, and marks no turns
 
     def __call__(self, record: Record) -> tuple[list[Example], bool]:
         """The record's examples, and whether anything was cut off."""
+        if self.single_turns_only and any(
+            x["role"] == "assistant" for x in as_messages(record.prompt)
+        ):
+            raise BadRow(
+                "it has several turns, and the template is plain. Set data.template=dialogue"
+            )
+        if not any(turn["content"].strip() for turn in as_messages(record.prompt)):
+            raise Dropped("empty prompt")
         encode = {"sft": self._demonstration, "pairs": self._pairs, "prompts": self._prompt}
         examples, was_cut = encode[self.kind](record)
         highest = max(max(x["ids"] + x.get("rejected", [])) for x in examples)
@@ -38,8 +47,6 @@ class Encoder:
         return [example | {"group": group} for example in examples], was_cut
 
     def _prompt(self, record: Record) -> tuple[list[Example], bool]:
-        if not any(turn["content"].strip() for turn in as_messages(record.prompt)):
-            raise Dropped("empty prompt")
         fitted, ids = record, self._prompt_ids(record)
         if len(ids) > self.limit:
             fitted = self._shortened(record, self.limit)
@@ -77,7 +84,9 @@ class Encoder:
 
         def encode(record: Record) -> list[Encoded]:
             chats = [as_messages(record.prompt) + answer for answer in answers]
-            return [Encoded(self.chat.whole_ids(chat, record.tools), []) for chat in chats]
+            return [
+                Encoded(self.chat.whole_ids(chat, record.tools, strict=True), []) for chat in chats
+            ]
 
         rows, was_cut = self._fitted(record, encode)
         examples = [
@@ -92,8 +101,6 @@ class Encoder:
         return examples, was_cut
 
     def _raw(self, record: Record) -> Encoded:
-        if not str(record.prompt).strip():
-            raise Dropped("empty text")
         ids, eos = self.chat.tokenizer(record.prompt)["input_ids"], self.chat.tokenizer.eos_token_id
         ids += [eos] * (ids[-1:] != [eos] and eos is not None)
         return Encoded(ids, [index > 0 for index in range(len(ids))])

@@ -3,18 +3,19 @@
 import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from rlhf.batch import Messages, Prompt
 from rlhf.data.chat import as_messages
-from rlhf.data.columns import PARTS, SIDES, Form
+from rlhf.data.columns import PARTS, SIDES, Form, parts_of
 from rlhf.data.messages import as_list, as_text, parse_transcript, to_messages
 from rlhf.data.prompt_template import PromptTemplate
 from rlhf.data.rows import BadRow, canonical, describe
 
 _TIES = ("tie", "draw", "equal", "same", "both", "neither", "none")
+_JSON_MESSAGES = r'(?s)\[\s*\{(?=.*"(role|from)":)(?=.*"(content|value|tool_calls)":)'
 
 
 @dataclass(frozen=True)
@@ -39,16 +40,22 @@ class Layout:
     ) -> None:
         """`kind` is "sft", "pairs" or "prompts"; `columns` has the column of each part of a row."""
         self._kind, self._form, self._columns, self._template = kind, form, columns, template
+        self._used = {columns[part] for part in parts_of(form) if part in columns}
+        self._used |= set(template.columns if template else ())
 
-    def __str__(self) -> str:
-        parts = ["system", "history", "prompt", "input", *PARTS[self._form]]
-        used = [self._columns[part] for part in parts if part in self._columns]
-        used = [*(self._template.columns if self._template else ()), *used]
-        return f"{self._form} (columns: {', '.join(dict.fromkeys(used))})"
+    def describe(self, names: Collection[str]) -> str:
+        """`names` are the columns that the rows had."""
+        used = [name for name in sorted(names) if canonical(name) in self._used]
+        others = [name for name in sorted(names) if name not in used]
+        fate = "only for rewards" if self._kind == "prompts" else "not read"
+        rest = f"; {fate}: {', '.join(others)}" if others else ""
+        return f"{self._form} (columns: {', '.join(used)}{rest})"
 
     def read(self, fields: dict[str, Any]) -> Record:
         row = _Fields(fields, self._columns)
-        tools = as_list(row["tools"], "tools") if row.optional("tools") else None
+        tools = row.optional("tools")
+        is_list = isinstance(tools, list) or (isinstance(tools, str) and tools.startswith("["))
+        tools = (as_list(tools, "tools") or None) if is_list else None
         if self._form == Form.CONVERSATION:
             return self._conversation(row, tools)
         if self._form == Form.TEXT:
@@ -57,7 +64,22 @@ class Layout:
         if prompt is not None and self._kind == "prompts":
             return Record(prompt, [], [], frame, tools)
         values, scores = self._responses(row)
+        if prompt is None and all(isinstance(x, str) and not parse_transcript(x) for x in values):
+            prompt, values = self._split_off_prompt(fields, list(map(str, values)))
         return Record(*_continuations(prompt, values), scores, frame, tools)
+
+    def _split_off_prompt(
+        self, fields: dict[str, Any], texts: list[str]
+    ) -> tuple[str, list[str | Messages]]:
+        """What the texts start with, up to a break between words; unless a column may hold it."""
+        shared = os.path.commonprefix(texts)
+        prompt = shared[: max(shared.rfind(" "), shared.rfind("\n"), 0)].rstrip()
+        others = [x for name, x in fields.items() if canonical(name) not in self._used]
+        if not prompt or any(isinstance(x, str) and " " in x for x in others):
+            raise BadRow(
+                "no field is known to be the prompt. Name it with data.columns.prompt=NAME"
+            )
+        return prompt, [text[len(prompt) :] for text in texts]
 
     def _prompt(self, row: "_Fields") -> Prompt | None:
         prompt: Prompt
@@ -148,7 +170,7 @@ class _Fields:
 
 
 def _text_or_messages(value: Any, field: str) -> str | Messages:
-    is_json = isinstance(value, str) and re.match(r'\[\s*\{\s*"(role|content|from)"', value)
+    is_json = isinstance(value, str) and re.match(_JSON_MESSAGES, value)
     if is_json or isinstance(value, list | dict) or hasattr(value, "ndim"):
         return to_messages(value, field)
     return as_text(value, field)
@@ -208,11 +230,7 @@ def _continuations(
         system = [] if chats[0][0]["role"] == "system" else system
         return system + chats[0][:-1], [chat[-1:] for chat in chats]
     if prompt is None:
-        texts = [value for value in values if isinstance(value, str)]
-        # The prompt is what they start with, up to a break between words.
-        shared = os.path.commonprefix(texts)
-        prompt = shared[: max(shared.rfind(" "), shared.rfind("\n"), 0)].rstrip()
-        values = [value[len(prompt) :] if isinstance(value, str) else value for value in values]
+        raise BadRow("it has no prompt, and its responses are not whole conversations")
     return prompt, [
         [{"role": "assistant", "content": x}] if isinstance(x, str) else x for x in values
     ]

@@ -9,7 +9,8 @@ from rlhf.data.rows import BadRow, describe
 from rlhf.errors import did_you_mean
 
 _ROLES = {
-    **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
+    **{role: role for role in ("system", "user", "assistant", "tool")},
+    "developer": "system",
     **dict.fromkeys(("human", "prompter"), "user"),
     **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "function_call"), "assistant"),
     **dict.fromkeys(("function", "observation"), "tool"),
@@ -72,4 +73,17 @@ def _message(item: Any, field: str) -> dict[str, Any]:
         parts = [part.get("text") if isinstance(part, dict) else part for part in content]
         content = "".join(as_text(part, f"{field}.{content_key}[].text") for part in parts)
     content = as_text(content, f"{field}.{content_key}")
+    if "tool_calls" in message:
+        message["tool_calls"] = list(
+            map(_call, as_list(message["tool_calls"], f"{field}.tool_calls"))
+        )
     return {"role": _ROLES[role.strip().lower()], "content": content, **message}
+
+
+def _call(call: Any) -> Any:
+    """OpenAI stores arguments as JSON text, which a chat template would encode a second time."""
+    try:
+        function = call["function"]
+        return call | {"function": function | {"arguments": json.loads(function["arguments"])}}
+    except (KeyError, TypeError, ValueError, RecursionError):
+        return call

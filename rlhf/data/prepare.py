@@ -18,7 +18,7 @@ from rlhf.data.layouts import Dropped, Layout
 from rlhf.data.prompt_template import PromptTemplate
 from rlhf.data.rows import BadRow
 from rlhf.data.sources import Table, open_objects, open_source
-from rlhf.data.templates import choose_template
+from rlhf.data.templates import PLAIN, choose_template
 from rlhf.errors import RLHFError
 
 _ROWS_TO_RECOGNISE = 50
@@ -63,13 +63,14 @@ def prepare(config: DataConfig, chat: Chat, needs: Needs, given: dict[str, Any])
     tokenizer = chat.tokenizer
     has_messages = any(item.has_messages for item in inputs)
     tokenizer.chat_template = choose_template(tokenizer, config.template, has_messages)
-    cutting = (config.truncate_prompt, config.truncate_response)
-    encoder = Encoder(needs.kind, chat, needs.limit, needs.vocab_size, *cutting)
+    is_plain = config.template == "auto" and tokenizer.chat_template.endswith(PLAIN)
+    options = (config.truncate_prompt, config.truncate_response, is_plain)
+    encoder = Encoder(needs.kind, chat, needs.limit, needs.vocab_size, *options)
     settings = [
         needs.kind,
         needs.limit,
         needs.vocab_size,
-        cutting,
+        options,
         config.skip_bad_rows,
         chat.digest(),
     ]

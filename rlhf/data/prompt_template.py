@@ -1,5 +1,6 @@
 """Build a prompt from columns, as in `{post}\\nTL;DR:`. Nothing in a column is ever evaluated."""
 
+import re
 import string
 from collections.abc import Callable
 
@@ -9,7 +10,8 @@ from rlhf.errors import RLHFError
 
 class PromptTemplate:
     def __init__(self, text: str) -> None:
-        text = text.replace("\\n", "\n").replace("\\t", "\t")  # a shell passes these on unread
+        # A shell passes these two escapes on unread.
+        text = re.sub(r"\\([n\\])", lambda found: "\n" if found[1] == "n" else "\\", text)
         try:
             parts = list(string.Formatter().parse(text))
         except ValueError as error:

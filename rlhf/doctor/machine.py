@@ -60,7 +60,8 @@ def _products(name: str, device: torch.device) -> str:
         error = (product(narrow[:8], narrow).cpu() - expected).norm() / expected.norm()
         if not error < torch.finfo(narrow.dtype).eps:
             raise RuntimeError(f"matrix products are off by {error:.2g} of their size")
-    return f"matrix products are right, at {_seconds(narrow.float()) / _seconds(narrow):.2g} times fp32's speed"
+    speed = _seconds(narrow.float()) / _seconds(narrow)
+    return f"matrix products are right, at {speed:.2g} times fp32's speed"
 
 
 def _seconds(matrix: torch.Tensor) -> float:

@@ -37,7 +37,7 @@ class Runtime:
         patches.start(config.deepspeed.verbose)
         # cuDNN's attention has returned NaN for padded bf16 batches.
         torch.backends.cuda.enable_cudnn_sdp(False)
-        self.ranks = ranks
+        self.ranks, self.progress = ranks, (0, 0)  # the step, and how many the run has
         self.dtype = body_dtype(config.precision, ranks.device)
         self.update = Updater(config.numerics.max_skipped_steps)
         self.trained: list[TrainedEngine[Any]] = []
@@ -89,8 +89,9 @@ class Runtime:
             padded = 2 * tokens if engine.model.is_packed else tokens
             engine.limits = Limits(config.train.micro_batch_size, tokens, padded)
 
-    def begin_step(self, step: int, lr_factor: float) -> float:
+    def begin_step(self, step: int, total: int, lr_factor: float) -> float:
         """Returns the learning rate of the first model."""
+        self.progress = (step, total)
         for engine in self._engines:
             engine.step_number = step
         rates = [engine.set_lr(lr_factor) for engine in self.trained]

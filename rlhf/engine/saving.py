@@ -48,7 +48,7 @@ class Saver:
                 )
 
     def load(self, folder: Path, same_layout: bool) -> None:
-        """With the layout that wrote it (ranks, stage, dtype), each rank reads only its own part."""
+        """With the layout that wrote it (ranks, stage, dtype), each rank reads only its part."""
         if same_layout:
             loaded, _ = self._backend.engine.load_checkpoint(str(folder), TAG)
             if loaded is None:  # DeepSpeed doesn't raise

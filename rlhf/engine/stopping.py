@@ -19,7 +19,7 @@ class Stop:
 
 
 class StopRequests:
-    """Inside this context, a signal asks the run to stop after its step. Ctrl-C twice doesn't ask."""
+    """Inside, a signal asks the run to stop after its step. A second Ctrl-C stops it at once."""
 
     def __init__(self, ranks: Ranks, deadline: float | None) -> None:
         """`deadline` is on the clock of `time.monotonic`."""

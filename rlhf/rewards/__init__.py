@@ -1,4 +1,4 @@
-"""Rewards. The names in `__all__` are public: use them as in `reward.fn=rlhf.rewards:exact_match`."""
+"""Rewards. The names in `__all__` are public, as in `reward.fn=rlhf.rewards:exact_match`."""
 
 from rlhf.rewards.builtin import exact_match, length_penalty, numeric_match, pattern_match
 from rlhf.rewards.model import RewardModel

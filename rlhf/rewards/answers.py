@@ -15,6 +15,8 @@ def read_answer(name: str, answer: Any, items: Sequence[Item]) -> list[Score]:
     if isinstance(answer, dict) and "rewards" in answer:  # OpenRLHF
         extras = {"scores": answer.get("scores"), **(answer.get("extra_logs") or {})}
         answer = answer["rewards"]
+    elif isinstance(answer, dict) and answer:  # trlX's metric_fn: lists to log, and no reward
+        extras, answer = answer, [None] * len(items)
     values = _plain(answer)
     if isinstance(values, int | float) and len(items) == 1:
         values = [values]
@@ -52,7 +54,7 @@ def _value(name: str, value: Any, item: Item) -> float | list[float] | None:
         return float(value)
     if not isinstance(value, list) or not all(map(_is_number, value)):
         raise RLHFError(
-            f"The reward {name} returned {repr(value)[:80]}, not a finite number, for {naming(item)}."
+            f"The reward {name} returned {value!r:.80}, not a finite number, for {naming(item)}."
         )
     # A function that tokenizes the text itself doesn't see the stop token.
     if len(item.ids) - len(value) not in (0, 1):

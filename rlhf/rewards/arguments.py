@@ -2,19 +2,22 @@
 
 import copy
 import inspect
+import os
 from collections.abc import Callable, Collection, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
+from rlhf.config.rewards import environment_variable
 from rlhf.data.chat import Chat
 from rlhf.data.rows import canonical
 from rlhf.errors import RLHFError, did_you_mean
 from rlhf.rewards.scores import Item
 
 _OURS = ("prompts", "responses", "response_ids")
-_TRL = ("completions", "completion_ids")
+_TRL = ("completions", "completion_ids", "trainer_state")
 # trlX and OpenRLHF: functions with these expect prompts as the text that the model saw.
 _RENDERED = ("samples", "outputs", "queries")
-_ANSWERS = ("ground_truth", "labels", "label", "answer", "reward_model")
+_ANSWERS = ("ground_truth", "reward_model", "labels", "label", "answer")
 
 
 class Arguments:
@@ -26,24 +29,29 @@ class Arguments:
         columns: Collection[str],
         chat: Chat,
     ) -> None:
-        self._fixed, self._chat = fixed, chat
+        self._fixed = {key: _from_environment(name, value) for key, value in fixed.items()}
+        self._chat = chat
         parameters = inspect.signature(function).parameters.values()
         named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
         takes_all = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters)
         self.is_per_row = "solution_str" in named  # verl's convention
         self._renders = any(word in named for word in _RENDERED)
-        self._columns = {canonical(x): x for x in sorted(columns)} | {x: x for x in sorted(columns)}
+        self._columns = {*columns, *map(canonical, columns)}
 
         built_in = ["solution_str", "data_source", "extra_info"] if self.is_per_row else []
         built_in += [] if self.is_per_row else [*_OURS, *_TRL, *_RENDERED, "tokenizer"]
         if any(answer in self._columns for answer in _ANSWERS):
             built_in += ["ground_truth" if self.is_per_row else "labels"]
-        offered = list(dict.fromkeys([*built_in, *self._columns]))
+        # verl passes no columns, so a default such as `score=1.0` has to stay one.
+        kept = {k for k, p in named.items() if self.is_per_row and p.default is not p.empty}
+        offered = list(
+            dict.fromkeys([*built_in, *(x for x in sorted(self._columns) if x not in kept)])
+        )
         for key, parameter in named.items():
             if key not in (*offered, *fixed) and parameter.default is parameter.empty:
                 raise RLHFError(
-                    f"The reward {name} takes {key!r}, which is neither built in, nor a data column, "
-                    f"nor in its args.{did_you_mean(key, offered)} On offer: "
+                    f"The reward {name} takes {key!r}, which is neither built in, nor a data "
+                    f"column, nor in its args.{did_you_mean(key, offered)} On offer: "
                     f"{', '.join([*_OURS, *sorted(columns)])}."
                 )
         if unknown := [key for key in fixed if key not in named and not takes_all]:
@@ -56,6 +64,9 @@ class Arguments:
         for name in self._wanted:
             if name == "tokenizer":
                 arguments[name] = self._chat.tokenizer
+            elif name == "trainer_state":
+                step, total = items[0].progress
+                arguments[name] = SimpleNamespace(global_step=max(step - 1, 0), max_steps=total)
             else:
                 values = copy.deepcopy([self._value(name, item) for item in items])
                 arguments[name] = values[0] if self.is_per_row else values
@@ -75,10 +86,21 @@ class Arguments:
                 return item.response
             case "samples" | "queries":
                 return self._chat.prompt_text(item.prompt) + item.response
-            case "ground_truth" | "labels" if name not in self._columns:
-                column = next(answer for answer in _ANSWERS if answer in self._columns)
-                value: Any = item.columns.get(self._columns[column])
-                return value["ground_truth"] if column == "reward_model" else value
-            case "extra_info" if name not in self._columns:
-                return dict(item.columns)
-        return item.columns.get(self._columns.get(name, name))
+        # By the row's own spelling, since the sources of a mix may differ.
+        columns = {canonical(key): value for key, value in item.columns.items()} | dict(
+            item.columns
+        )
+        if name in ("ground_truth", "labels") and name not in columns:
+            key = next((answer for answer in _ANSWERS if answer in columns), name)
+            nested = key == "reward_model" and isinstance(columns[key], dict)
+            return columns[key].get("ground_truth") if nested else columns.get(key)
+        if name == "extra_info" and name not in columns:
+            return dict(item.columns)
+        return columns.get(name, columns.get(canonical(name)))
+
+
+def _from_environment(reward: str, value: Any) -> Any:
+    variable = environment_variable(value)
+    if variable and variable not in os.environ:
+        raise RLHFError(f"The reward {reward} needs the environment variable {variable}.")
+    return os.environ[variable] if variable else value

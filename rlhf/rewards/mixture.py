@@ -101,6 +101,7 @@ class Mixture:
 
     def __call__(self, items: Sequence[Item], required: bool = True) -> Scored:
         """If `required`, every response has to get a score from at least one of the rewards."""
+        items = [replace(item, progress=self._runtime.progress) for item in items]
         totals = torch.zeros((len(items), max(len(item.ids) for item in items)))
         unscored, logged = dict(enumerate(items)), dict[str, list[float]]()
         for part in self._parts:

@@ -16,6 +16,7 @@ class Item:
     ids: list[int]  # of the response, its stop token included
     columns: Mapping[str, Any]
     origin: str
+    progress: tuple[int, int] = (0, 0)  # the step, and how many the run has
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -39,8 +40,9 @@ class Jsonl:
 def _cut_at(path: Path, step: int) -> None:
     with path.open("rb+") as file:
         end = 0
-        for line in file:
-            if not line.endswith(b"\n") or json.loads(line)["step"] >= step:
-                break
-            end += len(line)
+        for line in iter(file.readline, b""):
+            # A crash can leave half a line, or one of zeros.
+            found = re.match(rb'\{"step": (\d+).*\}\n', line)
+            if found and int(found[1]) < step:
+                end = file.tell()
         file.truncate(end)

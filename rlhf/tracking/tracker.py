@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from rlhf.config.schema import Config
-from rlhf.errors import first_line
+from rlhf.errors import RLHFError, first_line
 from rlhf.tracking.console import Console
 from rlhf.tracking.jsonl import Jsonl
 from rlhf.tracking.report import Report, Sink
@@ -27,7 +27,12 @@ class Tracker:
     def open(self, config: Config, folder: Path, run_id: str, done: int, total: int) -> None:
         first_step = done + 1 if done else 0
         if "wandb" in config.logger:
-            self._services.append(Wandb(config, folder, run_id))
+            try:
+                self._services.append(Wandb(config, folder, run_id))
+            except RLHFError as error:
+                if not done:  # the user is there to log in, and nothing is lost yet
+                    raise
+                log.warning("%s The run goes on without it.", error)
         if "tensorboard" in config.logger:
             self._services.append(TensorBoard(folder, first_step))
         self._own = [Jsonl(folder, first_step), Console(config.trainer, done, total)]

@@ -140,7 +140,7 @@ def test_a_damaged_checkpoint_is_passed_over(world, finished, tmp_path, damage, 
     if damage != "flipped byte":
         (shard if damage == "missing file" else run / "checkpoints/step-6/manifest.json").unlink()
     with (run / "metrics.jsonl").open("a") as log:
-        log.write('{"step": 8, "lo')
+        log.write('\0\0\0\n{"step": 8, "lo')
     named = settings_of(world, "sft", run, f"resume={run}/checkpoints/step-6")
     assert "not a whole checkpoint" in error_of(train, "sft", named)
     train("sft", settings_of(world, "sft", run, "resume=auto"))
@@ -178,10 +178,26 @@ def test_what_breaks_the_continuation_is_named(world, finished, tmp_path, notes)
 def test_a_run_is_never_overwritten_or_shared(world, finished, tmp_path):
     assert "already holds a run" in error_of(train, "sft", world.settings("sft", finished))
     (tmp_path / "config.yaml").write_text("mine")
-    assert "already holds a run" in error_of(train, "sft", world.settings("sft", tmp_path))
+    assert "overwritten" in error_of(train, "sft", world.settings("sft", tmp_path, "resume=auto"))
     settings = world.settings("sft", tmp_path / "live", "resume=auto")
     with opened("sft", settings):
         assert "Another run is writing" in error_of(train, "sft", settings)
+
+
+def test_starting_afresh_over_a_finished_run_loses_nothing(world, tmp_path):
+    train("sft", world.settings("sft", tmp_path))
+    weights, log = tiny.weights_of(tmp_path / "hf"), (tmp_path / "metrics.jsonl").read_text()
+    train("reward", world.settings("reward", tmp_path, "resume=auto"))
+    torch.testing.assert_close(tiny.weights_of(tmp_path / "hf.superseded-1"), weights)
+    assert (tmp_path / "metrics.jsonl.superseded-1").read_text() == log
+
+
+def test_a_resumed_run_leaves_no_stale_checkpoint_as_its_newest(world, tmp_path):
+    train("sft", world.settings("sft", tmp_path / "run", "train.max_minutes=1e-6"))
+    train("sft", world.settings("sft", tmp_path / "run", "resume=auto"))
+    assert main(["export", str(tmp_path / "run"), str(tmp_path / "out")]) == 0
+    torch.testing.assert_close(*map(tiny.weights_of, (tmp_path / "out", tmp_path / "run/hf")))
+    assert "resume: null" in (tmp_path / "run/config.yaml").read_text()
 
 
 def test_going_back_keeps_the_later_checkpoints_aside(world, finished, tmp_path):

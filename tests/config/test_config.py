@@ -38,6 +38,7 @@ OWN = ["model.path=m", "data.train=d.jsonl"]
         ("reward.label=x", "no effect without reward.model"),
         ("reward.mix=[{fn:a,wieght:2}]", "no field 'wieght'"),
         ("reward.url=https://me:hunter2@localhost", "holds a credential"),
+        ("reward.args.api_key=hunter2", "looks like a secret"),
         ("data.eval={split:test}", "needs the field 'path'"),
         ("resume=auto", "needs output_dir"),
         ("output_dir=${nowhere}", "nowhere"),
@@ -145,3 +146,9 @@ def test_help_lists_every_setting(trainer, capsys):
     shown = capsys.readouterr().out
     assert ending.value.code == 0 and "Peak learning rate" in shown
     assert all(f"  {key}=" in shown for key in flatten(default_config(trainer)))
+
+
+@pytest.mark.parametrize("text", ["[0-9]", "<a>.*</a>", "^(yes|no)$", "007", r"\d+"])
+def test_a_rewards_argument_is_text_unless_it_is_a_number(text):
+    config = rlhf.load_config("ppo", [*OWN, f"reward.args.pattern={text}", "reward.args.n=0.5"])
+    assert config.reward.args == {"pattern": text, "n": 0.5}

@@ -86,3 +86,20 @@ def test_the_defaults_train_every_eos_also_when_it_is_the_pad_token():
 def test_what_closes_a_turn_is_a_stop_token():
     chat = Chat(tiny.byte_tokenizer(TAGGED.replace("CONTENT", "m.content")), [1])
     assert chat.tokenizer.convert_ids_to_tokens(chat.stop_ids) == ["<bos>", "<eos>", "<|end|>"]
+
+
+@pytest.mark.parametrize(
+    ("content", "messages", "lost"),
+    [
+        (
+            "m.content if m.role != 'system'",
+            [{"role": "system", "content": "be brief"}, *CHAT],
+            "message 1",
+        ),
+        ("m.content.split('</think>')[-1]", CHAT, "the last answer's reasoning"),
+        ("m.content", [CHAT[0], CHAT[1] | {"tool_calls": [{"name": "f"}]}], "the tool call"),
+    ],
+)
+def test_what_a_template_would_leave_out_is_refused(content, messages, lost):
+    with pytest.raises(rlhf.RLHFError, match=f"leaves out {lost}"):
+        encode(TAGGED.replace("CONTENT", content), messages)

@@ -57,7 +57,8 @@ CALL = [{"function": {"name": "f"}}]
                     ANSWER,
                 ],
             },
-            'Tools: [{"n": 1}]\n\nUser: q\n\nAssistant:« [{"function": {"name": "f"}}]<eos>»\n\nTool: r\n\nAssistant:« a<eos>»',
+            'Tools: [{"n": 1}]\n\nUser: q\n\nAssistant:« [{"function": {"name": "f"}}]<eos>»'
+            "\n\nTool: r\n\nAssistant:« a<eos>»",
         ),
         ({"prompt": "{{ 1 }} ${x} {y}", "response": "\x1b[2J"}, "{{ 1 }} ${x} {y}«\x1b[2J<eos>»"),
     ],
@@ -235,3 +236,61 @@ def test_the_data_command_needs_no_weights_and_obeys_no_escape(tmp_path, capsys)
         assert main(["data", trainer, f"model.path={tmp_path}", f"data.train={file}"]) == 0
         output = capsys.readouterr().out
         assert shown in output and "1 rows read, 1 kept" in output and "\x1b" not in output
+
+
+def test_optional_columns_far_down_the_file(load):
+    rows = [{"instruction": "q", "output": "a"}] * 60
+    late = {"instruction": "q", "input": "i", "system": "s", "output": "a"}
+    assert demonstrations(load([*rows, late]))[-1] == "s\n\nq\n\ni«a<eos>»"
+    with pytest.raises(rlhf.RLHFError, match=r"row 61: .*data\.template=dialogue"):
+        load([*rows, late | {"history": [["h", "i"]]}])
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({"problem": "q", "messages": [USER, ANSWER], "answer": "4"}, DIALOGUE),
+        ({"messages": [USER], "answer": "a"}, DIALOGUE),
+        ({"context": "c", "question": "q", "answer": "a"}, "q\n\nc«a<eos>»"),
+        ({"prompt": "q", "response": '[{"from":"x"}]', "tools": "saw"}, 'q«[{"from":"x"}]<eos>»'),
+    ],
+)
+def test_columns_that_could_be_mistaken(load, row, expected):
+    assert demonstrations(load([row])) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("row", "setting", "message"),
+    [
+        ({"post": "a b", "chosen": "I do", "rejected": "I don't"}, "seed=0", "data.columns.prompt"),
+        ({"chosen": "yes", "rejected": "no"}, "seed=0", "data.columns.prompt"),
+        ({"prompt": "q", "response": "a", "x": "b"}, "data.columns.chosen=x", "has no effect"),
+        ({"messages": [USER, ANSWER], "x": "b"}, "data.prompt_template={x}", "expected the fields"),
+    ],
+)
+def test_what_would_be_left_out_is_refused(load, row, setting, message):
+    with pytest.raises(rlhf.RLHFError, match=message):
+        load([row], setting)
+
+
+def test_unread_columns_are_named_and_a_backslash_can_be_written(load):
+    rows = [{"x": "q", "response": "a", "id": 1}]
+    data = load(rows, r"data.prompt_template=\text \\neq{x}")
+    assert demonstrations(data) == [r"\text \neqq«a<eos>»"] and "not read: id" in data.summary
+
+
+def test_tool_arguments_are_encoded_once(load):
+    call = {"role": "assistant", "tool_calls": [{"function": {"arguments": '{"a": 1}'}}]}
+    assert '"arguments": {"a": 1}' in demonstrations(load([{"messages": [USER, call]}]))[0]
+
+
+def test_the_digest_for_resuming_does_not_follow_the_date(load):
+    template = "{% for m in messages %}DATE{{ m.content }}<eos>{% endfor %}"
+    rows = [{"prompt": "q", "response": "a"}]
+    assert len({load(rows, template=template.replace("DATE", x)).digest for x in "12"}) == 1
+
+
+def test_empty_cells_are_counted(load):
+    data = load([{"prompt": p, "response": r} for p, r in ("qa", ("", "a"), "q ")])
+    assert demonstrations(data) == [PLAIN]
+    assert "1: empty prompt" in data.summary and "1: empty response" in data.summary

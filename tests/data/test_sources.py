@@ -112,7 +112,7 @@ def test_every_kind_of_source_gives_the_same_tokens(load, tmp_path):
 def test_a_hub_id_goes_to_datasets_with_its_config_split_and_revision(load, tmp_path, monkeypatch):
     """The hub can't be reached from a test, so a folder in the hub's format answers for it."""
     tiny.write_rows(tmp_path / "x.jsonl", ROWS)
-    card = "---\nconfigs:\n- config_name: main\n  data_files:\n  - split: dev\n    path: x.jsonl\n---\n"
+    card = "---\nconfigs:\n- config_name: main\n  data_files: [{split: dev, path: x.jsonl}]\n---\n"
     (tmp_path / "README.md").write_text(card)
     real, asked = datasets.load_dataset, []
     monkeypatch.setattr(

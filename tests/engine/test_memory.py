@@ -89,4 +89,5 @@ def test_a_finished_run_frees_its_models(world, tmp_path, stage):
 
     weights = run()
     gc.collect()
+    gc.collect()  # the first frees only the autograd nodes that hold the weights
     assert not any(weight() is not None for weight in weights)

@@ -215,3 +215,28 @@ def test_a_bad_reward_ends_ppo_before_any_update_and_the_folder_can_be_used_agai
     )
     assert not (tmp_path / "metrics.jsonl").exists()
     assert len(tiny.metrics_of(train("ppo", settings).output_dir)) == 2
+
+
+def test_an_argument_from_the_environment_is_never_stored(world, tmp_path, monkeypatch):
+    def judge(responses, api_key, trainer_state):
+        assert api_key == "hunter2" and trainer_state.max_steps == 2
+        return [trainer_state.global_step] * len(responses)
+
+    monkeypatch.setenv("KEY", "hunter2")
+    settings = world.settings(
+        "ppo", tmp_path, "reward.fn=null", "reward.args.api_key=${oc.env:KEY}"
+    )
+    config = rlhf.load_config("ppo", settings)
+    assert rlhf.PPOTrainer(config, judge).fit().metrics["reward/mean"] == 1
+    assert "hunter2" not in (tmp_path / "config.yaml").read_text()
+    assert rlhf.load_config("ppo", file=tmp_path / "config.yaml") == config
+
+
+def test_verls_own_columns_and_defaults_and_trlxs_metrics(score):
+    def gsm8k(solution_str, ground_truth, score=1.0):
+        return score * (ground_truth == "72")
+
+    columns = {"answer": "work #### 72", "reward_model": {"ground_truth": "72"}, "score": 9}
+    rewards = {"verl": gsm8k, "trlx": lambda samples: {"size": [len(samples)]}}
+    logged = score(rewards, items=[replace(ITEMS[0], columns=columns)]).logged
+    assert logged == {"verl": [1], "trlx/size": [1]}
