@@ -101,10 +101,8 @@ class PPO:
     def _policy_loss(self, policy: Policy, batch: Experience) -> tuple[Tensor, Metrics]:
         ppo, mask, advantages = self.config.ppo, batch.mask, batch.advantages
         logprobs, entropy = policy.logprobs_and_entropy(batch.sequences)
-        old, sampled = (
-            logprobs.detach() if self._on_policy else batch.logprobs,
-            batch.sampler_logprobs,
-        )
+        old = logprobs.detach() if self._on_policy else batch.logprobs
+        sampled = batch.sampler_logprobs
         if ppo.importance_cap is not None:
             advantages = advantages * importance_weights(old, sampled, mask, ppo.importance_cap)
         loss, clipped = policy_loss(logprobs, old, advantages, mask, ppo.clip)

@@ -26,9 +26,9 @@ def settings_of(world, trainer, run, *more):
     return world.settings(trainer, run, *LONG, *own, f"data.eval={world.data[trainer]}", *more)
 
 
-def copy_cut_short(run, copy, *steps):
+def copy_cut_short(run, copy):
     """The folder as a kill after the last step, but before its save, would have left it."""
-    shutil.copytree(run, copy, ignore=shutil.ignore_patterns("hf*", "step-7", *steps))
+    shutil.copytree(run, copy, ignore=shutil.ignore_patterns("hf*", "step-7"))
     return copy
 
 
@@ -81,7 +81,7 @@ def test_other_numbers_of_ranks_and_other_stages(world, tmp_path):
 
     def job(name, stage, source=None):
         more = [f"resume={tmp_path / source}/checkpoints/step-5"] if source else []
-        more += ["reward.fn=tests.support.tiny:count_good", "data.eval=null", "optimizer.eps=1e-4"]
+        more += ["reward.fn=tests.support.tiny:count_good", "data.eval=null"]
         return "ppo", settings_of(world, "ppo", tmp_path / name, *stages[stage], *more)
 
     train_all([job("1-zero0", "zero0"), job("1-zero3", "zero3")])
@@ -242,7 +242,7 @@ def test_a_checkpoint_of_format_1_still_resumes(tmp_path, monkeypatch):
     assert main(["export", "run/checkpoints/step-2", "exported"]) == 0
 
 
-def test_runs_leave_no_files_or_threads_open(world, tmp_path):
+def test_runs_leave_no_files_open(world, tmp_path):
     def after_a_run(name):
         train("ppo", settings_of(world, "ppo", tmp_path / name, "train.steps=2", "data.eval=null"))
         return psutil.Process(os.getpid()).num_fds()
