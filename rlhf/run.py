@@ -13,6 +13,7 @@ from rlhf.config.schema import Config
 from rlhf.data.prepare import Data
 from rlhf.engine.ranks import join
 from rlhf.engine.runtime import Runtime
+from rlhf.errors import RLHFError
 from rlhf.inputs import load_data
 from rlhf.models.body import BodyOptions
 from rlhf.models.source import Source, find_model, set_verbosity
@@ -61,6 +62,10 @@ class Run:
         with self.ranks.together():
             data = load_data(self.config, source, self._rows)
             self._record("data.train", data.digest)
+        if len(set(self.ranks.gather(data.digest))) > 1:
+            raise RLHFError(
+                "The ranks read different training rows. Give each of them all the data."
+            )
         log.info("%s", data.summary)
         return data
 

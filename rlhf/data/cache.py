@@ -22,6 +22,7 @@ from rlhf.data.layouts import Dropped, Layout
 from rlhf.data.rows import BadRow, Row
 from rlhf.data.sources import Table, to_json
 from rlhf.errors import RLHFError
+from rlhf.orphans import exit_with_parent
 
 CHUNK_ROWS = 1000
 _SCHEMA = pa.schema(
@@ -160,6 +161,7 @@ _adopted: list[Job] = []
 
 def _adopt(job: Job) -> None:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    exit_with_parent()
     _adopted.append(job)
 
 

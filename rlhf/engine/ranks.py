@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from rlhf.engine.orphans import stop_with_launcher
 from rlhf.errors import RLHFError
+from rlhf.orphans import stop_with_launcher
 
 _T = TypeVar("_T")
 

@@ -10,9 +10,9 @@ from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any
 
-from rlhf.engine.orphans import exit_with_parent
 from rlhf.engine.ranks import Ranks
 from rlhf.errors import RLHFError
+from rlhf.orphans import exit_with_parent
 from rlhf.rewards.answers import naming, read_answer
 from rlhf.rewards.arguments import Arguments
 from rlhf.rewards.deadline import Overdue, deadline

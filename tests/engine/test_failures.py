@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import rlhf
 from rlhf.cli import main
 from tests.support import tiny
 from tests.support.kills import assert_same_run, logged_steps, wait_for
@@ -120,3 +121,16 @@ def test_running_out_of_memory_names_the_phase_and_the_setting(
     monkeypatch.setattr("rlhf.rollout.rollouts.obstacle_to_slots", lambda *_: None)
     monkeypatch.setattr(target, lambda *_: torch.empty(2**58))
     assert message in error_of(train, "ppo", world.settings("ppo", tmp_path))
+
+
+def train_on_own_rows(world, settings):
+    rows = world.rows["sft"][int(os.environ["RANK"]) :: 2]
+    return error_of(rlhf.SFTTrainer(rlhf.load_config("sft", settings), train_data=rows).fit)
+
+
+@pytest.mark.slow
+def test_ranks_with_different_data_are_refused(world, tmp_path):
+    settings = world.settings("sft", tmp_path, "data.train=null")
+    assert all(
+        "different training rows" in x for x in on_ranks(2, train_on_own_rows, world, settings)
+    )
