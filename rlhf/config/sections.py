@@ -69,7 +69,7 @@ class DeepSpeedConfig:
     offload_parameters: bool = False
     """Keep the weights of every model in CPU memory (stage 3)."""
     bucket_size: Count = 100_000_000
-    """Elements in one gradient reduction (stages 1 to 3)."""
+    """Most elements in one gradient reduction (stages 1 to 3)."""
     persistence_threshold: Size = 100_000
     """Parameters with fewer elements stay whole on every rank (stage 3)."""
     prefetch_size: Size = 50_000_000

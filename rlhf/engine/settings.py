@@ -10,8 +10,8 @@ from rlhf.config.sections import DeepSpeedConfig
 def deepspeed_settings(
     zero: DeepSpeedConfig, dtype: torch.dtype, max_grad_norm: float | None = None, elements: int = 0
 ) -> dict[str, Any]:
-    """`elements`, the model's size, keeps a small model from getting buckets larger than itself."""
-    bucket = min(zero.bucket_size, elements or zero.bucket_size)
+    """`elements` is the model's size. DeepSpeed copies its buckets, so they stay well below it."""
+    bucket = min(zero.bucket_size, elements // 8 or zero.bucket_size)
     pinned = {"device": "cpu", "pin_memory": torch.cuda.is_available()}
     sharding: dict[str, Any] = {"stage": zero.stage, "reduce_bucket_size": bucket}
     if zero.offload_optimizer:

@@ -58,6 +58,8 @@ def run_cells(cells, world, folder):
 def run_cell(cell, world, run):
     settings = [f"precision={cell.precision}", "checkpoint.every=1", f"train.batch_size={BATCH}"]
     settings += tiny.ALL_SHARDED if cell.stage == 3 else [f"deepspeed=zero{cell.stage}"]
+    # The embedding is then too large for a bucket, as a real model's is, and takes its own path.
+    settings += ["deepspeed.bucket_size=2000"] * (cell.stage > 0)
     # With no momentum and no clipping, AdamW's first moment is the last gradient.
     settings += ["optimizer.betas=[0,0.9]", "optimizer.max_grad_norm=null", "optimizer.lr=3e-3"]
     settings += ["train.micro_batch_size=2"]
