@@ -39,7 +39,8 @@ def describe_settings(trainer: str) -> str:
     lines = [f"settings of {trainer}, with their defaults:"]
     lines += [f"  {name}={'|'.join(choices)}" for name, choices in groups().items()]
     for key, owner, field in walk(default_config(trainer)):
-        value, about = getattr(owner, field.name), descriptions(type(owner))[field.name]
+        kind: type = type(owner)
+        value, about = getattr(owner, field.name), descriptions(kind)[field.name]
         shown = value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
         first = f"  {f'{key}={shown}':42} "
         lines.append(textwrap.fill(about, 120, initial_indent=first, subsequent_indent=" " * 45))
