@@ -3,24 +3,16 @@
 python -m benchmarks.batch_scaling
 """
 
-import itertools
 import statistics
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
-
-import torch
 
 from benchmarks.speed.workload import WORKLOADS
 from tests.support import tiny
+from tests.support.allocations import peak_bytes
 from tests.support.ranks import opened
-
-
-def peak_mb(profile: torch.profiler.profile) -> float:
-    """The most that live tensors added at any moment."""
-    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
-    changes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
-    return max(itertools.accumulate(changes)) / 1e6
 
 
 def main(folder: Path) -> None:
@@ -41,9 +33,8 @@ def main(folder: Path) -> None:
             ppo.step(list(range(factor * work.batch)), step)
             seconds[factor].append(time.perf_counter() - start)
         for factor, times in ((1, seconds[1][1:]), (10, seconds[10])):
-            with torch.profiler.profile(profile_memory=True) as profile:
-                train(batches[factor * work.batch])
-            figures = f"{statistics.median(times):.1f} s, update peak {peak_mb(profile):.0f} MB"
+            peak = peak_bytes(partial(train, batches[factor * work.batch])) / 1e6
+            figures = f"{statistics.median(times):.1f} s, update peak {peak:.0f} MB"
             print(f"{factor * work.batch} prompts: {figures}")
 
 

@@ -10,6 +10,7 @@ import rlhf
 from rlhf.batch import Sequences
 from rlhf.cli import main
 from tests.support import tiny
+from tests.support.allocations import peak_bytes
 from tests.support.policies import ROWS, stock_logprobs
 from tests.support.ranks import error_of, on_ranks, opened, train, train_all
 
@@ -144,3 +145,16 @@ def test_dtypes_and_refusals(world, tmp_path, every, capsys):
     ):
         assert main(["export", *map(str, arguments)]) == 1 and message in capsys.readouterr().err
     assert not list(tmp_path.glob("*fp16*"))
+
+
+@pytest.mark.parametrize("group", ["zero0", "zero2", "zero3"])
+def test_exports_memory_follows_the_shard_and_not_the_checkpoint(world, tmp_path, group):
+    model = tiny.make_model(num_hidden_layers=16)
+    more = [f"model.path={tiny.save_model(tmp_path / 'm', model)}", f"deepspeed={group}"]
+    run = tmp_path / "run"
+    train("sft", world.settings("sft", run, *more, "train.steps=1", "checkpoint.every=1"))
+    command = ["export", str(run), str(tmp_path / "out"), "--shard-mb", "0.04"]
+    mapped = {file.stat().st_size for file in run.rglob("*.pt")}
+    peak = peak_bytes(lambda: main(command), ignoring=mapped)
+    assert tiny.weights_of(tmp_path / "out").keys() == tiny.weights_of(run / "hf").keys()
+    assert 30_000 < peak < sum(p.nbytes for p in model.parameters()) / 4

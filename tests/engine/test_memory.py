@@ -7,6 +7,7 @@ import torch
 from rlhf.config.sections import DeepSpeedConfig
 from rlhf.engine.memory import GPU_RESERVE, Footprint, tokens_that_fit
 from tests.support import tiny
+from tests.support.allocations import peak_bytes
 from tests.support.policies import ROWS, wrap
 from tests.support.ranks import on_ranks, opened
 
@@ -91,3 +92,22 @@ def test_a_finished_run_frees_its_models(world, tmp_path, stage):
     gc.collect()
     gc.collect()  # the first frees only the autograd nodes that hold the weights
     assert not any(weight() is not None for weight in weights)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it counts the CPU's allocations")
+def test_an_updates_memory_follows_the_settings_and_not_the_batch(world, tmp_path):
+    model = tiny.save_model(tmp_path / "m", tiny.make_model(num_hidden_layers=6))
+    rows = [{"prompt": f"w{i}", "response": " w1 w2" * 60} for i in range(20)]
+    own = [f"model.path={model}", f"data.train={tiny.write_rows(tmp_path / 'd.jsonl', rows)}"]
+
+    def peak(count, *more):
+        settings = world.settings(
+            "sft", tmp_path / "r", *own, "train.micro_batch_tokens=250", *more
+        )
+        with opened("sft", settings) as (sft, loop):
+            loop._run.runtime.size_micro_batches()
+            sft.step([0], 1)
+            return peak_bytes(lambda: sft.step(list(range(count)), 2))
+
+    small = peak(2)
+    assert peak(20) < 1.1 * small and peak(2, "model.gradient_checkpointing=true") < 0.6 * small
