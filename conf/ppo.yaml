@@ -1,9 +1,10 @@
-# PPO. Every setting and its type is in rlhf/config/sections.py.
+# PPO. `rlhf train ppo --help` lists every setting.
 defaults:
   - rlhf_schema
   - _self_
   - deepspeed: zero2
   - demo: null
+  - recipe: null
   - rlhf_file  # what --config names
 
 train:

@@ -1,9 +1,10 @@
-# Reward modelling. Every setting and its type is in rlhf/config/sections.py.
+# A reward model. `rlhf train reward --help` lists every setting.
 defaults:
   - rlhf_schema
   - _self_
   - deepspeed: zero2
   - demo: null
+  - recipe: null
   - rlhf_file  # what --config names
 
 optimizer:

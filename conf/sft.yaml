@@ -1,9 +1,10 @@
-# Supervised fine-tuning. Every setting and its type is in rlhf/config/sections.py.
+# Supervised fine-tuning. `rlhf train sft --help` lists every setting.
 defaults:
   - rlhf_schema
   - _self_
   - deepspeed: zero2
   - demo: null
+  - recipe: null
   - rlhf_file  # what --config names
 
 optimizer:

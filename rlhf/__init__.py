@@ -11,26 +11,52 @@ if TYPE_CHECKING:
     from rlhf.errors import RLHFError
     from rlhf.loop import RunResult
     from rlhf.rewards import RewardModel
-    from rlhf.trainers.api import PPOTrainer, RewardTrainer, SFTTrainer
+    from rlhf.tracking.callbacks import Callback, StepInfo
+    from rlhf.trainers.api import (
+        CostTrainer,
+        DPOTrainer,
+        GRPOTrainer,
+        PPOLagTrainer,
+        PPOTrainer,
+        RewardTrainer,
+        SFTTrainer,
+    )
+    from rlhf.trainers.driver import Driver, Responses
 
 __all__ = [
+    "Callback",
+    "CostTrainer",
+    "DPOTrainer",
+    "Driver",
+    "GRPOTrainer",
+    "PPOLagTrainer",
     "PPOTrainer",
     "RLHFError",
+    "Responses",
     "RewardModel",
     "RewardTrainer",
     "RunResult",
     "SFTTrainer",
+    "StepInfo",
     "load_config",
 ]
 
 # Resolved on first use, so that `import rlhf.precision` loads neither transformers nor DeepSpeed.
 _HOMES = {
+    "Callback": "rlhf.tracking.callbacks",
+    "CostTrainer": "rlhf.trainers.api",
+    "DPOTrainer": "rlhf.trainers.api",
+    "Driver": "rlhf.trainers.driver",
+    "GRPOTrainer": "rlhf.trainers.api",
+    "PPOLagTrainer": "rlhf.trainers.api",
     "PPOTrainer": "rlhf.trainers.api",
     "RLHFError": "rlhf.errors",
+    "Responses": "rlhf.trainers.driver",
     "RewardModel": "rlhf.rewards",
     "RewardTrainer": "rlhf.trainers.api",
     "RunResult": "rlhf.loop",
     "SFTTrainer": "rlhf.trainers.api",
+    "StepInfo": "rlhf.tracking.callbacks",
     "load_config": "rlhf.config",
 }
 

@@ -5,8 +5,8 @@ longest response. Ids are ragged, [T], and stay on the CPU. A number that belong
 token is laid out as [B, R], beside a mask.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Protocol, Self
 
@@ -30,11 +30,11 @@ class Batch(Protocol):
 
     @property
     def count(self) -> int:
-        """How many things the loss is a mean over: response tokens, or pairs."""
+        """How many things the loss is a mean over: response tokens, rows or pairs."""
 
     @property
     def origins(self) -> Sequence[str]:
-        """Where each row came from, for error messages."""
+        """Where each row came from. Rows from one place start alike."""
 
 
 @dataclass(frozen=True)
@@ -147,19 +147,44 @@ class Sequences:
 
 
 @dataclass(frozen=True)
+class Labelled:
+    """Rows with the numbers that a model should give them."""
+
+    sequences: Sequences
+    labels: Tensor  # [B, outputs]
+
+    def __getitem__(self, rows: Sequence[int]) -> Self:
+        return type(self)(self.sequences[rows], self.labels[list(rows)])
+
+    def to(self, device: torch.device) -> Self:
+        return replace(self, labels=self.labels.to(device))
+
+    @property
+    def sizes(self) -> list[int]:
+        return self.sequences.sizes
+
+    @property
+    def count(self) -> int:
+        return len(self.sequences)
+
+    @property
+    def origins(self) -> Sequence[str]:
+        return self.sequences.origins
+
+
+@dataclass(frozen=True)
 class Pairs:
     """Preferences. The two sides of a pair always share a micro-batch."""
 
     sequences: Sequences  # [2B]: chosen, rejected, chosen, rejected, ...
-
-    def __len__(self) -> int:
-        return len(self.sequences) // 2
+    labels: Tensor  # [2B] a side's margin, its sign of being unsafe, or its reference log-prob
 
     def __getitem__(self, rows: Sequence[int]) -> Self:
-        return type(self)(self.sequences[[2 * row + side for row in rows for side in (0, 1)]])
+        sides = [2 * row + side for row in rows for side in (0, 1)]
+        return type(self)(self.sequences[sides], self.labels[sides])
 
     def to(self, device: torch.device) -> Self:
-        return self
+        return replace(self, labels=self.labels.to(device))
 
     @property
     def sizes(self) -> list[int]:
@@ -167,7 +192,7 @@ class Pairs:
 
     @property
     def count(self) -> int:
-        return len(self)
+        return len(self.sequences) // 2
 
     @property
     def origins(self) -> Sequence[str]:
@@ -178,6 +203,22 @@ class Pairs:
         """[2B, ...] -> the chosen and the rejected side, each [B, ...]."""
         return values[0::2], values[1::2]
 
+    def differing(self) -> tuple[Tensor, Tensor]:
+        """From the first token that differs to the end of the longer side: places, and a mask.
+
+        The places [2B, W] are in `sequences.ids`. The shorter side stays at its last token.
+        """
+        rows = self.sequences
+        lengths = rows.lengths.view(-1, 2)
+        whole = (rows.starts[:, None] + torch.arange(max(rows.sizes))).minimum(rows.ends[:, None])
+        alike = torch.eq(*self.sides(rows.ids[whole])) & (
+            torch.arange(whole.shape[1]) < lengths.amin(1, keepdim=True)
+        )
+        common = alike.cumprod(1).sum(1)
+        mask = prefix_mask(lengths.amax(1) - common)
+        first = rows.starts + common.repeat_interleave(2)
+        return (first[:, None] + torch.arange(mask.shape[1])).minimum(rows.ends[:, None]), mask
+
 
 @dataclass(frozen=True)
 class Prompts:
@@ -186,6 +227,14 @@ class Prompts:
     sequences: Sequences
     prompts: list[Prompt]  # [B] as the data gave them
     columns: list[Mapping[str, Any]]  # [B] each row's fields, for the reward function
+
+    def __getitem__(self, rows: Sequence[int]) -> Self:
+        prompts, columns = [self.prompts[x] for x in rows], [self.columns[x] for x in rows]
+        return type(self)(self.sequences[rows], prompts, columns)
+
+    def repeated(self, times: int) -> Self:
+        """Each prompt `times` in a row."""
+        return self[[row for row in range(len(self.prompts)) for _ in range(times)]]
 
 
 @dataclass(frozen=True)
@@ -201,26 +250,25 @@ class Rollout:
 
 @dataclass(frozen=True)
 class Experience:
-    """A rollout with everything that PPO's losses compare against. Tensors are [B, R]."""
+    """A rollout with what the losses of RL compare against. Tensors are [B, R]."""
 
     sequences: Sequences
     mask: Tensor
     logprobs: Tensor  # of the policy before the update
     sampler_logprobs: Tensor
-    reference_logprobs: Tensor
-    values: Tensor
+    reference_logprobs: Tensor | None  # None in a run without a reference
     advantages: Tensor
-    returns: Tensor
+    weights: Tensor  # of each token in the policy's loss; all 1 for a mean over tokens
+    values: Tensor | None = None  # these two for a critic's loss
+    returns: Tensor | None = None
 
     def __getitem__(self, rows: Sequence[int]) -> Self:
         sequences = self.sequences[rows]
         width = sequences.mask.shape[1]
-        tensors = {name: x[list(rows), :width] for name, x in self._tensors().items()}
-        return replace(self, sequences=sequences, **tensors)
+        return self._with(sequences, lambda x: x[list(rows), :width])
 
     def to(self, device: torch.device) -> Self:
-        tensors = {name: x.to(device) for name, x in self._tensors().items()}
-        return replace(self, sequences=self.sequences, **tensors)
+        return self._with(self.sequences, lambda x: x.to(device))
 
     @property
     def sizes(self) -> list[int]:
@@ -234,8 +282,9 @@ class Experience:
     def origins(self) -> Sequence[str]:
         return self.sequences.origins
 
-    def _tensors(self) -> dict[str, Tensor]:
-        return {f.name: getattr(self, f.name) for f in fields(self) if f.name != "sequences"}
+    def _with(self, sequences: Sequences, change: Callable[[Tensor], Tensor]) -> Self:
+        tensors = {name: change(x) for name, x in vars(self).items() if isinstance(x, Tensor)}
+        return replace(self, sequences=sequences, **tensors)
 
 
 def prefix_mask(lengths: Tensor) -> Tensor:

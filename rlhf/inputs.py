@@ -1,32 +1,64 @@
 """A run's data as its model will see it. Nothing here loads weights or starts DeepSpeed."""
 
+from dataclasses import replace
 from typing import Any
 
-from rlhf.config.schema import Config, PPOConfig
+from rlhf.config.data import Columns
+from rlhf.config.schema import Config, RewardConfig, RLConfig
 from rlhf.data.chat import Chat
+from rlhf.data.columns import Kind
 from rlhf.data.prepare import Data, Needs, prepare
+from rlhf.data.templates import ENCODER, choose_template
 from rlhf.errors import RLHFError
 from rlhf.models.source import Source
 
 DEFAULT_MAX_LENGTH = 2048
-KINDS = {"sft": "sft", "reward": "pairs", "ppo": "prompts"}
 
 
-def load_data(config: Config, source: Source, given: dict[str, Any]) -> Data:
+def kind_of(config: Config) -> Kind:
+    if isinstance(config, RLConfig):
+        return Kind.PROMPTS
+    if isinstance(config, RewardConfig) and config.loss.kind == "regression":
+        return Kind.REGRESSION
+    kinds = {"sft": Kind.SFT, "reward": Kind.PAIRS, "cost": Kind.SAFETY, "dpo": Kind.RESPONSE_PAIRS}
+    return kinds[config.trainer]
+
+
+def chat_of(config: Config, source: Source) -> Chat:
+    tokenizer = source.tokenizer(config.model.tokenizer)
+    if not tokenizer.chat_template and source.is_safe_rlhf:
+        tokenizer.chat_template = choose_template(tokenizer, "safe_rlhf")
+    if not tokenizer.chat_template and source.is_encoder and tokenizer.sep_token:
+        tokenizer.chat_template = ENCODER
+    return Chat(tokenizer, source.generation_config().eos_token_id)
+
+
+def load_data(
+    config: Config, source: Source, given: dict[str, Any], setting: str | None = None
+) -> Data:
     """`given` holds the rows that a program passed as "train" or "eval", if it did."""
-    chat = Chat(source.tokenizer(config.model.tokenizer), source.generation_config().eos_token_id)
-    needs = Needs(KINDS[config.trainer], _limit(config, source), source.vocab_size, config.seed)
-    return prepare(config.data, chat, needs, given)
+    new_tokens = config.rollout.max_new_tokens if isinstance(config, RLConfig) else 0
+    limit = _limit(source, "data.max_length", config.data.max_length, new_tokens)
+    needs = Needs(kind_of(config), limit, source.vocab_size, config.seed, setting)
+    return prepare(config.data, chat_of(config, source), needs, given)
 
 
-def _limit(config: Config, source: Source) -> int:
-    asked = config.data.max_length
+def load_ptx_data(config: RLConfig, source: Source, chat: Chat) -> Data:
+    """It shares the prompts' template, and nothing that is about their columns."""
+    rows: dict[str, Any] = {"train": config.ptx.data, "eval": None, "eval_share": None}
+    data = replace(config.data, columns=Columns(), prompt_template=None, **rows)
+    limit = _limit(source, "ptx.max_length", config.ptx.max_length, 0)
+    return prepare(
+        data, chat, Needs(Kind.SFT, limit, source.vocab_size, config.seed, "ptx.data"), {}
+    )
+
+
+def _limit(source: Source, setting: str, asked: int | None, new_tokens: int) -> int:
     if source.context is None:
         return asked or DEFAULT_MAX_LENGTH
-    new_tokens = config.rollout.max_new_tokens if isinstance(config, PPOConfig) else 0
     room = source.context - new_tokens
     if (asked or 1) > room:
-        wanted = [f"data.max_length={asked}"] * bool(asked)
+        wanted = [f"{setting}={asked}"] * bool(asked)
         wanted += [f"rollout.max_new_tokens={new_tokens}"] * bool(new_tokens)
         raise RLHFError(
             f"{source} holds {source.context} tokens: too few for {' plus '.join(wanted)}."

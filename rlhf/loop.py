@@ -3,7 +3,8 @@
 import logging
 import math
 import random
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -14,14 +15,16 @@ import torch
 from rlhf.checkpoint.retention import set_aside_after
 from rlhf.checkpoint.store import Stateful, Store
 from rlhf.config.load import to_yaml
+from rlhf.config.schema import RLConfig
 from rlhf.data.examples import Examples
-from rlhf.data.order import Order
 from rlhf.data.prepare import Data
 from rlhf.engine.stopping import Stop, StopRequests
 from rlhf.errors import RLHFError, did_you_mean
 from rlhf.metrics import Clock, prefixed
 from rlhf.objectives.schedule import lr_factor
 from rlhf.run import Run
+from rlhf.tracking.callbacks import Callbacks, info_of
+from rlhf.tracking.health import Health
 from rlhf.tracking.report import Report
 from rlhf.tracking.tracker import Tracker
 
@@ -60,103 +63,159 @@ class Interrupted(SystemExit):
 
 
 class Loop:
-    def __init__(self, run: Run, trainer: Trainer) -> None:
+    """`fit` does it all. A program that takes the steps itself uses the other public members."""
+
+    def __init__(self, run: Run, trainer: Trainer, callbacks: Callbacks | None = None) -> None:
         self._run, self._trainer, self._config = run, trainer, run.config
-        train, seed = run.config.train, run.config.seed if run.config.data.shuffle else None
-        self._order = Order(len(trainer.data.train), train.batch_size, seed)
-        self._total = train.steps or math.ceil((train.epochs or 1) * self._order.steps_per_epoch)
+        self._callbacks = callbacks or Callbacks(())
+        self._order, self.total = run.order(trainer.data), run.total_steps(trainer.data)
         state = {**trainer.state, "run": run}
         self._store = Store(run.config, run.runtime, trainer.data.chat, state, run.inputs)
         self._tracker = Tracker(run.ranks.together)
-        self._step, self._metrics = 0, dict[str, float]()
+        minutes = run.config.train.max_minutes
+        self._stops = StopRequests(run.ranks, minutes and run.started + 60 * minutes)
+        self.step, self._metrics = 0, dict[str, float]()  # of the last step that is complete
+        self._saved, self._rates = 0, dict[str, float]()
+        self._is_complete = False  # also before `total`, by a callback or the KL budget
+        self._pause: Stop | None = None
+        self.result: RunResult | None = None
 
     def fit(self) -> RunResult:
-        run, minutes = self._run, self._config.train.max_minutes
-        with (
-            self._tracker,
-            StopRequests(run.ranks, minutes and run.started + 60 * minutes) as stops,
-        ):
+        with self.running():
+            while not self.done:
+                rows = self.begin_step()
+                with (clock := Clock())("step"):
+                    report = self._trainer.step(rows, self.step + 1)
+                self.end_step(report, clock.seconds["time/step"])
+        assert self.result is not None
+        return self.result
+
+    @property
+    def done(self) -> bool:
+        return self._is_complete or self._pause is not None
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Resume and evaluate; and on leaving, export and set `result`."""
+        with self._tracker, self._stops:
             self._begin()
-            while self._step < self._total:
-                stop = self._advance(stops)
-                if stop and self._step < self._total:
-                    return self._stopped(stop)
-            run.runtime.update.require_progress()
-            self._store.export(run.folder)
-        log.info("The trained model is in %s", run.folder / "hf")
-        return RunResult(run.folder, run.folder / "hf", {"step": self._step, **self._metrics})
+            yield
+            export = self._finish()
+        self.result = RunResult(self._run.folder, export, {"step": self.step, **self._metrics})
+        if export:
+            log.info("The trained model is in %s, and the report beside it.", export)
+
+    def begin_step(self) -> list[int]:
+        """Returns the next step's rows of the training data."""
+        settings, step = self._config.optimizer, self.step + 1
+        warmup = math.ceil(settings.warmup * (self.total if settings.warmup < 1 else 1))
+        factor = lr_factor(step, self.total, settings.schedule, warmup, settings.min_lr_ratio)
+        self._rates = {
+            "lr": self._run.runtime.begin_step(step, self.total, factor),
+            "epoch": step / self._order.steps_per_epoch,
+        }
+        self._seed_user_code(step)
+        return self._order.batch(step)
+
+    def end_step(self, report: Report, seconds: float) -> dict[str, float]:
+        """Log the step, with the evaluation and the checkpoint that are due after it."""
+        self.step += 1
+        speed = {"time/step": seconds, "time/tokens_per_second": report.metrics["tokens"] / seconds}
+        report |= Report(self._rates | self._run.runtime.metrics() | speed)
+        self._is_complete = self.step == self.total or self._is_over_budget(report.metrics)
+        self._tell("on_step", report)
+        settings = self._config.checkpoint
+        ranked_by_eval = ":eval/" in (settings.best or "") and self._is_due(settings.every)
+        if self._trainer.data.eval and (self._is_due(self._eval_every) or ranked_by_eval):
+            report = self._evaluate(report)
+        self._tracker.write(self.step, report)
+        self._metrics, self._pause = report.metrics, self._stops.agreed()
+        saves = bool(settings.every) and self._is_due(settings.every)
+        if saves or self._pause:
+            self._save()
+        best = (settings.best or "").partition(":")[2]
+        if best and best not in report.metrics and (saves or not best.startswith("eval/")):
+            hint = did_you_mean(best, report.metrics)
+            raise RLHFError(f"checkpoint.best: this run logs no {best}.{hint}")
+        return report.metrics
 
     def _begin(self) -> None:
         run = self._run
         run.runtime.size_micro_batches()
         if run.checkpoint:
             manifest = run.checkpoint.manifest
-            if manifest.step > self._total:
-                raise RLHFError(f"{run.checkpoint.folder} is past this run's {self._total} steps.")
+            if manifest.step > self.total:
+                raise RLHFError(f"{run.checkpoint.folder} is past this run's {self.total} steps.")
             self._store.load(run.checkpoint)
-            self._step, self._metrics = manifest.step, manifest.metrics
+            self.step, self._saved, self._metrics = manifest.step, manifest.step, manifest.metrics
             log.info("Resuming from %s.", run.checkpoint.folder)
+            self._is_complete = self.step == self.total or self._is_over_budget(self._metrics)
         with run.ranks.together():
             if run.ranks.is_main:
-                set_aside_after(run.folder, self._step, self._total)
+                set_aside_after(run.folder, self.step, goes_on=not self._is_complete)
                 (run.folder / "config.yaml").write_text(to_yaml(self._config), encoding="utf-8")
-                self._tracker.open(self._config, run.folder, run.id, self._step, self._total)
-        if self._step == 0 and self._trainer.data.eval:
-            self._tracker.write(0, self._evaluate())
+                health = Health(self._config, self._trainer.data.is_base_model)
+                self._tracker.open(self._config, run.folder, run.id, self.step, self.total, health)
+        if self.step == 0 and self._trainer.data.eval:
+            self._tracker.write(0, self._evaluate(Report()))
 
-    def _advance(self, stops: StopRequests) -> Stop | None:
-        """One step, with the evaluation and the checkpoint that are due after it."""
-        self._step += 1
-        settings, report = self._config.checkpoint, self._train()
-        saves = bool(settings.every) and self._is_due(settings.every)
-        ranked_by_eval = saves and ":eval/" in (settings.best or "")
-        if self._trainer.data.eval and (self._is_due(self._config.eval.every) or ranked_by_eval):
-            report |= self._evaluate()
-        self._tracker.write(self._step, report)
-        self._metrics = report.metrics
-        stop = stops.agreed()
-        # Or the newest checkpoint would be older than the export.
-        completes_resumed = self._step == self._total and self._run.checkpoint is not None
-        if saves or stop or completes_resumed:
-            self._store.save(self._run.folder, self._step, report.metrics)
-        best = (settings.best or "").partition(":")[2]
-        if best and best not in report.metrics and (saves or not best.startswith("eval/")):
-            hint = did_you_mean(best, report.metrics)
-            raise RLHFError(f"checkpoint.best: this run logs no {best}.{hint}")
-        return stop
+    def _finish(self) -> Path | None:
+        if self._pause and not self._is_complete:
+            log.info(
+                "Stopped by %s after step %d of %d. Continue with: resume=auto output_dir=%s",
+                *(self._pause.reason, self.step, self.total, self._run.folder),
+            )
+            if self._pause.signal is not None:
+                raise Interrupted(128 + self._pause.signal)
+            return None
+        if self.step == 0:
+            return None
+        # The newest checkpoint is never older than the export.
+        if self._saved < self.step and (self._config.checkpoint.every or self._run.checkpoint):
+            self._save()
+        self._run.runtime.update.require_progress()
+        return self._store.export(self._run.folder, self.step, self._metrics)
 
-    def _train(self) -> Report:
-        settings, runtime, step = self._config.optimizer, self._run.runtime, self._step
-        warmup = math.ceil(settings.warmup * (self._total if settings.warmup < 1 else 1))
-        factor = lr_factor(step, self._total, settings.schedule, warmup, settings.min_lr_ratio)
-        progress = {
-            "lr": runtime.begin_step(step, self._total, factor),
-            "epoch": step / self._order.steps_per_epoch,
-        }
-        self._seed_user_code(step)
-        with (clock := Clock())("step"):
-            report = self._trainer.step(self._order.batch(step), step)
-        speed = {"time/tokens_per_second": report.metrics["tokens"] / clock.seconds["time/step"]}
-        return report | Report(progress | runtime.metrics() | clock.seconds | speed)
-
-    def _evaluate(self) -> Report:
+    def _evaluate(self, report: Report) -> Report:
+        """`report`, with the evaluation added."""
         assert self._trainer.data.eval is not None
         self._seed_user_code(0)
         with (clock := Clock())("eval"):
-            report = self._trainer.evaluate(self._trainer.data.eval)
-        return Report(prefixed("eval", report.metrics) | clock.seconds, eval_samples=report.samples)
-
-    def _stopped(self, stop: Stop) -> RunResult:
-        log.info(
-            "Stopped by %s after step %d of %d. Continue with: resume=auto output_dir=%s",
-            *(stop.reason, self._step, self._total, self._run.folder),
+            found = self._trainer.evaluate(self._trainer.data.eval)
+        report |= Report(
+            prefixed("eval", found.metrics) | clock.seconds, eval_samples=found.samples
         )
-        if stop.signal is not None:
-            raise Interrupted(128 + stop.signal)
-        return RunResult(self._run.folder, None, {"step": self._step, **self._metrics})
+        self._tell("on_evaluate", report)
+        return report
+
+    def _save(self) -> None:
+        folder = self._store.save(self._run.folder, self.step, self._metrics)
+        self._saved = self.step
+        self._tell("on_checkpoint", Report(dict(self._metrics)), folder)
+
+    def _tell(self, event: str, report: Report, *more: Path) -> None:
+        if self._callbacks:
+            ranks = self._run.ranks
+            info = info_of(report, self.step, self.total, self._run.folder, ranks.is_main)
+            stops = self._callbacks.tell(event, info, *more)
+            self._is_complete |= any(ranks.gather(stops))
+
+    def _is_over_budget(self, metrics: Mapping[str, float]) -> bool:
+        budget = self._config.kl.budget if isinstance(self._config, RLConfig) else None
+        if budget is None or not metrics.get("kl", 0) > budget:
+            return False
+        log.info(
+            "The KL is %.3g at step %d, over kl.budget. The run ends.", metrics["kl"], self.step
+        )
+        return True
+
+    @property
+    def _eval_every(self) -> int | None:
+        epochs, steps = self._config.eval.epochs, self._order.steps_per_epoch
+        return max(round(epochs * steps), 1) if epochs else self._config.eval.every
 
     def _is_due(self, every: int | None) -> bool:
-        return self._step == self._total or (every is not None and self._step % every == 0)
+        return self._is_complete or (every is not None and every > 0 and self.step % every == 0)
 
     def _seed_user_code(self, step: int) -> None:
         """Our own randomness is keyed by the step. This does the same for a reward function's."""

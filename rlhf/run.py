@@ -1,40 +1,37 @@
-"""What a trainer is given to set itself up with: a folder, ranks, models and data."""
+"""The context of a training run, which also has a folder and remembers what it began with."""
 
-import copy
 import logging
+import math
 import time
 import uuid
+from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from rlhf.checkpoint import resume
 from rlhf.checkpoint.folder import claim
 from rlhf.config.schema import Config
+from rlhf.context import Context
+from rlhf.data.order import Order
 from rlhf.data.prepare import Data
-from rlhf.engine.ranks import join
-from rlhf.engine.runtime import Runtime
 from rlhf.errors import RLHFError
 from rlhf.inputs import load_data
-from rlhf.models.body import BodyOptions
-from rlhf.models.source import Source, find_model, set_verbosity
-from rlhf.tracking.console import show_notes
+from rlhf.models.source import Source
 from rlhf.tracking.services import require_installed
+from rlhf.tracking.terminal import show_notes
 
 log = logging.getLogger(__name__)
 
 
-class Run:
-    """Every method is collective. All that it takes is given back when `cleanup` closes."""
-
+class Run(Context):
     def __init__(
         self, config: Config, cleanup: ExitStack, rows: dict[str, Any] | None = None
     ) -> None:
         """`rows` holds the data that a program passed as "train" or "eval", if it did."""
-        self.started = time.monotonic()
-        self.config, self._rows = copy.deepcopy(config), rows or {}
-        self.ranks = join(config.train.timeout)
+        self.started, self._rows = time.monotonic(), rows or {}
+        super().__init__(config, cleanup)
         show_notes(self.ranks.is_main)
-        set_verbosity(config.deepspeed.verbose)
         require_installed(config.logger)
         self.id = uuid.uuid4().hex[:12]
         self.inputs: dict[str, str] = {}  # digests of the models and the data, by setting
@@ -46,22 +43,23 @@ class Run:
             self.checkpoint = resume.find_checkpoint(config.resume, self.folder, self.ranks)
         if self.checkpoint:
             resume.check_settings(self.checkpoint, config)
-        self.runtime = Runtime(self.config, self.ranks, cleanup)
 
     def find_model(self, setting: str, path: str | None) -> Source:
-        assert path is not None
+        source = super().find_model(setting, path)
+        earlier = sum(name.startswith(setting) for name in self.inputs)
         with self.ranks.together():
-            source = find_model(setting, path, self.config.model.trust_remote_code)
-            earlier = sum(name.startswith(setting) for name in self.inputs)
             self._record(
                 f"{setting} (number {earlier + 1})" if earlier else setting, source.digest()
             )
         return source
 
     def load_data(self, source: Source) -> Data:
+        return self.read("data.train", partial(load_data, self.config, source, self._rows))
+
+    def read(self, setting: str, load: Callable[[], Data]) -> Data:
         with self.ranks.together():
-            data = load_data(self.config, source, self._rows)
-            self._record("data.train", data.digest)
+            data = load()
+            self._record(setting, data.digest)
         if len(set(self.ranks.gather(data.digest))) > 1:
             raise RLHFError(
                 "The ranks read different training rows. Give each of them all the data."
@@ -69,10 +67,13 @@ class Run:
         log.info("%s", data.summary)
         return data
 
-    def body_options(self, trained: bool) -> BodyOptions:
-        checkpointing = trained and self.config.model.gradient_checkpointing
-        residual, fast = self.config.numerics.fp32_residual, self.config.model.fast_paths
-        return BodyOptions(self.ranks.device, residual, checkpointing, fast)
+    def order(self, data: Data, batch_size: int | None = None) -> Order:
+        seed = self.config.seed if self.config.data.shuffle else None
+        return Order(len(data.train), batch_size or self.config.train.batch_size, seed)
+
+    def total_steps(self, data: Data) -> int:
+        train = self.config.train
+        return train.steps or math.ceil((train.epochs or 1) * self.order(data).steps_per_epoch)
 
     def state_dict(self) -> dict[str, Any]:
         return {"id": self.id}

@@ -15,7 +15,7 @@ def test_the_shift_and_the_layout_follow_a_selection():
 
 
 def test_a_pair_stays_together():
-    pairs = Pairs(Sequences.of([[1], [2, 2], [3], [4]]))
+    pairs = Pairs(Sequences.of([[1], [2, 2], [3], [4]]), torch.zeros(4))
     assert pairs[[1]].sequences.tolist() == [[3], [4]]
     assert (pairs.sizes, pairs.count) == ([3, 2], 2)
 
@@ -23,3 +23,12 @@ def test_a_pair_stays_together():
 def test_rows_return_to_their_order():
     joined = join_rows([([2, 0], torch.tensor([[3, 3], [1, 0]])), ([1], torch.tensor([[2]]))])
     assert joined.tolist() == [[1, 0], [2, 0], [3, 3]]
+
+
+def test_where_the_sides_of_a_pair_differ():
+    rows = [[1, 2, 3], [1, 2, 4, 5, 6], [7, 7], [7, 7, 7], [8], [9]]
+    pairs = Pairs(Sequences.of(rows), torch.zeros(6))
+    places, mask = pairs.differing()
+    assert mask.sum(1).tolist() == [3, 1, 1]
+    assert places[:2].tolist() == [[2, 2, 2], [5, 6, 7]]
+    assert places[2:, 0].tolist() == [9, 12, 13, 14]

@@ -1,10 +1,7 @@
 """The commands as users start them, each in fresh processes."""
 
-import os
 import signal
-import subprocess
 import sys
-from pathlib import Path
 
 import psutil
 import pytest
@@ -12,13 +9,10 @@ import torch
 
 from tests.support import tiny
 from tests.support.kills import logged_steps, wait_for
+from tests.support.launching import BIN, ENVIRONMENT, ROOT, finish, start
 from tests.support.ranks import free_port
 
 pytestmark = pytest.mark.slow
-ROOT, BIN = Path(__file__).parents[1], Path(sys.executable).parent
-# With no working compiler, anything that is compiled at start-up fails.
-ENVIRONMENT = {"CC": "false", "CXX": "false", "PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"}
-ENVIRONMENT["PATH"] = f"{BIN}{os.pathsep}{os.environ['PATH']}"
 
 LOAD_WITHOUT_DEEPSPEED = """
 import sys
@@ -31,23 +25,6 @@ for folder in sys.argv[1:]:
     inputs = transformers.AutoTokenizer.from_pretrained(folder)("w1 w2", return_tensors="pt")
     assert not any(report.values()) and model(**inputs).logits.isfinite().all(), folder
 """
-
-
-def start(*command, cwd=None, **variables):
-    inherited = {k: x for k, x in os.environ.items() if k != "LOCAL_RANK"}
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "cwd": cwd}
-    return subprocess.Popen(
-        list(map(str, command)), env=inherited | ENVIRONMENT | variables, **options
-    )
-
-
-def finish(process, code=0):
-    try:
-        output = process.communicate(timeout=400)[0]
-    finally:
-        process.terminate()
-    assert process.returncode == code, output
-    return output
 
 
 def launcher(name):

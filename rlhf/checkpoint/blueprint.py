@@ -1,9 +1,10 @@
-"""All of an export but its weights: config, tokenizer, chat template and generation config."""
+"""All of an export but its weights: configs, tokenizer, chat template and model card."""
 
 import copy
 import json
 import logging
 from collections.abc import Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +12,19 @@ from transformers.dynamic_module_utils import custom_object_save
 
 from rlhf.data.chat import Chat
 from rlhf.models.scorer import has_stock_classifier
+from rlhf.models.tuning import adapter_config
 
 log = logging.getLogger(__name__)
 
 BLUEPRINT = "blueprint"  # its folder in a checkpoint
-SHAPES = "shapes.json"  # the weights that an export has to hold; not itself exported
+# These are not themselves exported.
+SHAPES = "shapes.json"  # the weights that the run trains
+BASE = "base.json"  # where the others are, if there are any
+ADAPTER_FOLDER = "adapter"  # peft's config, under LoRA
 
 
 def write_blueprint(
-    folder: Path, module: Any, chat: Chat, shapes: Mapping[str, tuple[int, ...]]
+    folder: Path, module: Any, chat: Chat, shapes: Mapping[str, tuple[int, ...]], card: str
 ) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     config, tokenizer = copy.deepcopy(module.config), copy.deepcopy(chat.tokenizer)
@@ -31,16 +36,23 @@ def write_blueprint(
         generation._from_model_config = False  # or a later load would rebuild it from config.json
         # save_pretrained refuses combinations that published checkpoints do contain.
         generation.to_json_file(folder / "generation_config.json")
-    else:
+    elif hasattr(module, "score"):  # an encoder reads its first token
         _set_padding(config, tokenizer, chat.stop_ids)
     if module.is_remote_code():
         custom_object_save(module, folder, config=config)
     config.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     (folder / SHAPES).write_text(json.dumps(shapes))
+    (folder / "README.md").write_text(card, encoding="utf-8")
+    if base := getattr(module, "frozen_base", None):
+        (folder / BASE).write_text(json.dumps(asdict(base)))
+    if adapter := adapter_config(module):
+        adapter.base_model_name_or_path, adapter.inference_mode = module.frozen_base.path, True
+        adapter.save_pretrained(folder / ADAPTER_FOLDER)
 
 
 def note_if_not_stock(config: Any) -> None:
+    """For a scorer that is about to be trained."""
     if not has_stock_classifier(config):
         log.warning(
             "transformers has no sequence classifier for %s, so this model's export will load "

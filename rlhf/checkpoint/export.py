@@ -4,7 +4,8 @@ import itertools
 import json
 import re
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,23 +15,45 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
-from rlhf.checkpoint.blueprint import SHAPES
+from rlhf.checkpoint.base import Weights, as_peft_saves, with_frozen
+from rlhf.checkpoint.blueprint import ADAPTER_FOLDER, BASE, SHAPES
 from rlhf.checkpoint.files import publishing
 from rlhf.errors import RLHFError
 from rlhf.precision.dtypes import NAMES
 
-Weights = Iterable[tuple[str, Tensor]]
+# What a run attaches to a model for its own use.
+_PRIVATE = re.compile(r"value_head\.|.*\.reference_blocks\.")
 
 
-def write_export(
-    folder: Path, blueprint: Path, weights: Weights, dtype: torch.dtype, shard_mb: float
-) -> None:
-    """`folder` appears only if every weight is there, has its shape, and is finite in `dtype`."""
-    shapes = json.loads((blueprint / SHAPES).read_text())
+@dataclass(frozen=True)
+class Form:
+    """How an export is written."""
+
+    dtype: torch.dtype
+    shard_mb: float
+    as_adapter: bool = False  # for peft, in place of the whole model
+    base: str | None = None  # where the model with the frozen weights is, if it has moved
+
+
+def write_export(folder: Path, blueprint: Path, weights: Weights, form: Form) -> None:
+    """`folder` appears only if every weight is there, has its shape, and is finite in its dtype."""
+    if form.as_adapter and not (blueprint / ADAPTER_FOLDER).exists():
+        raise RLHFError("There is no adapter to export: the run had no lora.rank.")
+    if form.base and (form.as_adapter or not (blueprint / BASE).exists()):
+        raise RLHFError("--base has no effect: this export needs no frozen weights.")
+    weights = _checked(weights, json.loads((blueprint / SHAPES).read_text()))
+    left_out = [SHAPES, BASE, ADAPTER_FOLDER, *["config.json"] * form.as_adapter]
     with publishing(folder) as draft:
-        shutil.copytree(blueprint, draft, ignore=shutil.ignore_patterns(SHAPES), dirs_exist_ok=True)
-        checked = _checked(weights, shapes, dtype)
-        write_weights(draft, _as_published(checked, blueprint), dtype, shard_mb)
+        shutil.copytree(
+            blueprint, draft, ignore=shutil.ignore_patterns(*left_out), dirs_exist_ok=True
+        )
+        if form.as_adapter:
+            _write_adapter(draft, blueprint, weights, form.dtype)
+            return
+        if (blueprint / BASE).exists():
+            weights = with_frozen(weights, blueprint, form.base)
+        weights = ((name, converted(name, x, form.dtype)) for name, x in weights)
+        write_weights(draft, _as_published(weights, blueprint), form.dtype, form.shard_mb)
 
 
 def write_weights(folder: Path, weights: Weights, dtype: torch.dtype, shard_mb: float) -> None:
@@ -82,14 +105,22 @@ def converted(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return result
 
 
-def _checked(weights: Weights, shapes: dict[str, list[int]], dtype: torch.dtype) -> Weights:
+def _write_adapter(folder: Path, blueprint: Path, weights: Weights, dtype: torch.dtype) -> None:
+    config = Path(shutil.copy(blueprint / ADAPTER_FOLDER / "adapter_config.json", folder))
+    tensors = {name: converted(name, x, dtype) for name, x in as_peft_saves(weights, blueprint)}
+    save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+    shutil.copymode(config, folder / "adapter_model.safetensors")
+
+
+def _checked(weights: Weights, shapes: dict[str, list[int]]) -> Weights:
     """A name that the blueprint lacks is the second name of a tied weight."""
     missing = dict(shapes)
     for name, tensor in weights:
         if name in missing:
             if list(tensor.shape) != missing.pop(name):
                 raise RLHFError(f"The weight {name} has shape {tensor.shape}, not {shapes[name]}.")
-            yield name, converted(name, tensor, dtype)
+            if not _PRIVATE.match(name):
+                yield name, tensor
     if missing:
         raise RLHFError(f"Nothing was exported: the weight {next(iter(missing))} is missing.")
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import filelock
 
-from rlhf.checkpoint.manifest import checkpoints_in
+from rlhf.checkpoint.manifest import checkpoints_in, exports_in
 from rlhf.config.schema import Config
 from rlhf.engine.ranks import Ranks
 from rlhf.errors import RLHFError
@@ -31,7 +31,9 @@ def claim(config: Config, ranks: Ranks, cleanup: ExitStack) -> Path:
             except filelock.Timeout:
                 raise RLHFError(f"Another run is writing to {folder} right now.") from None
             is_ours = (folder / _STAMP).exists() or checkpoints_in(folder)
-            if not is_ours and (taken := [*folder.glob("hf"), *filter(Path.exists, _logs(folder))]):
+            if not is_ours and (
+                taken := [*exports_in(folder), *filter(Path.exists, _logs(folder))]
+            ):
                 raise RLHFError(f"{taken[0]} would be overwritten. Choose another output_dir.")
             if _holds_a_run(folder) and not _continues(config, folder):
                 raise RLHFError(
@@ -74,7 +76,7 @@ def _continues(config: Config, folder: Path) -> bool:
 
 def _holds_a_run(folder: Path) -> bool:
     """An attempt that failed before its first step left nothing worth keeping."""
-    if checkpoints_in(folder) or (folder / "hf").exists():
+    if checkpoints_in(folder) or exports_in(folder):
         return True
     try:
         with (folder / "metrics.jsonl").open() as lines:
@@ -86,7 +88,7 @@ def _holds_a_run(folder: Path) -> bool:
 
 
 def _logs(folder: Path) -> list[Path]:
-    return [folder / name for name in ("config.yaml", *FILES)]
+    return [folder / name for name in ("config.yaml", "report.html", *FILES)]
 
 
 def _sees(stamp: Path, token: str) -> bool:

@@ -68,5 +68,11 @@ def checkpoints_in(run: Path) -> list[Path]:
     return sorted(found, key=step_of, reverse=True)
 
 
+def exports_in(run: Path) -> list[Path]:
+    return sorted(
+        p for p in run.glob("*") if re.fullmatch(r"(hf|adapter)(_(cost_)?critic)?", p.name)
+    )
+
+
 def step_of(checkpoint: Path) -> int:
     return int(checkpoint.name.removeprefix("step-"))

@@ -11,7 +11,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from rlhf.checkpoint.blueprint import BLUEPRINT
-from rlhf.checkpoint.export import converted, write_export, write_weights
+from rlhf.checkpoint.export import Form, converted, write_export, write_weights
 from rlhf.checkpoint.files import publishing
 from rlhf.checkpoint.manifest import NAME, Damaged, checkpoints_in, first_damage, read_manifest
 from rlhf.engine.shards import Shards
@@ -20,37 +20,35 @@ from rlhf.errors import RLHFError
 log = logging.getLogger(__name__)
 
 
-def export_saved(
-    source: Path, folder: Path, dtype: torch.dtype, shard_mb: float, model: str | None
-) -> Path:
+def export_saved(source: Path, folder: Path, form: Form, model: str | None) -> Path:
     """Export a checkpoint, or a run's newest weights. Returns the folder that they came from."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise RLHFError(f"{folder} exists and is not empty. Name a new folder.")
     folder = folder.resolve()
     if (source / NAME).exists():
-        _export_checkpoint(source, folder, dtype, shard_mb, model)
+        _export_checkpoint(source, folder, form, model)
         return source
     for checkpoint in checkpoints_in(source):
         try:
-            _export_checkpoint(checkpoint, folder, dtype, shard_mb, model)
+            _export_checkpoint(checkpoint, folder, form, model)
             return checkpoint
         except Damaged as damage:
             log.warning("Passing over a checkpoint. %s", damage)
     # A run without checkpoints has its weights in its exports alone.
-    exported = source / ("hf" if model in (None, "policy", "reward") else f"hf_{model}")
+    exported = source / ("hf" if model in (None, "policy", "reward", "cost") else f"hf_{model}")
+    if source.is_dir() and (form.as_adapter or form.base):
+        raise RLHFError(f"--adapter and --base need a checkpoint, and {source} holds none.")
     if not exported.is_dir():
         problem = "holds no checkpoint and no export" if source.is_dir() else "does not exist"
         raise RLHFError(f"{source} {problem}. Name a run, or one of its checkpoints/step-N.")
     with publishing(folder) as draft:
         others = shutil.ignore_patterns("*.safetensors", "*.safetensors.index.json")
         shutil.copytree(exported, draft, ignore=others, dirs_exist_ok=True)
-        write_weights(draft, _exported_weights(exported, dtype), dtype, shard_mb)
+        write_weights(draft, _exported_weights(exported, form.dtype), form.dtype, form.shard_mb)
     return exported
 
 
-def _export_checkpoint(
-    checkpoint: Path, folder: Path, dtype: torch.dtype, shard_mb: float, model: str | None
-) -> None:
+def _export_checkpoint(checkpoint: Path, folder: Path, form: Form, model: str | None) -> None:
     manifest = read_manifest(checkpoint)
     name = model or manifest.models[0]
     if name not in manifest.models:
@@ -60,7 +58,7 @@ def _export_checkpoint(
         raise Damaged(damage)
     shards = Shards(checkpoint / name)
     weights = itertools.chain(shards.weights(), shards.buffers())
-    write_export(folder, checkpoint / name / BLUEPRINT, weights, dtype, shard_mb)
+    write_export(folder, checkpoint / name / BLUEPRINT, weights, form)
 
 
 def _exported_weights(folder: Path, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:

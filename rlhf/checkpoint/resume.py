@@ -19,12 +19,25 @@ from rlhf.errors import RLHFError
 
 log = logging.getLogger(__name__)
 
-# These decide which rows a step trains on, which follows from the step's number.
-_FIXED = ("seed", "train.batch_size", "data.shuffle")
+_FIXED = {
+    # The rows that a step trains on follow from these and the step's number.
+    **dict.fromkeys(("seed", "train.batch_size", "data.shuffle"), "the order of the data"),
+    **dict.fromkeys(
+        ("lora.rank", "lora.alpha", "lora.targets", "model.top_layers", "critic.shared"),
+        "what the saved weights mean",
+    ),
+}
 # These leave the training alone, or are compared by their content.
 _FREE = (
     *("output_dir", "resume", "logger", "wandb.", "eval.", "checkpoint.", "export.", "deepspeed."),
-    *("train.max_minutes", "train.timeout", "data.train", "model.path", "model.tokenizer"),
+    *(
+        "train.max_minutes",
+        "train.timeout",
+        "data.train",
+        "model.path",
+        "model.tokenizer",
+        "lora.export",
+    ),
 )
 
 
@@ -59,7 +72,7 @@ def check_settings(checkpoint: Checkpoint, config: Config) -> None:
         if value != before[key] and key in _FIXED:
             raise RLHFError(
                 f"Cannot resume from {checkpoint.folder}: {key} was {before[key]} and is now "
-                f"{value}, which changes the order of the data."
+                f"{value}, which changes {_FIXED[key]}."
             )
         if value != before[key] and not key.startswith(_FREE):
             log.warning("%s was %s, and is %s from here on.", key, before[key], value)

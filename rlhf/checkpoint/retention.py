@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 from rlhf.checkpoint.files import draft_of
-from rlhf.checkpoint.manifest import Damaged, checkpoints_in, read_manifest, step_of
+from rlhf.checkpoint.manifest import Damaged, checkpoints_in, exports_in, read_manifest, step_of
 from rlhf.tracking.jsonl import FILES
 
 log = logging.getLogger(__name__)
@@ -19,10 +19,10 @@ def prune(run: Path, keep: int, best: str | None) -> None:
         shutil.rmtree(folder.rename(draft_of(folder)))
 
 
-def set_aside_after(run: Path, step: int, total: int) -> None:
+def set_aside_after(run: Path, step: int, goes_on: bool) -> None:
     """What a folder holds from beyond `step` is no longer part of the run's history."""
     stale = [folder for folder in checkpoints_in(run) if step_of(folder) > step]
-    stale += [path for path in (run / "hf", run / "hf_critic") if path.exists() and step < total]
+    stale += exports_in(run) if goes_on else []
     if stale and step == 0:  # the logs would be emptied
         stale += [
             path for path in (run / name for name in (*FILES, "config.yaml")) if path.exists()

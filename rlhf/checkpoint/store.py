@@ -11,7 +11,8 @@ from typing import Any, Protocol
 
 from rlhf.checkpoint import files
 from rlhf.checkpoint.blueprint import BLUEPRINT, SHAPES, write_blueprint
-from rlhf.checkpoint.export import write_export
+from rlhf.checkpoint.card import model_card
+from rlhf.checkpoint.export import Form, write_export
 from rlhf.checkpoint.manifest import FORMAT, Manifest, describe
 from rlhf.checkpoint.resume import Checkpoint
 from rlhf.checkpoint.retention import prune
@@ -52,11 +53,11 @@ class Store:
             "updates": runtime.update,
         }
 
-    def save(self, run: Path, step: int, metrics: Mapping[str, float]) -> None:
+    def save(self, run: Path, step: int, metrics: Mapping[str, float]) -> Path:
         folder, settings = run / "checkpoints" / f"step-{step}", self._config.checkpoint
         draft = files.draft_of(folder)
         try:
-            self._write_draft(folder)
+            self._write_draft(folder, step, metrics)
             models = [engine.name for engine in self._engines]
             finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
             about = (self._config.trainer, step, self._layout, models, self._inputs, finite)
@@ -71,6 +72,7 @@ class Store:
                 files.publish(folder)
                 if settings.keep:
                     prune(run, settings.keep, settings.best)
+        return folder
 
     def load(self, checkpoint: Checkpoint) -> None:
         same_layout = checkpoint.manifest.layout == self._layout
@@ -84,14 +86,24 @@ class Store:
             engine.saver.load(saved, same_layout)
         state = json.loads((checkpoint.folder / "state.json").read_text())
         for name, part in self._state.items():
-            part.load_state_dict(state[name])
+            if name in state:  # or the part is new with a changed setting
+                part.load_state_dict(state[name])
 
-    def export(self, folder: Path) -> None:
-        """The first model goes to `hf/`, and each other one to `hf_NAME/`."""
+    def export(self, folder: Path, step: int, metrics: Mapping[str, float]) -> Path:
+        """The first model goes to `hf/`, and each other one to `hf_NAME/`; or to `adapter…/`."""
         for index, engine in enumerate(self._engines):
-            self._export(folder / (f"hf_{engine.name}" if index else "hf"), engine)
+            card = model_card(self._config, engine.name, step, metrics)
+            for name in reversed(self._exports):  # the one that needs no base model first
+                self._export(folder / (f"{name}_{engine.name}" if index else name), engine, card)
+        return folder / self._exports[0]
 
-    def _write_draft(self, folder: Path) -> None:
+    @property
+    def _exports(self) -> list[str]:
+        choice = self._config.lora.export if self._config.lora.rank else "merged"
+        return {"merged": ["hf"], "adapter": ["adapter"], "both": ["hf", "adapter"]}[choice]
+
+    def _write_draft(self, folder: Path, step: int, metrics: Mapping[str, float]) -> None:
+        cards = [model_card(self._config, engine.name, step, metrics) for engine in self._engines]
         draft = files.draft_of(folder)
         with self._ranks.together():
             if self._ranks.is_main:
@@ -99,37 +111,38 @@ class Store:
                 state = {name: part.state_dict() for name, part in self._state.items()}
                 (draft / "state.json").write_text(json.dumps(state, indent=1))
                 (draft / "config.yaml").write_text(to_yaml(self._config), encoding="utf-8")
-                for engine in self._engines:
-                    self._write_blueprint(draft / engine.name / BLUEPRINT, engine)
+                for engine, card in zip(self._engines, cards, strict=True):
+                    self._write_blueprint(draft / engine.name / BLUEPRINT, engine, card)
                     (draft / engine.name / TAG).mkdir()
         for engine in self._engines:
             engine.saver.save(draft / engine.name)
-        if self._config.checkpoint.export:
-            self._export(draft / "hf", self._engines[0])
+        for name in self._exports if self._config.checkpoint.export else ():
+            self._export(draft / name, self._engines[0], cards[0])
 
     def _checksums(self, draft: Path) -> dict[str, dict[str, Any]]:
         """Of all that is needed to resume. The ranks share the reading."""
         ranks, described = self._ranks, []
         found = sorted(path.relative_to(draft) for path in draft.rglob("*") if path.is_file())
-        needed = ranks.gather([path for path in found if path.parts[0] != "hf"])
+        needed = ranks.gather([path for path in found if path.parts[0] not in self._exports])
         with ranks.together():
             for path in sorted(set().union(*needed))[ranks.rank :: ranks.size]:
                 files.sync(draft / path)
                 described.append((str(path), describe(draft / path)))
         return dict(sorted(ranks.concatenate(described)))
 
-    def _export(self, folder: Path, engine: TrainedEngine[Any]) -> None:
+    def _export(self, folder: Path, engine: TrainedEngine[Any], card: str) -> None:
         weights, settings = engine.saver.weights(), self._config.export
         with self._ranks.together(), tempfile.TemporaryDirectory() as scratch:
             try:
                 if self._ranks.is_main:
-                    self._write_blueprint(Path(scratch), engine)
-                    dtype = DTYPES[settings.dtype]
-                    write_export(folder, Path(scratch), weights, dtype, settings.shard_mb)
+                    self._write_blueprint(Path(scratch), engine, card)
+                    as_adapter = folder.name.startswith("adapter")
+                    form = Form(DTYPES[settings.dtype], settings.shard_mb, as_adapter)
+                    write_export(folder, Path(scratch), weights, form)
             finally:
                 # Gathering a weight takes every rank, also after the main one has failed.
                 for _ in weights:
                     pass
 
-    def _write_blueprint(self, folder: Path, engine: TrainedEngine[Any]) -> None:
-        write_blueprint(folder, engine.model.module, self._chat, engine.saver.shapes())
+    def _write_blueprint(self, folder: Path, engine: TrainedEngine[Any], card: str) -> None:
+        write_blueprint(folder, engine.model.module, self._chat, engine.saver.shapes(), card)

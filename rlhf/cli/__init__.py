@@ -11,7 +11,11 @@ from importlib import import_module
 from rlhf.errors import RLHFError, did_you_mean, first_line
 
 COMMANDS = {
-    "train": "Train a model: sft, reward or ppo",
+    "train": "Train a model: sft, reward, cost, dpo, ppo, ppo_lag or grpo",
+    "eval": "Compare models on held-out prompts, or reward models on pairs",
+    "generate": "Sample responses, or the best of several",
+    "score": "Score responses with a reward",
+    "report": "Draw a run, or compare several, in one HTML file",
     "data": "Show the data as a trainer will see it",
     "doctor": "Check a model's precision and memory, and this machine",
     "export": "Turn a run or a checkpoint into a Hugging Face folder",
@@ -33,6 +37,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return import_module(f"rlhf.cli.{command}").main(rest) or 0
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except Exception as error:
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
             _end_rank(error)
@@ -65,6 +72,6 @@ def _end_rank(error: Exception) -> None:
 
 
 def _say(message: str) -> None:
-    from rlhf.tracking.console import printable
+    from rlhf.tracking.terminal import printable
 
     print(f"Error: {printable(message)}", file=sys.stderr, flush=True)

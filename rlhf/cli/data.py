@@ -15,12 +15,12 @@ def main(arguments: list[str]) -> None:
     parser = settings_parser("data", about)
     parser.add_argument("--rows", type=int, default=3, help="how many to show (default: 3)")
     options = parser.parse_intermixed_args(arguments)
-    config = config_from(parser, options)
-    rules.check_inputs(config, needs_reward=False)
+    config = config_from(parser, options, options.settings)
+    rules.check_inputs(config, optional=("reward", "cost"))
 
-    from rlhf.inputs import load_data
+    from rlhf.inputs import kind_of, load_data
     from rlhf.models.source import find_model, set_verbosity
-    from rlhf.tracking.console import printable, say, show_notes
+    from rlhf.tracking.terminal import printable, say, show_notes
 
     show_notes(is_main=True)
     set_verbosity(config.deepspeed.verbose)
@@ -30,7 +30,7 @@ def main(arguments: list[str]) -> None:
     marks = _COLOUR if sys.stdout.isatty() else tuple(map(printable, _BRACKETS))
     print(f"What the loss reads is marked {marks[0]}like this{marks[1]}.")
     for row in range(min(options.rows, len(data.train))):
-        for title, ids, trained in _views(config.trainer, data.train, row):
+        for title, ids, trained in _views(kind_of(config), data.train, row):
             say(f"\n--- {title} ({len(ids)} tokens)")
             for is_trained, run in itertools.groupby(
                 zip(ids, trained, strict=True), lambda x: x[1]
@@ -41,12 +41,26 @@ def main(arguments: list[str]) -> None:
             print()
 
 
-def _views(trainer: str, examples: Any, row: int) -> list[tuple[str, list[int], list[bool]]]:
-    if trainer == "reward":  # the score is read at the last token
-        pair = examples.pairs([row]).sequences
-        return [
-            (f"{pair.origins[0]}, {side}", ids, [False] * (len(ids) - 1) + [True])
-            for side, ids in zip(("chosen", "rejected"), pair.tolist(), strict=True)
-        ]
-    one = examples.sequences([row]) if trainer == "sft" else examples.prompts([row]).sequences
-    return [(one.origins[0], one.ids.tolist(), one.response.tolist())]
+def _views(kind: str, examples: Any, row: int) -> list[tuple[str, list[int], list[bool]]]:
+    from rlhf.data.columns import Kind
+
+    if kind in (Kind.SFT, Kind.PROMPTS):
+        rows = examples.sequences([row]) if kind == Kind.SFT else examples.prompts([row]).sequences
+        sides = [""]
+    elif kind == Kind.REGRESSION:
+        batch = examples.labelled([row])
+        numbers = [f"{x:g}" for x in batch.labels[0].tolist()]
+        rows, sides = (
+            batch.sequences,
+            [f", score {' '.join(numbers[:8])}{' ...' * (len(numbers) > 8)}"],
+        )
+    else:
+        rows = examples.pairs([row]).sequences
+        sides = [", less safe", ", safer"] if kind == Kind.SAFETY else [", chosen", ", rejected"]
+    views = []
+    for index, side in enumerate(sides):
+        one = rows[[index]]
+        if kind in (Kind.PAIRS, Kind.SAFETY, Kind.REGRESSION):  # the score stands at the last token
+            one.response[-1] = True
+        views.append((one.origins[0] + side, one.ids.tolist(), one.response.tolist()))
+    return views

@@ -31,7 +31,7 @@ def main(arguments: list[str]) -> None:
     from rlhf.doctor.examine import as_table, examine
     from rlhf.doctor.numerics import TEXTS
     from rlhf.models.source import find_model, set_verbosity
-    from rlhf.tracking.console import say, show_notes
+    from rlhf.tracking.terminal import say, show_notes
 
     set_verbosity(False)
     show_notes(is_main=not options.json)

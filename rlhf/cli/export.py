@@ -17,18 +17,25 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--dtype", choices=["fp32", "bf16", "fp16"], default="fp32")
     parser.add_argument("--shard-mb", type=float, default=2000, help="largest file (default: 2000)")
     parser.add_argument("--model", help="another of the run's trained models, such as critic")
+    parser.add_argument("--adapter", action="store_true", help="of a LoRA run, only the adapter")
+    parser.add_argument(
+        "--base", metavar="MODEL", help="the model with the frozen weights, if it has moved"
+    )
     options = parser.parse_args(arguments)
     if not options.shard_mb > 0:
         parser.error("--shard-mb must be above 0")
 
+    from rlhf.checkpoint.export import Form
     from rlhf.checkpoint.offline import export_saved
+    from rlhf.models.source import set_verbosity
     from rlhf.precision.dtypes import DTYPES
-    from rlhf.tracking.console import say, show_notes
+    from rlhf.tracking.terminal import say, show_notes
 
     show_notes(is_main=True)
-    dtype = DTYPES[options.dtype]
+    set_verbosity(False)
+    form = Form(DTYPES[options.dtype], options.shard_mb, options.adapter, options.base)
     try:
-        used = export_saved(options.source, options.folder, dtype, options.shard_mb, options.model)
+        used = export_saved(options.source, options.folder, form, options.model)
     except OSError as error:
         raise RLHFError(f"Nothing was exported: {error}") from None
     say(f"Exported {used} to {options.folder} in {options.dtype}.")

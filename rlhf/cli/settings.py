@@ -25,19 +25,23 @@ def settings_parser(command: str, about: str) -> argparse.ArgumentParser:
     return parser
 
 
-def config_from(parser: argparse.ArgumentParser, options: argparse.Namespace) -> Any:
+def config_from(
+    parser: argparse.ArgumentParser, options: argparse.Namespace, settings: list[str]
+) -> Any:
     if options.help:
         shown = options.trainer if options.trainer in SCHEMAS else "ppo"
         print(f"{parser.format_help()}\n{describe_settings(shown)}")
         parser.exit()
     if options.trainer is None:
         parser.error(f"name a trainer: {', '.join(SCHEMAS)}")
-    return load_config(options.trainer, options.settings, file=options.config)
+    return load_config(options.trainer, settings, file=options.config)
 
 
 def describe_settings(trainer: str) -> str:
     lines = [f"settings of {trainer}, with their defaults:"]
-    lines += [f"  {name}={'|'.join(choices)}" for name, choices in groups().items()]
+    lines += [
+        f"  {name}={'|'.join(choices)}" for name, choices in groups(trainer).items() if choices
+    ]
     for key, owner, field in walk(default_config(trainer)):
         kind: type = type(owner)
         value, about = getattr(owner, field.name), descriptions(kind)[field.name]

@@ -1,10 +1,15 @@
 """`rlhf train`."""
 
 import argparse
+import time
+from pathlib import Path
+from typing import Any
 
 from rlhf.cli.settings import config_from, settings_parser
 from rlhf.config import rules
 from rlhf.config.load import to_yaml
+from rlhf.config.sweep import combinations
+from rlhf.errors import RLHFError
 
 _ABOUT = """Train a model. With no model, data or reward among the settings, a small demo runs.
 
@@ -15,14 +20,54 @@ example: rlhf train ppo model.path=runs/sft/hf reward.model=runs/reward/hf data.
 def main(arguments: list[str]) -> None:
     parser = settings_parser("train", _ABOUT)
     parser.add_argument("--print-config", action="store_true", help="show the config and stop")
+    parser.add_argument(
+        "-m", "--multirun", action="store_true", help="a run for each combination, as in seed=0,1"
+    )
     parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # the deepspeed launcher adds it
     options = parser.parse_intermixed_args(arguments)
-    config = config_from(parser, options)
+    each = combinations(options.settings) if options.multirun else [options.settings]
+    configs = [config_from(parser, options, settings) for settings in each]
     if options.print_config:
-        print(to_yaml(config), end="")
+        print("---\n".join(map(to_yaml, configs)), end="")
         return
-    rules.check_inputs(config)  # before the seconds that importing torch takes
+    for config in configs:  # before the seconds that importing torch takes
+        rules.check_inputs(config)
+    if options.multirun:
+        _sweep(configs, each)
+        return
 
     from rlhf.trainers.api import TRAINERS
 
-    TRAINERS[options.trainer](config).fit()
+    TRAINERS[options.trainer](configs[0]).fit()
+
+
+def _sweep(configs: list[Any], settings: list[list[str]]) -> None:
+    """One after the other, each in a numbered folder, and then a report that compares them."""
+    first = configs[0]
+    if any(x.output_dir != first.output_dir or x.resume not in (None, "auto") for x in configs):
+        raise RLHFError("A sweep has one output_dir, and continues only with resume=auto.")
+
+    from rlhf.engine.ranks import join
+    from rlhf.reporting.page import write_page
+    from rlhf.tracking.terminal import say
+    from rlhf.trainers.api import TRAINERS
+
+    ranks, start = join(first.train.timeout), time.monotonic()
+    named = first.output_dir or f"runs/{first.trainer}-{time.strftime('%Y%m%d-%H%M%S')}"
+    folder, runs = Path(ranks.gather(named)[0]).expanduser(), []
+    for number, (config, own) in enumerate(zip(configs, settings, strict=True)):
+        config.output_dir = str(folder / str(number))
+        if ranks.is_main:
+            swept = [text for text in own if not all(text in others for others in settings)]
+            say(f"\nRun {number + 1} of {len(configs)}, in {config.output_dir}: {' '.join(swept)}")
+        if config.train.max_minutes:  # the budget is the whole sweep's
+            config.train.max_minutes = max(
+                config.train.max_minutes - (time.monotonic() - start) / 60, 1e-9
+            )
+        runs.append(TRAINERS[config.trainer](config).fit())
+        if runs[-1].export_dir is None:
+            break
+    with ranks.together():
+        if ranks.is_main:
+            write_page([run.output_dir for run in runs], folder / "report.html")
+            say(f"The runs are compared in {folder / 'report.html'}")

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from rlhf.config.fields import Count, Positive, Text, section
+from rlhf.config.fields import Count, Positive, Text, Texts, section
 
 
 @section
@@ -36,6 +36,16 @@ class Columns:
     """The column with their scores; higher is better."""
     ranks: Text | None = None
     """The column with their ranks; lower is better."""
+    margin: Text | None = None
+    """The column with how far the chosen response's score has to lead."""
+    score: Texts = field(default_factory=list)
+    """For regression, the column with the target; or a list of columns, one for each output."""
+    safer: Text | None = None
+    """For a cost model, the column that says which of two responses is safer."""
+    safe_a: Text | None = None
+    """For a cost model, the column that says whether the first response is safe."""
+    safe_b: Text | None = None
+    """For a cost model, the column that says whether the second response is safe."""
 
 
 @section
@@ -72,7 +82,7 @@ class DataConfig:
     skip_bad_rows: bool = False
     """Count malformed rows and go on, where they would be an error."""
     template: Text = "auto"
-    """Chat template: auto (the model's, if it has one), plain, dialogue, or a Jinja file."""
+    """Chat template: auto (the model's, if any), plain, dialogue, safe_rlhf or a Jinja file."""
     prompt_template: Text | None = None
     """Build the prompt from columns, as in '{post}\\nTL;DR:'."""
     shuffle: bool = True

@@ -28,21 +28,21 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 CONF_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
 _ENDS_DEMO = {
-    *("model", "model.path", "data", "data.train", "data.eval"),
-    *("reward", "reward.model", "reward.fn", "reward.url", "reward.mix"),
+    *("recipe", "model", "model.path", "data", "data.train", "data.eval"),
+    *(name + key for name in ("reward", "cost") for key in ("", ".model", ".fn", ".url", ".mix")),
 }
 
 
 def load_config(
     trainer: str, overrides: Sequence[str] = (), *, file: str | os.PathLike[str] | None = None
 ) -> Any:
-    """The config of `trainer` ("sft", "reward" or "ppo"), as a dataclass.
+    """The config of `trainer` (sft, reward, cost, dpo, ppo, ppo_lag or grpo), as a dataclass.
 
     Args:
         overrides: `key=value` strings, as on the command line.
         file: YAML with settings, such as a run's `config.yaml`. Overrides win over it.
 
-    With no file, and no model, data or reward among the overrides, this is the trainer's demo.
+    With no file, and no recipe, model, data or reward among the overrides, this is the demo.
     """
     if trainer not in SCHEMAS:
         known = ", ".join(SCHEMAS)
@@ -50,18 +50,20 @@ def load_config(
     if isinstance(overrides, str):
         raise RLHFError("Give the overrides as a list of strings, such as ['train.steps=10'].")
     schema = SCHEMAS[trainer]
-    parsed = [parse_override(text, schema, groups()) for text in overrides]
+    choices = groups(trainer)
+    parsed = [parse_override(text, schema, choices) for text in overrides]
     given = {override.key for override in parsed}
     saved = _read_file(Path(file), schema) if file is not None else {}
 
     # What the command line chooses replaces what a file or the demo chose in another way.
     first = []
     if isinstance(saved.get("deepspeed"), str) and "deepspeed" not in given:
-        first.append(parse_override(f"deepspeed={saved.pop('deepspeed')}", schema, groups()))
+        first.append(parse_override(f"deepspeed={saved.pop('deepspeed')}", schema, choices))
     if "deepspeed" in given:
         saved.pop("deepspeed", None)
-    if given & {"train.steps", "train.epochs"}:
-        first += [Override(key, "null") for key in ("train.steps", "train.epochs")]
+    for keys in rules.EXCLUSIVE:
+        if any(item.key in keys and item.value != "null" for item in parsed):
+            first += [Override(key, "null") for key in keys]
     if file is None and not given & _ENDS_DEMO:
         first.append(Override("demo", trainer))
 
@@ -81,8 +83,9 @@ def read_saved(trainer: str, path: Path) -> Config:
     return _build(schema, _compose(schema, _read_file(path, schema), []))
 
 
-def groups() -> dict[str, list[str]]:
-    return {"deepspeed": sorted(path.stem for path in (CONF_DIR / "deepspeed").glob("*.yaml"))}
+def groups(trainer: str) -> dict[str, list[str]]:
+    folders = {"deepspeed": CONF_DIR / "deepspeed", "recipe": CONF_DIR / "recipe" / trainer}
+    return {name: sorted(x.stem for x in path.glob("*.yaml")) for name, path in folders.items()}
 
 
 def to_yaml(config: Config) -> str:
@@ -121,7 +124,7 @@ def _compose(schema: type[Config], saved: dict[str, Any], overrides: list[Overri
         with _own_hydra():
             composed = compose(schema.trainer, [str(override) for override in overrides])
         written: Any = OmegaConf.to_container(composed)
-        _keep_secrets_unresolved(written.get("reward"))
+        _keep_secrets_unresolved(written)
         return OmegaConf.to_container(
             OmegaConf.create(written), resolve=True, throw_on_missing=True
         )

@@ -36,9 +36,11 @@ def parse_override(text: str, schema: type[Config], groups: dict[str, list[str]]
     key = key.lstrip("+")  # every key exists already, so Hydra's "add" is the same as "set"
     if key in groups:
         if value not in groups[key]:
-            raise RLHFError(f"{text}: choose from {', '.join(groups[key])}.")
-        return Override(key, value)
-    if key.startswith("reward.args.") and _knows(schema, "reward.args"):
+            choices = ", ".join(groups[key])
+            problem = f"choose from {choices}" if choices else f"{schema.trainer} has none"
+            raise RLHFError(f"{text}: {problem}.")
+        return Override(key, f"{schema.trainer}/{value}" if key == "recipe" else value)
+    if re.match(r"(reward|cost)\.args\.", key) and _knows(schema, key.partition(".")[0]):
         is_plain = re.fullmatch(r"true|false|null|-?(0|[1-9]\d*)(\.\d+)?(e-?\d+)?", value)
         return Override(f"++{key}", value if is_plain else _as_text(value))
     check_key(key, schema)
@@ -52,7 +54,9 @@ def parse_override(text: str, schema: type[Config], groups: dict[str, list[str]]
     except HydraException:
         raise RLHFError(f"Cannot read the value in {text!r}. Put text in quotes.") from None
     if sweep:
-        raise RLHFError(f"{text}: a list needs brackets, as in {key}=[{value}].")
+        raise RLHFError(
+            f"{text}: a list needs brackets, as in {key}=[{value}]; a sweep, --multirun."
+        )
     # Without "++", Hydra refuses to put new names into a mapping.
     return Override(f"++{key}" if dict in holds else key, value)
 
@@ -66,9 +70,8 @@ def _as_text(value: str) -> str:
 def check_key(key: str, schema: type[Config]) -> None:
     if _knows(schema, key):
         return
-    others = [name for name, other in SCHEMAS.items() if _knows(other, key)]
-    if others:
-        raise RLHFError(f"{key} is a setting of {' and '.join(others)}, not of {schema.trainer}.")
+    if others := [name for name, other in SCHEMAS.items() if _knows(other, key)]:
+        raise RLHFError(f"{key} is a setting of {', '.join(others)}, not of {schema.trainer}.")
     name = key.rpartition(".")[2]
     same_name = [known for known in _fields(schema) if known.rpartition(".")[2] == name]
     hint = _WHY_NOT.get(name) or did_you_mean(key, _fields(schema))

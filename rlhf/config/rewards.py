@@ -1,4 +1,4 @@
-"""The settings under `reward`."""
+"""The settings under `reward` and `cost`."""
 
 import re
 from dataclasses import field, fields
@@ -25,6 +25,8 @@ class RewardSpec:
     """Subtract the score of the reference answer in this column."""
     label: Text | None = None
     """The classifier's label whose probability is the reward. Default: the second of two."""
+    normalize: bool | None = None
+    """Apply the model's stored normalizer. Default: as it was trained."""
     args: dict[str, Any] = field(default_factory=dict)
     """Fixed arguments of the function, as in {pattern:'[0-9]+'}."""
     workers: Size = 0
@@ -40,20 +42,26 @@ class RewardSpec:
 
 
 @section
-class RewardsConfig(RewardSpec):
+class SignalConfig(RewardSpec):
+    """What a response is scored by: its reward, or its cost."""
+
     mix: list[RewardSpec] = field(default_factory=list)
-    """Several rewards to add up, as in [{model:rm,weight:0.5},{fn:my.py:check}]."""
-    metrics: list[RewardSpec] = field(default_factory=list)
-    """Rewards that are only logged, and only at evaluation."""
+    """Several to add up, as in [{model:rm,weight:0.5},{fn:my.py:check}]."""
     clip: Positive | None = None
     """Clip raw scores to plus or minus this, before scaling."""
-    scale: Positive | Literal["running"] | None = None
-    """Divide scores by this number, or by their running standard deviation."""
+    scale: Positive | Literal["running", "first"] | None = None
+    """Divide scores by this number, or by their standard deviation: running, or first (step)."""
+
+
+@section
+class RewardsConfig(SignalConfig):
+    metrics: list[RewardSpec] = field(default_factory=list)
+    """Rewards that are only logged, and only at evaluation."""
     unfinished_penalty: NonNegative = 0.0
     """Subtracted from the score of a response that the token limit cut off."""
 
 
-def single(config: RewardsConfig) -> RewardSpec:
+def single(config: SignalConfig) -> RewardSpec:
     """The reward that the section's own keys describe."""
     return RewardSpec(**{item.name: getattr(config, item.name) for item in fields(RewardSpec)})
 

@@ -1,21 +1,39 @@
 """Rules that span several settings. One that would have no effect is refused, not ignored."""
 
+import math
 import re
+from collections.abc import Collection
 from dataclasses import asdict
 from urllib.parse import urlsplit
 
 from rlhf.config.data import as_list
-from rlhf.config.rewards import RewardSpec, environment_variable, single, source_name
-from rlhf.config.schema import Config, PPOConfig, flatten
+from rlhf.config.rewards import RewardSpec, SignalConfig, environment_variable, single, source_name
+from rlhf.config.schema import (
+    Config,
+    GRPOConfig,
+    PPOConfig,
+    PPOLagConfig,
+    RewardConfig,
+    RLConfig,
+    flatten,
+)
 from rlhf.errors import RLHFError
 
 DEMO_PREFIX = "demo:"
+
+EXCLUSIVE = (
+    ("train.steps", "train.epochs"),
+    ("eval.every", "eval.epochs"),
+    ("data.eval", "data.eval_share"),
+    ("lora.rank", "model.top_layers"),
+)
 
 _NO_DEMO = "The demo's values apply only when no model, data or reward is given."
 _SECRET = re.compile(r"(?i)api_?key|secret|password|^(auth_|access_|api_|hf_)?token$")
 # The keys of a reward that only some kinds of reward use.
 _REWARD_KEYS = {
     "label": ("model",),
+    "normalize": ("model",),
     "args": ("fn",),
     "workers": ("fn",),
     "timeout": ("fn", "url"),
@@ -27,20 +45,24 @@ _REWARD_KEYS = {
 
 def check(config: Config) -> None:
     """All that can be told from the config alone."""
-    if config.train.steps is not None and config.train.epochs is not None:
-        raise RLHFError("Set train.steps or train.epochs, not both.")
-    if config.data.eval is not None and config.data.eval_share is not None:
-        raise RLHFError("Set data.eval or data.eval_share, not both.")
+    values, defaults = flatten(config), flatten(type(config)())
+    for one, other in EXCLUSIVE:
+        if values[one] is not None and values[other] is not None:
+            raise RLHFError(f"Set {one} or {other}, not both.")
     if config.optimizer.warmup >= 1 and config.optimizer.warmup % 1:
         raise RLHFError("optimizer.warmup must be a share below 1 or a whole number of steps.")
     if config.resume == "auto" and config.output_dir is None:
         raise RLHFError("resume=auto needs output_dir, the folder to look in.")
     if config.checkpoint.best and not re.fullmatch(r"(min|max):.+", config.checkpoint.best):
         raise RLHFError("checkpoint.best needs a direction: min:eval/loss or max:eval/reward.")
-    if isinstance(config, PPOConfig):
-        _check_ppo(config)
-
-    values, defaults = flatten(config), flatten(type(config)())
+    if (
+        isinstance(config, RewardConfig)
+        and config.loss.kind == "regression"
+        and config.trainer == "cost"
+    ):
+        raise RLHFError("A cost model learns from pairs. For regression, train a reward model.")
+    if isinstance(config, RLConfig):
+        _check_rl(config)
     for prefixes, holds, needs in _conditions(config):
         for key, value in values.items():
             if not holds and key.startswith(prefixes) and value != defaults[key]:
@@ -52,12 +74,16 @@ def check_inputs(
     train_data: object = None,
     eval_data: object = None,
     reward: object = None,
+    cost: object = None,
     metrics: object = None,
-    needs_reward: bool = True,
+    optional: Collection[str] = (),
 ) -> None:
-    """That the run has its model, data and reward, each from the config or from the program."""
+    """That the run has its model, data and reward, each from the config or from the program.
+
+    `optional` names the signals, "reward" or "cost", that the caller can do without.
+    """
     is_demo = any(source.path.startswith(DEMO_PREFIX) for source in as_list(config.data.train))
-    if is_demo and any(given is not None for given in (train_data, eval_data, reward)):
+    if is_demo and any(given is not None for given in (train_data, eval_data, reward, cost)):
         raise RLHFError(f"Set model.path and data.train. {_NO_DEMO}")
     held_out = config.data.eval or config.data.eval_share
     inputs: list[tuple[str, object, object]] = [
@@ -65,42 +91,67 @@ def check_inputs(
         ("data.train (a file, a folder or a hub id)", config.data.train, train_data),
         ("data.eval", held_out, eval_data),
     ]
-    if isinstance(config, PPOConfig) and needs_reward:
-        configured = source_name(config.reward) or config.reward.mix or None
-        inputs.append(("reward.model or reward.fn (path/to/file.py:name)", configured, reward))
+    for name, signal in config.signals.items() if isinstance(config, RLConfig) else ():
+        key, given = f"{name}.model or {name}.fn", {"reward": reward, "cost": cost}[name]
+        configured = source_name(signal) or signal.mix or None
+        inputs.append((f"{key} (path/to/file.py:name)", configured, given))
     missing = [key for key, *ways in inputs if all(way is None for way in ways)]
-    if missing := [key for key in missing if key != "data.eval"]:
+    if missing := [key for key in missing if not key.startswith(("data.eval", *optional))]:
         raise RLHFError(f"Set {', and '.join(missing)}. {_NO_DEMO}")
     for key, *ways in inputs:
         if all(way is not None for way in ways):
             raise RLHFError(f"{key.split(' (')[0]} is set, and is also an argument. Keep one.")
     wants_eval = {
         "eval.every": config.eval.every,
+        "eval.epochs": config.eval.epochs,
         "checkpoint.best": ":eval/" in (config.checkpoint.best or ""),
-        "reward.metrics": isinstance(config, PPOConfig) and (config.reward.metrics or metrics),
+        "reward.metrics": isinstance(config, RLConfig) and (config.reward.metrics or metrics),
     }
     for key, is_set in wants_eval.items():
         if is_set and held_out is None and eval_data is None:
             raise RLHFError(f"{key} has no effect without data.eval or data.eval_share.")
 
 
-def _check_ppo(config: PPOConfig) -> None:
-    if config.ppo.minibatches > config.train.batch_size:
+def _check_rl(config: RLConfig) -> None:
+    responses = config.train.batch_size * config.samples
+    if config.ppo.minibatches > responses:
         raise RLHFError(
-            f"ppo.minibatches={config.ppo.minibatches} is more than the "
-            f"train.batch_size={config.train.batch_size} responses of a step."
+            f"ppo.minibatches={config.ppo.minibatches} is more than the {responses} responses "
+            "of a step: see train.batch_size."
         )
-    if not config.data.truncate_response:
+    if not config.data.truncate_response and not config.ptx.coef:
         raise RLHFError("data.truncate_response has no effect in RL: see rollout.max_new_tokens.")
-    reward = config.reward
-    if reward.mix and single(reward) != RewardSpec():
-        raise RLHFError("With reward.mix, each reward's keys go into its own entry of the list.")
-    _check_reward("reward", single(reward))
-    for key, specs in (("reward.mix", reward.mix), ("reward.metrics", reward.metrics)):
-        for index, spec in enumerate(specs):
-            if not source_name(spec):
-                raise RLHFError(f"{key}[{index}] needs a model, a fn or a url.")
-            _check_reward(f"{key}[{index}]", spec)
+    if (
+        isinstance(config, GRPOConfig)
+        and config.samples == 1
+        and config.grpo.advantage != "reinforce_pp"
+    ):
+        raise RLHFError(
+            f"{config.grpo.advantage} compares a prompt's responses: raise grpo.samples."
+        )
+    if isinstance(config, PPOLagConfig) and config.lagrange.init > (
+        config.lagrange.max or math.inf
+    ):
+        raise RLHFError("lagrange.init is above lagrange.max.")
+    for name, signal in config.signals.items():
+        _check_signal(name, signal)
+    _check_list("reward.metrics", config.reward.metrics)
+    if any(spec.weight != 1 for spec in config.reward.metrics):
+        raise RLHFError("A weight has no effect in reward.metrics, which are only logged.")
+
+
+def _check_signal(key: str, signal: SignalConfig) -> None:
+    if signal.mix and single(signal) != RewardSpec():
+        raise RLHFError(f"With {key}.mix, each one's keys go into its own entry of the list.")
+    _check_reward(key, single(signal))
+    _check_list(f"{key}.mix", signal.mix)
+
+
+def _check_list(key: str, specs: list[RewardSpec]) -> None:
+    for index, spec in enumerate(specs):
+        if not source_name(spec):
+            raise RLHFError(f"{key}[{index}] needs a model, a fn or a url.")
+        _check_reward(f"{key}[{index}]", spec)
 
 
 def _check_reward(key: str, spec: RewardSpec) -> None:
@@ -142,11 +193,26 @@ def _conditions(config: Config) -> list[tuple[tuple[str, ...], bool, str]]:
         (("numerics.initial_loss",), config.precision in ("auto", "fp16"), "precision=fp16"),
         (("deepspeed.offload_optimizer", "deepspeed.bucket"), stage > 0, "ZeRO stage 1, 2 or 3"),
         (tuple(f"deepspeed.{name}" for name in sharding), stage == 3, "deepspeed=zero3"),
+        (("lora.",), config.lora.rank is not None, "lora.rank"),
     ]
-    if isinstance(config, PPOConfig):
+    if isinstance(config, RewardConfig):
+        tracked = config.normalizer.kind
+        conditions += [
+            (("normalizer.",), tracked is not None, "normalizer.kind"),
+            (("normalizer.momentum",), tracked != "running", "normalizer.kind=moving_average"),
+            (("loss.margin",), config.loss.kind != "regression", "a loss that ranks pairs"),
+        ]
+    if isinstance(config, RLConfig):
         conditions += [
             (("rollout.gather",), stage == 3, "deepspeed=zero3"),
             (("kl.horizon",), config.kl.target is not None, "kl.target"),
             (("kl.target", "kl.estimator"), config.kl.coef > 0, "a kl.coef above 0"),
+            (("ptx.",), config.ptx.coef > 0, "a ptx.coef above 0"),
+            (("ptx.",), config.ptx.data is not None, "ptx.data"),
         ]
+    if isinstance(config, PPOConfig):
+        own = ("critic.init", "critic.optimizer")
+        conditions.append(
+            (own, not config.critic.shared, "a model of its own: critic.shared=false")
+        )
     return conditions

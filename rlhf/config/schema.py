@@ -6,22 +6,31 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from rlhf.config.data import DataConfig
 from rlhf.config.fields import OneOrMany, Size, Text, section
-from rlhf.config.rewards import RewardsConfig
+from rlhf.config.rewards import RewardsConfig, SignalConfig
+from rlhf.config.rl import (
+    ClippedUpdateConfig,
+    CostCriticConfig,
+    CriticConfig,
+    GroupConfig,
+    KLConfig,
+    LagrangeConfig,
+    PPOUpdateConfig,
+    PtxConfig,
+    RolloutConfig,
+)
 from rlhf.config.sections import (
     CheckpointConfig,
-    CriticConfig,
     DeepSpeedConfig,
     EvalConfig,
     ExportConfig,
-    KLConfig,
+    LoRAConfig,
     ModelConfig,
     NumericsConfig,
     OptimizerConfig,
-    PPOUpdateConfig,
-    RolloutConfig,
     TrainConfig,
     WandbConfig,
 )
+from rlhf.config.supervised import DPOLossConfig, NormalizerConfig, ScoreLossConfig
 
 
 @section
@@ -43,6 +52,7 @@ class Config:
     )
     """wandb, tensorboard or a list of both. Console and JSONL are always on."""
     model: ModelConfig = field(default_factory=ModelConfig)
+    lora: LoRAConfig = field(default_factory=LoRAConfig)
     data: DataConfig = field(default_factory=DataConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
@@ -63,20 +73,86 @@ class SFTConfig(Config):
 class RewardConfig(Config):
     trainer: ClassVar[str] = "reward"
 
+    loss: ScoreLossConfig = field(default_factory=ScoreLossConfig)
+    normalizer: NormalizerConfig = field(default_factory=NormalizerConfig)
+
 
 @section
-class PPOConfig(Config):
-    trainer: ClassVar[str] = "ppo"
+class CostConfig(RewardConfig):
+    trainer: ClassVar[str] = "cost"
+
+
+@section
+class DPOConfig(Config):
+    trainer: ClassVar[str] = "dpo"
+
+    dpo: DPOLossConfig = field(default_factory=DPOLossConfig)
+
+
+@section
+class RLConfig(Config):
+    """What every trainer that samples is set up with."""
 
     reward: RewardsConfig = field(default_factory=RewardsConfig)
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
     kl: KLConfig = field(default_factory=KLConfig)
-    critic: CriticConfig = field(default_factory=CriticConfig)
+    ptx: PtxConfig = field(default_factory=PtxConfig)
+    ppo: ClippedUpdateConfig = field(default_factory=ClippedUpdateConfig)
+
+    @property
+    def samples(self) -> int:
+        """Responses to each prompt."""
+        return 1
+
+    @property
+    def signals(self) -> dict[str, SignalConfig]:
+        """What responses are scored by, by the name of its section."""
+        return {"reward": self.reward}
+
+
+@section
+class PPOConfig(RLConfig):
+    trainer: ClassVar[str] = "ppo"
+
     ppo: PPOUpdateConfig = field(default_factory=PPOUpdateConfig)
+    critic: CriticConfig = field(default_factory=CriticConfig)
+
+
+@section
+class PPOLagConfig(PPOConfig):
+    trainer: ClassVar[str] = "ppo_lag"
+
+    cost: SignalConfig = field(default_factory=SignalConfig)
+    cost_critic: CostCriticConfig = field(default_factory=CostCriticConfig)
+    lagrange: LagrangeConfig = field(default_factory=LagrangeConfig)
+
+    @property
+    def signals(self) -> dict[str, SignalConfig]:
+        return {"reward": self.reward, "cost": self.cost}
+
+
+@section
+class GRPOConfig(RLConfig):
+    trainer: ClassVar[str] = "grpo"
+
+    grpo: GroupConfig = field(default_factory=GroupConfig)
+
+    @property
+    def samples(self) -> int:
+        return self.grpo.samples
 
 
 SCHEMAS: dict[str, type[Config]] = {
-    schema.trainer: schema for schema in (SFTConfig, RewardConfig, PPOConfig)
+    schema.trainer: schema
+    for schema in (
+        SFTConfig,
+        RewardConfig,
+        CostConfig,
+        DPOConfig,
+        PPOConfig,
+        PPOLagConfig,
+        GRPOConfig,
+    )
 }
 
 

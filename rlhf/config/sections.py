@@ -1,9 +1,7 @@
-"""The sections that configs are made of, besides `data` and `reward`."""
+"""The sections that every trainer has, besides `data`."""
 
 from dataclasses import field
-from typing import Annotated, Literal
-
-from pydantic import Field
+from typing import Literal
 
 from rlhf.config.fields import Beta, Count, NonNegative, Positive, Share, Size, Text, Texts, section
 
@@ -14,12 +12,26 @@ class ModelConfig:
     """Hub id or folder of the model to train."""
     tokenizer: Text | None = None
     """Hub id or folder of its tokenizer, if that is elsewhere."""
+    top_layers: Count | None = None
+    """Train only this many of the last blocks, and a score or value head."""
     gradient_checkpointing: bool = False
     """Recompute activations in the backward pass, to save memory."""
     fast_paths: bool = True
     """Packing, fused kernels and the fast sampler. false runs transformers' code as it is."""
     trust_remote_code: bool = False
     """Run Python code that comes with a model. It applies to every model of the run."""
+
+
+@section
+class LoRAConfig:
+    rank: Count | None = None
+    """Train LoRA adapters of this rank, and leave the weights as they are."""
+    alpha: Positive | None = None
+    """Adapters are scaled by alpha / rank. Default: twice the rank."""
+    targets: Texts = field(default_factory=list)
+    """The linear layers to adapt, as in [q_proj,v_proj]. Default: all of the blocks'."""
+    export: Literal["both", "merged", "adapter"] = "both"
+    """Write the merged model (hf/), the adapter (adapter/), or both."""
 
 
 @section
@@ -86,6 +98,8 @@ class DeepSpeedConfig:
 class NumericsConfig:
     fp32_residual: bool = True
     """In 16 bits, keep the residual stream and the norms in fp32."""
+    tf32: bool = False
+    """On a GPU, round the operands of fp32 matrix products to TF32, for speed."""
     initial_loss_scale: Positive = 65536.0
     """Where the search for an fp16 loss scale starts."""
     max_skipped_steps: Count = 8
@@ -96,6 +110,8 @@ class NumericsConfig:
 class EvalConfig:
     every: Count | None = None
     """Steps between evaluations, besides those before and after training."""
+    epochs: Positive | None = None
+    """The same, in passes over the data."""
 
 
 @section
@@ -128,80 +144,3 @@ class WandbConfig:
     """Name of the run. Default: the name of output_dir."""
     mode: Literal["online", "offline"] | None = None
     """online or offline. Default: WANDB_MODE, else online."""
-
-
-@section
-class RolloutConfig:
-    max_new_tokens: Count = 128
-    """Token limit of a response."""
-    temperature: Positive = 1.0
-    """Used for sampling and for every log-prob alike."""
-    top_k: Count | None = None
-    """Draw from the k likeliest tokens only. Log-probs are scored in the same way."""
-    top_p: Annotated[float, Field(gt=0, lt=1)] | None = None
-    """Draw from the likeliest tokens that add up to p. Log-probs are scored in the same way."""
-    stop_tokens: Texts = field(default_factory=list)
-    """Tokens that end a response, besides the model's own."""
-    stop_strings: Texts = field(default_factory=list)
-    """Texts that end a response. They stay part of it."""
-    batch_size: Count | None = None
-    """Most responses that a rank generates at once. Default: as many as fit."""
-    gather: bool | Literal["auto"] = "auto"
-    """Under ZeRO-3, gather the policy once a rollout. auto: if it fits."""
-
-
-@section
-class KLConfig:
-    coef: NonNegative = 0.05
-    """Penalty for each nat of KL from the reference model; with a target, its start."""
-    target: Positive | None = None
-    """Adapt the coefficient to hold this KL, in nats a response."""
-    horizon: Count = 10_000
-    """Responses over which the coefficient can change by about a fifth."""
-    estimator: Literal["k1", "k3"] = "k1"
-    """The penalty's estimator: k1 (the log ratio) or k3 (never negative)."""
-
-
-@section
-class CriticOptimizerConfig:
-    lr: NonNegative | None = None
-    """The critic's own learning rate. Here and below, null means the policy's value."""
-    betas: tuple[Beta, Beta] | None = None
-    """The critic's own decay rates."""
-    eps: Positive | None = None
-    """The critic's own epsilon."""
-    weight_decay: NonNegative | None = None
-    """The critic's own weight decay."""
-    max_grad_norm: Positive | None = None
-    """The critic's own gradient clipping."""
-
-
-@section
-class CriticConfig:
-    init: Text = "auto"
-    """Start from: reward, policy, a hub id or folder, or auto (reward if it fits, else policy)."""
-    optimizer: CriticOptimizerConfig = field(default_factory=CriticOptimizerConfig)
-
-
-@section
-class PPOUpdateConfig:
-    epochs: Count = 1
-    """Passes over a rollout."""
-    minibatches: Count = 1
-    """Optimizer steps a pass."""
-    clip: Positive = 0.2
-    """Clip range of the probability ratio."""
-    value_clip: Positive | None = 0.2
-    """Clip range of the values; null turns it off."""
-    value_coef: NonNegative = 1.0
-    """Weight of the value loss."""
-    entropy_coef: NonNegative = 0.0
-    """Weight of the entropy bonus."""
-    gamma: Share = 1.0
-    """Discount a token."""
-    lam: Share = 0.95
-    """GAE's lambda."""
-    whiten_advantages: bool = True
-    """Standardize advantages over the whole rollout."""
-    importance_cap: Annotated[float, Field(ge=1)] | None = None
-    """Weight tokens by the trainer's probability over the sampler's, up to this cap."""

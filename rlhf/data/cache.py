@@ -17,9 +17,10 @@ import datasets
 import filelock
 import pyarrow as pa
 
+from rlhf.data.columns import Kind
 from rlhf.data.encode import Encoder
 from rlhf.data.layouts import Dropped, Layout
-from rlhf.data.rows import BadRow, Row
+from rlhf.data.rows import BadRow, Row, placed, refusal
 from rlhf.data.sources import Table, to_json
 from rlhf.errors import RLHFError
 from rlhf.orphans import exit_with_parent
@@ -30,6 +31,8 @@ _SCHEMA = pa.schema(
         "ids": pa.list_(pa.int32()),
         "response": pa.list_(pa.bool_()),
         "rejected": pa.list_(pa.int32()),
+        "rejected_response": pa.list_(pa.bool_()),
+        "labels": pa.list_(pa.float32()),
         "prompt": pa.string(),
         "fields": pa.string(),
         "origin": pa.string(),
@@ -70,31 +73,26 @@ class Job:
         tally, kept, digest = Tally(read=len(rows)), [], hashlib.sha256()
         for row in rows:
             try:
-                if row.problem:
-                    raise BadRow(row.problem)
-                examples, was_cut = self.encoder(self.layout.read(row.fields))
+                examples, was_cut = self.encoder(self.layout.read(row))
             except Dropped as reason:
                 tally.dropped[str(reason)] += 1
                 continue
             except BadRow as fault:
-                self._count_bad(tally, f"{row.origin}: {str(fault).rstrip('.')}.")
+                if not self.skip_bad_rows:
+                    raise refusal(row, fault) from None
+                tally.dropped["malformed"] += 1
+                tally.first_problem = tally.first_problem or placed(row, fault)
                 continue
             tally.truncated += was_cut
             tally.columns.update(row.fields)
             content = to_json(row.fields)
             digest.update(f"{len(examples)}{content}".encode())
-            fields = content if self.encoder.kind == "prompts" else None
+            fields = content if self.encoder.kind == Kind.PROMPTS else None
             for example in examples:
                 length = max(len(example["ids"]), len(example.get("rejected", ())))
                 kept.append(example | {"fields": fields, "origin": row.origin, "length": length})
         tally.digest = digest.hexdigest()
         return pa.RecordBatch.from_pylist(kept, _SCHEMA), tally
-
-    def _count_bad(self, tally: Tally, message: str) -> None:
-        if not self.skip_bad_rows:
-            raise RLHFError(f"{message} (data.skip_bad_rows=true leaves such rows out.)") from None
-        tally.dropped["malformed"] += 1
-        tally.first_problem = tally.first_problem or message
 
 
 def tokenized(table: Table, job: Job, settings: Any) -> tuple[Any, Tally]:

@@ -1,6 +1,6 @@
 """Recognise which columns hold the prompt and the responses."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from enum import StrEnum
 from typing import Any
@@ -28,6 +28,11 @@ _USUAL = {
     "best_first": ("ranked_responses",),
     "scores": ("scores", "score", "ratings", "rewards"),
     "ranks": ("ranks", "rank"),
+    "margin": ("margin",),
+    "score": ("score", "scores", "rating", "label", "target", "embedding"),
+    "safer": ("safer_response_id", "safer"),
+    "safe_a": ("is_response_0_safe", "is_response_a_safe"),
+    "safe_b": ("is_response_1_safe", "is_response_b_safe"),
 }
 SIDES = [
     (f"{stem}{gap}{a}", f"{stem}{gap}{b}")
@@ -37,12 +42,26 @@ SIDES = [
 ]
 
 
+class Kind(StrEnum):
+    """What the rows are read for."""
+
+    SFT = "sft"
+    PAIRS = "pairs"  # for a reward model
+    RESPONSE_PAIRS = "response pairs"  # with the responses' tokens marked, for DPO
+    SAFETY = "safety"
+    REGRESSION = "regression"
+    PROMPTS = "prompts"
+    ANSWERS = "answers"  # any prompt with responses, to be scored
+
+
 class Form(StrEnum):
     CHOSEN = "chosen and rejected"
     WINNER = "two responses with a winner"
     SCORED = "scored responses"
     RANKED = "ranked responses"
     ORDERED = "responses, best first"
+    SAFETY = "two responses with safety labels"
+    TARGET = "prompt, response and score"
     RESPONSE = "prompt and response"
     CONVERSATION = "conversation"
     TEXT = "raw text"
@@ -57,16 +76,29 @@ _COMPARISONS = {
     Form.RANKED: ("responses", "ranks"),
     Form.ORDERED: ("best_first",),
 }
-PARTS = _COMPARISONS | {
+_GENERAL = _COMPARISONS | {
     Form.RESPONSE: ("response",),
     Form.CONVERSATION: ("messages",),
     Form.TEXT: ("text",),
     Form.PROMPT: (),
 }
-_EXPECTED = {
-    "sft": "prompt and response, or messages",
-    "pairs": "prompt, chosen and rejected",
-    "prompts": "prompt",
+PARTS = _GENERAL | {
+    Form.SAFETY: ("response_a", "response_b", "safer", "safe_a", "safe_b"),
+    Form.TARGET: ("response", "score"),
+}
+# The forms that each kind can read, and how its plain rows look.
+_READS: dict[Kind, tuple[Iterable[Form], str]] = {
+    Kind.SFT: (_GENERAL, "prompt and response, or messages"),
+    Kind.PAIRS: (_COMPARISONS, "prompt, chosen and rejected (for a score, loss.kind=regression)"),
+    Kind.RESPONSE_PAIRS: (_COMPARISONS, "prompt, chosen and rejected"),
+    Kind.SAFETY: (
+        [Form.SAFETY],
+        "prompt, response_0, response_1, safer_response_id, is_response_0_safe and "
+        "is_response_1_safe",
+    ),
+    Kind.REGRESSION: ([Form.TARGET], "prompt, response and score"),
+    Kind.ANSWERS: ([x for x in _GENERAL if x != Form.TEXT], "prompt and response, or messages"),
+    Kind.PROMPTS: (_GENERAL, "prompt"),
 }
 
 
@@ -76,11 +108,11 @@ def known_columns(mapping: Columns, template: PromptTemplate | None) -> set[str]
 
 
 def recognise(
-    kind: str, sample: Mapping[str, Any], mapping: Columns, template: PromptTemplate | None
+    kind: Kind, sample: Mapping[str, Any], mapping: Columns, template: PromptTemplate | None
 ) -> tuple[Form, dict[str, str]]:
     """The form of the responses, and the column of each part. `sample` has a value of each column.
 
-    `kind` is "sft", "pairs" or "prompts". What the user has mapped wins over the usual names.
+    What the user has mapped wins over the usual names.
     """
     values, mapped = {canonical(name): x for name, x in sample.items()}, _mapped(mapping)
     for name in (*mapped.values(), *(template.columns if template else ())):
@@ -103,33 +135,37 @@ def recognise(
         Form.TEXT: not template and ("text" in mapped or not has_prompt),
         Form.PROMPT: False,
     }
-    forms = [
-        form
-        for form, parts in (_COMPARISONS if kind == "pairs" else PARTS).items()
-        if suits.get(form, True) and all(part in columns for part in parts)
-    ]
-    if kind == "prompts" and has_prompt and not {"messages", "text"} & set(mapped):
+    readable, expected = _READS[kind]
+    forms = [x for x in readable if suits.get(x, True) and all(p in columns for p in PARTS[x])]
+    if kind == Kind.PROMPTS and has_prompt and not {"messages", "text"} & set(mapped):
         return Form.PROMPT, columns
     if not forms:
         raise BadRow(
-            f"expected the fields {_EXPECTED[kind]}, and found "
+            f"expected the fields {expected}, and found "
             f"{', '.join(map(repr, sample)) or 'none'}. Other names can be mapped, as in "
             "data.columns.prompt=NAME"
         )
     form = next((form for form in forms if set(PARTS[form]) & set(mapped)), forms[0])
-    if kind != "prompts" and (unread := set(mapped) - {*parts_of(form)}):
+    unread = {setting_of(part) for part in mapped} - {*parts_of(form, kind)}
+    if unread and kind != Kind.PROMPTS:
         raise BadRow(
             f"data.columns.{min(unread)} has no effect, since these rows are read as {form}"
         )
     return form, columns
 
 
-def parts_of(form: Form) -> tuple[str, ...]:
+def parts_of(form: Form, kind: Kind) -> tuple[str, ...]:
     """All that is read of a row in this form."""
     if form == Form.TEXT:
         return PARTS[form]
     asking = () if form == Form.CONVERSATION else ("history", "messages", "prompt", "input")
-    return ("system", "tools", *asking, *PARTS[form])
+    margin = ("margin",) if (form, kind) == (Form.CHOSEN, Kind.PAIRS) else ()
+    return ("system", "tools", *asking, *PARTS[form], *margin)
+
+
+def setting_of(part: str) -> str:
+    """The columns of a list are the parts "score", "score 1", "score 2" and so on."""
+    return part.partition(" ")[0]
 
 
 def _is_answered(values: Mapping[str, Any], columns: Mapping[str, str]) -> bool:
@@ -144,7 +180,8 @@ def _usual(values: Mapping[str, Any]) -> dict[str, str]:
     found["response_a"], found["response_b"] = next(
         (pair for pair in SIDES if all(name in values for name in pair)), ("", "")
     )
-    for part in ("system", "history", "tools", "input"):  # a row far down may be the first with it
+    # A row far down may be the first with one of these.
+    for part in ("system", "history", "tools", "input", "margin"):
         found[part] = found[part] or part
     if isinstance(values.get("text"), list):  # several whole texts, to go with their scores
         found |= {"responses": found["responses"] or "text", "text": ""}
@@ -152,4 +189,8 @@ def _usual(values: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _mapped(mapping: Columns) -> dict[str, str]:
-    return {part: canonical(name) for part, name in asdict(mapping).items() if name}
+    return {
+        f"{part} {index}" if index else part: canonical(name)
+        for part, names in asdict(mapping).items()
+        for index, name in enumerate([names] if isinstance(names, str) else names or ())
+    }

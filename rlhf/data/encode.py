@@ -2,12 +2,12 @@
 
 import hashlib
 import itertools
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 from rlhf.batch import Messages
 from rlhf.data.chat import Chat, Encoded, as_messages
+from rlhf.data.columns import Kind
 from rlhf.data.layouts import Dropped, Record
 from rlhf.data.rows import BadRow
 from rlhf.data.sources import to_json
@@ -17,7 +17,7 @@ Example = dict[str, Any]
 
 @dataclass(frozen=True)
 class Encoder:
-    kind: str  # "sft", "pairs" or "prompts"
+    kind: Kind
     chat: Chat
     limit: int
     vocab_size: int
@@ -35,8 +35,12 @@ class Encoder:
             )
         if not any(turn["content"].strip() for turn in as_messages(record.prompt)):
             raise Dropped("empty prompt")
-        encode = {"sft": self._demonstration, "pairs": self._pairs, "prompts": self._prompt}
-        examples, was_cut = encode[self.kind](record)
+        singles = {
+            Kind.SFT: self._demonstration,
+            Kind.REGRESSION: self._target,
+            Kind.PROMPTS: self._prompt,
+        }
+        examples, was_cut = singles.get(self.kind, self._pairs)(record)
         highest = max(max(x["ids"] + x.get("rejected", [])) for x in examples)
         if highest >= self.vocab_size:
             token = self.chat.tokenizer.convert_ids_to_tokens(highest)
@@ -60,39 +64,35 @@ class Encoder:
             ranked = _ranked(record)
             if len(ranked) > 1 and ranked[0][0] == ranked[1][0]:
                 raise Dropped("tie")
-            answer = ranked[0][1]
-            _require_words(answer)
-
-            def encode(record: Record) -> list[Encoded]:
-                prompt = as_messages(record.prompt)
-                first = 0 if record.trains_every_turn else len(prompt)
-                return [self.chat.encode(prompt + answer, first, record.tools)]
-
-            (row,), was_cut = self._fitted(record, encode)
+            (row,), was_cut = self._fitted(replace(record, responses=[ranked[0][1]]))
         else:
             (row,), was_cut = self._cut([self._raw(record)])
         if not any(row.response):
             raise Dropped("prompt too long")
         return [{"ids": row.ids, "response": row.response}], was_cut
 
+    def _target(self, record: Record) -> tuple[list[Example], bool]:
+        (row,), was_cut = self._fitted(record)
+        if was_cut and not self.truncate_prompt and len(self._prompt_ids(record)) >= self.limit:
+            raise Dropped("prompt too long")
+        return [{"ids": row.ids, "labels": record.labels}], was_cut
+
     def _pairs(self, record: Record) -> tuple[list[Example], bool]:
-        scores, answers = zip(*_ranked(record), strict=True)
-        if scores[0] == scores[-1]:
+        scores, labels = record.scores, record.labels or [0.0] * len(record.scores)
+        if min(scores) == max(scores):
             raise Dropped("tie")
-        for answer in answers:
-            _require_words(answer)
-
-        def encode(record: Record) -> list[Encoded]:
-            chats = [as_messages(record.prompt) + answer for answer in answers]
-            return [
-                Encoded(self.chat.whole_ids(chat, record.tools, strict=True), []) for chat in chats
-            ]
-
-        rows, was_cut = self._fitted(record, encode)
+        rows, was_cut = self._fitted(record)
+        best_first = sorted(range(len(rows)), key=lambda index: -scores[index])
+        if self.kind == Kind.RESPONSE_PAIRS:
+            best_first = [index for index in best_first if any(rows[index].response)]
         examples = [
-            {"ids": rows[better].ids, "rejected": rows[worse].ids}
-            for better, worse in itertools.combinations(range(len(rows)), 2)
-            if scores[better] > scores[worse] and rows[better].ids != rows[worse].ids
+            {
+                **{"ids": rows[a].ids, "response": rows[a].response},
+                **{"rejected": rows[b].ids, "rejected_response": rows[b].response},
+                "labels": [labels[a], labels[b]],
+            }
+            for a, b in itertools.combinations(best_first, 2)
+            if scores[a] > scores[b] and rows[a].ids != rows[b].ids
         ]
         if not examples:
             too_long = was_cut and len(self._prompt_ids(record)) >= self.limit
@@ -105,17 +105,26 @@ class Encoder:
         ids += [eos] * (ids[-1:] != [eos] and eos is not None)
         return Encoded(ids, [index > 0 for index in range(len(ids))])
 
-    def _fitted(
-        self, record: Record, encode: Callable[[Record], list[Encoded]]
-    ) -> tuple[list[Encoded], bool]:
-        rows = encode(record)
+    def _chats(self, record: Record) -> list[Encoded]:
+        """The prompt with each response. Only a language model needs to know which is which."""
+        prompt = as_messages(record.prompt)
+        chats = [prompt + answer for answer in record.responses]
+        if self.kind in (Kind.SFT, Kind.RESPONSE_PAIRS):
+            first = 0 if record.trains_every_turn else len(prompt)
+            return [self.chat.encode(chat, first, record.tools) for chat in chats]
+        return [Encoded(self.chat.whole_ids(chat, record.tools, strict=True), []) for chat in chats]
+
+    def _fitted(self, record: Record) -> tuple[list[Encoded], bool]:
+        for answer in record.responses:
+            _require_words(answer)
+        rows = self._chats(record)
         longest = max(len(row.ids) for row in rows)
         if longest <= self.limit or not self.truncate_prompt:
             return self._cut(rows)
         # The prompt gives way first, but not below half the row to a response that can be cut.
         response = longest - len(self._prompt_ids(record))
         room = max(self.limit - response, self.limit // 2 if self.truncate_response else 0)
-        return self._cut(encode(self._shortened(record, room)))[0], True
+        return self._cut(self._chats(self._shortened(record, room)))[0], True
 
     def _cut(self, rows: list[Encoded]) -> tuple[list[Encoded], bool]:
         """A cut response loses its terminator with its end, so no false EOS is trained."""

@@ -1,13 +1,16 @@
 """Tokenized rows, ready to be batched."""
 
+import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
-from rlhf.batch import Pairs, Prompts, Sequences
+from rlhf.batch import Labelled, Pairs, Prompts, Sequences
 
 
 @dataclass(frozen=True)
@@ -25,10 +28,36 @@ class Examples:
 
     def pairs(self, rows: Sequence[int]) -> Pairs:
         batch = self._read(rows)
-        sides = [
-            side for pair in zip(batch["ids"], batch["rejected"], strict=True) for side in pair
-        ]
-        return Pairs(Sequences.of(sides, origins=[x for x in batch["origin"] for _ in range(2)]))
+
+        def both(chosen: str, rejected: str) -> list[Any]:
+            return [x for pair in zip(batch[chosen], batch[rejected], strict=True) for x in pair]
+
+        marks = both("response", "rejected_response")
+        sides = Sequences.of(
+            both("ids", "rejected"), marks if any(marks) else None, both("origin", "origin")
+        )
+        return Pairs(sides, torch.tensor(batch["labels"]).flatten())
+
+    def labelled(self, rows: Sequence[int]) -> Labelled:
+        batch = self._read(rows)
+        return Labelled(
+            Sequences.of(batch["ids"], origins=batch["origin"]), torch.tensor(batch["labels"])
+        )
+
+    @property
+    def origins(self) -> list[str]:
+        return self.store.data.column("origin").take(self.index).to_pylist()
+
+    @property
+    def outputs(self) -> int:
+        """How many numbers a row's target has."""
+        return len(self._read([0])["labels"][0])
+
+    @property
+    def identity(self) -> str:
+        """Changes whenever a row's tokens would, since the cache's files are named by content."""
+        names = [Path(file["filename"]).name for file in self.store.cache_files]
+        return hashlib.sha256(repr(names).encode() + self.index.tobytes()).hexdigest()
 
     def prompts(self, rows: Sequence[int]) -> Prompts:
         batch = self._read(rows)

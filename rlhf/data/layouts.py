@@ -1,21 +1,19 @@
 """Read a row of any layout into a prompt and its responses."""
 
-import math
 import os
-import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from rlhf.batch import Messages, Prompt
 from rlhf.data.chat import as_messages
-from rlhf.data.columns import PARTS, SIDES, Form, parts_of
-from rlhf.data.messages import as_list, as_text, parse_transcript, to_messages
+from rlhf.data.columns import PARTS, SIDES, Form, Kind, parts_of, setting_of
+from rlhf.data.fields import Fields, text_or_messages
+from rlhf.data.messages import as_list, parse_transcript, to_messages
 from rlhf.data.prompt_template import PromptTemplate
-from rlhf.data.rows import BadRow, canonical, describe
+from rlhf.data.rows import BadRow, Row, canonical, describe
 
 _TIES = ("tie", "draw", "equal", "same", "both", "neither", "none")
-_JSON_MESSAGES = r'(?s)\[\s*\{(?=.*"(role|from)":)(?=.*"(content|value|tool_calls)":)'
 
 
 @dataclass(frozen=True)
@@ -28,6 +26,8 @@ class Record:
     frame: tuple[str, str] = ("", "")  # what a prompt template put first and last
     tools: list[Any] | None = None
     trains_every_turn: bool = False
+    # Of a pair, each side's margin or sign of being unsafe. Of one response, its target.
+    labels: list[float] = field(default_factory=list)
 
 
 class Dropped(Exception):
@@ -36,23 +36,26 @@ class Dropped(Exception):
 
 class Layout:
     def __init__(
-        self, kind: str, form: Form, columns: dict[str, str], template: PromptTemplate | None
+        self, kind: Kind, form: Form, columns: dict[str, str], template: PromptTemplate | None
     ) -> None:
-        """`kind` is "sft", "pairs" or "prompts"; `columns` has the column of each part of a row."""
+        """`columns` has the column of each part of a row."""
         self._kind, self._form, self._columns, self._template = kind, form, columns, template
-        self._used = {columns[part] for part in parts_of(form) if part in columns}
+        self._parts = parts_of(form, kind)
+        self._used = {name for part, name in columns.items() if setting_of(part) in self._parts}
         self._used |= set(template.columns if template else ())
 
     def describe(self, names: Collection[str]) -> str:
         """`names` are the columns that the rows had."""
         used = [name for name in sorted(names) if canonical(name) in self._used]
         others = [name for name in sorted(names) if name not in used]
-        fate = "only for rewards" if self._kind == "prompts" else "not read"
+        fate = "only for rewards" if self._kind == Kind.PROMPTS else "not read"
         rest = f"; {fate}: {', '.join(others)}" if others else ""
         return f"{self._form} (columns: {', '.join(used)}{rest})"
 
-    def read(self, fields: dict[str, Any]) -> Record:
-        row = _Fields(fields, self._columns)
+    def read(self, source: Row) -> Record:
+        if source.problem:
+            raise BadRow(source.problem)
+        row = Fields(source.fields, self._columns)
         tools = row.optional("tools")
         is_list = isinstance(tools, list) or (isinstance(tools, str) and tools.startswith("["))
         tools = (as_list(tools, "tools") or None) if is_list else None
@@ -61,12 +64,25 @@ class Layout:
         if self._form == Form.TEXT:
             return Record(row.text("text"), [], [])
         prompt, frame = self._prompt(row), self._template.frame if self._template else ("", "")
-        if prompt is not None and self._kind == "prompts":
+        if prompt is not None and self._kind == Kind.PROMPTS:
             return Record(prompt, [], [], frame, tools)
         values, scores = self._responses(row)
         if prompt is None and all(isinstance(x, str) and not parse_transcript(x) for x in values):
-            prompt, values = self._split_off_prompt(fields, list(map(str, values)))
-        return Record(*_continuations(prompt, values), scores, frame, tools)
+            prompt, values = self._split_off_prompt(source.fields, list(map(str, values)))
+        labels = self._labels(row, scores)
+        return Record(*_continuations(prompt, values), scores, frame, tools, labels=labels)
+
+    def _labels(self, row: Fields, scores: list[float]) -> list[float]:
+        if self._form == Form.TARGET:
+            parts = [part for part in self._columns if setting_of(part) == "score"]
+            return list(map(row.number, parts)) if len(parts) > 1 else row.vector("score")
+        if self._form == Form.SAFETY:
+            signs = [-1.0 if row.flag(part) else 1.0 for part in ("safe_a", "safe_b")]
+            if (signs[0] - signs[1]) * (scores[0] - scores[1]) < 0:
+                raise BadRow("the safer response is marked unsafe, and the other one safe")
+            return signs
+        has_margin = "margin" in self._parts and row.optional("margin") not in (None, "")
+        return [row.number("margin"), 0.0] if has_margin else []
 
     def _split_off_prompt(
         self, fields: dict[str, Any], texts: list[str]
@@ -81,7 +97,7 @@ class Layout:
             )
         return prompt, [text[len(prompt) :] for text in texts]
 
-    def _prompt(self, row: "_Fields") -> Prompt | None:
+    def _prompt(self, row: Fields) -> Prompt | None:
         prompt: Prompt
         if self._template:
             prompt = self._template.fill(row.printed)
@@ -97,11 +113,11 @@ class Layout:
         earlier = _history(row["history"]) if row.optional("history") else []
         return _with_system(row, earlier + as_messages(prompt) if earlier else prompt)
 
-    def _conversation(self, row: "_Fields", tools: list[Any] | None) -> Record:
+    def _conversation(self, row: Fields, tools: list[Any] | None) -> Record:
         turns = as_messages(
             _with_system(row, to_messages(row["messages"], self._columns["messages"]))
         )
-        if self._kind == "prompts" and turns[-1]["role"] != "assistant":
+        if self._kind == Kind.PROMPTS and turns[-1]["role"] != "assistant":
             return Record(turns, [], [], tools=tools)
         answers = [index for index, turn in enumerate(turns) if turn["role"] == "assistant"]
         if not answers or answers[-1] == 0:
@@ -109,16 +125,20 @@ class Layout:
         last = answers[-1]
         return Record(turns[:last], [[turns[last]]], [0], tools=tools, trains_every_turn=True)
 
-    def _responses(self, row: "_Fields") -> tuple[list[str | Messages], list[float]]:
+    def _responses(self, row: Fields) -> tuple[list[str | Messages], list[float]]:
         parts = PARTS[self._form]
-        if self._form in (Form.RESPONSE, Form.CHOSEN, Form.WINNER):
+        if self._form in (Form.RESPONSE, Form.TARGET):
+            values = [row.text_or_messages("response")]
+        elif self._form in (Form.CHOSEN, Form.WINNER, Form.SAFETY):
             values = [row.text_or_messages(part) for part in parts[:2]]
         else:
             name = self._columns[parts[0]]
             items = as_list(row[parts[0]], name)
-            values = [_text_or_messages(item, f"{name}[{i}]") for i, item in enumerate(items)]
+            values = [text_or_messages(item, f"{name}[{i}]") for i, item in enumerate(items)]
         if self._form == Form.WINNER:
-            scores = _winner(row["winner"], self._columns)
+            scores = _winner(row, "winner", self._columns)
+        elif self._form == Form.SAFETY:  # a cost is higher for the response that is less safe
+            scores = _winner(row, "safer", self._columns)[::-1]
         elif self._form in (Form.SCORED, Form.RANKED):
             scores = [x if self._form == Form.SCORED else -x for x in row.numbers(parts[1])]
         else:
@@ -129,60 +149,13 @@ class Layout:
         return values, scores
 
 
-class _Fields:
-    """One row's values by the part that they play."""
-
-    def __init__(self, fields: dict[str, Any], columns: dict[str, str]) -> None:
-        self._columns = columns
-        self._values = {canonical(name): value for name, value in fields.items()}
-        if len(self._values) < len(fields):
-            names = [canonical(name) for name in fields]
-            for name in columns.values():
-                if names.count(name) > 1:
-                    raise BadRow(f"field {name!r} appears in two spellings")
-
-    def __getitem__(self, part: str) -> Any:
-        if self._columns[part] not in self._values:
-            raise BadRow(f"field {self._columns[part]!r} is missing")
-        return self._values[self._columns[part]]
-
-    def optional(self, part: str) -> Any:
-        value: Any = self._values.get(self._columns.get(part, ""))
-        return value.tolist() if hasattr(value, "tolist") else value
-
-    def text(self, part: str) -> str:
-        return as_text(self[part], self._columns[part])
-
-    def text_or_messages(self, part: str) -> str | Messages:
-        return _text_or_messages(self[part], self._columns[part])
-
-    def printed(self, name: str) -> str:
-        value = self._values.get(canonical(name))
-        if value is None:
-            raise BadRow(f"field {name!r} is missing")
-        return str(value) if isinstance(value, int | float) else as_text(value, name)
-
-    def numbers(self, part: str) -> list[float]:
-        values = as_list(self[part], self._columns[part])
-        if not all(isinstance(x, int | float) and math.isfinite(x) for x in values):
-            raise BadRow(f"field {self._columns[part]!r} must hold only finite numbers")
-        return values
-
-
-def _text_or_messages(value: Any, field: str) -> str | Messages:
-    is_json = isinstance(value, str) and re.match(_JSON_MESSAGES, value)
-    if is_json or isinstance(value, list | dict) or hasattr(value, "ndim"):
-        return to_messages(value, field)
-    return as_text(value, field)
-
-
 def _with_open_turn(prompt: str) -> Prompt:
     """A transcript that ends with "Assistant:" is a conversation."""
     turns = parse_transcript(prompt) if prompt.rstrip().endswith("Assistant:") else None
     return turns[:-1] if turns else prompt
 
 
-def _with_system(row: _Fields, prompt: Prompt) -> Prompt:
+def _with_system(row: Fields, prompt: Prompt) -> Prompt:
     if not row.optional("system") or as_messages(prompt)[0]["role"] == "system":
         return prompt
     return [{"role": "system", "content": row.text("system")}, *as_messages(prompt)]
@@ -200,9 +173,9 @@ def _history(value: Any) -> Messages:
     return turns
 
 
-def _winner(value: Any, columns: dict[str, str]) -> list[float]:
+def _winner(row: Fields, part: str, columns: dict[str, str]) -> list[float]:
     """A winner is named as its column is: 0 or 1, 1 or 2, a or b."""
-    sides = [columns["response_a"], columns["response_b"]]
+    value, sides = row[part], [columns["response_a"], columns["response_b"]]
     marks = [side[-1] for side in sides] if tuple(sides) in SIDES else ["a", "b"]
     said = canonical(str(value)).removesuffix(".0")
     for index, (side, mark) in enumerate(zip(sides, marks, strict=True)):
@@ -211,7 +184,7 @@ def _winner(value: Any, columns: dict[str, str]) -> list[float]:
     if (said.startswith(_TIES) and value is not None) or (said == "0" and marks == ["1", "2"]):
         return [0, 0]
     raise BadRow(
-        f"field {columns['winner']!r} must be {marks[0]}, {marks[1]} or tie, not {describe(value)}"
+        f"field {columns[part]!r} must be {marks[0]}, {marks[1]} or tie, not {describe(value)}"
     )
 
 

@@ -1,37 +1,33 @@
 """From the `data` settings to a run's examples, with an account of every row."""
 
 import hashlib
-import itertools
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import datasets
 import numpy as np
+import pyarrow.compute
 
-from rlhf.config.data import DataConfig, DataSource, as_list
+from rlhf.config.data import DataConfig
 from rlhf.data.cache import Job, Tally, tokenized
 from rlhf.data.chat import Chat
-from rlhf.data.columns import known_columns, recognise
+from rlhf.data.columns import Kind
 from rlhf.data.encode import Encoder
 from rlhf.data.examples import Examples
-from rlhf.data.layouts import Dropped, Layout
-from rlhf.data.prompt_template import PromptTemplate
-from rlhf.data.rows import BadRow
-from rlhf.data.sources import Table, open_objects, open_source
+from rlhf.data.opening import Input, open_inputs
 from rlhf.data.templates import PLAIN, choose_template
 from rlhf.errors import RLHFError
-
-_ROWS_TO_RECOGNISE = 50
 
 
 @dataclass(frozen=True)
 class Needs:
     """What a trainer and its model ask of the data."""
 
-    kind: str  # "sft", "pairs" or "prompts"
+    kind: Kind
     limit: int
     vocab_size: int
     seed: int
+    setting: str | None = None  # that named the rows, for rows other than a trainer's own
 
 
 @dataclass(frozen=True)
@@ -41,26 +37,14 @@ class Data:
     eval: Examples | None
     summary: str
     digest: str  # of the training examples
-
-
-@dataclass(frozen=True)
-class _Input:
-    use: str
-    source: DataSource
-    table: Table
-    layout: Layout
-    has_messages: bool
+    limit: int  # of a row's tokens
+    is_base_model: bool  # it came without a template, so nobody has taught it to end a response
 
 
 def prepare(config: DataConfig, chat: Chat, needs: Needs, given: dict[str, Any]) -> Data:
     """`given` holds the rows that a program passed as "train" or "eval", if it did."""
-    datasets.disable_progress_bars()
-    inputs = [
-        _open(use, source, config, needs.kind, given.get(use))
-        for use, sources in (("train", config.train), ("eval", config.eval))
-        for source in as_list(sources if given.get(use) is None else f"{use}_data")
-    ]
-    tokenizer = chat.tokenizer
+    inputs = list(open_inputs(config, needs.kind, given, needs.setting))
+    tokenizer, is_base_model = chat.tokenizer, not chat.tokenizer.chat_template
     has_messages = any(item.has_messages for item in inputs)
     tokenizer.chat_template = choose_template(tokenizer, config.template, has_messages)
     is_plain = config.template == "auto" and tokenizer.chat_template.endswith(PLAIN)
@@ -86,56 +70,40 @@ def prepare(config: DataConfig, chat: Chat, needs: Needs, given: dict[str, Any])
         if not len(store):
             raise RLHFError(f"No usable rows remain.\n{_account(item, tally, store, needs.limit)}")
     store = datasets.concatenate_datasets(stores)
+    if needs.kind == Kind.REGRESSION:
+        _require_equal_targets(store)
     chosen = _choose(inputs, [len(part) for part in stores], store, config.eval_share, needs.seed)
 
     summary = [_account(*part, needs.limit) for part in zip(inputs, tallies, stores, strict=True)]
-    summary.append(
-        f"{len(chosen['train']):,} examples to train on, {len(chosen['eval']):,} held out."
-    )
+    counts = f"{len(chosen['train']):,} examples to train on, {len(chosen['eval']):,} held out."
+    summary += [] if needs.setting else [counts]
     digest = hashlib.sha256(chosen["train"].tobytes())
     for item, tally in zip(inputs, tallies, strict=True):
         digest.update(tally.digest.encode() if item.use == "train" else b"")
     columns = {name for tally in tallies for name in tally.columns}
     train, held_out = (Examples(store, chosen[use], columns) for use in ("train", "eval"))
-    return Data(chat, train, held_out or None, "\n".join(summary), digest.hexdigest())
-
-
-def _open(use: str, source: DataSource, config: DataConfig, kind: str, rows: Any) -> _Input:
-    columns, text = (
-        source.columns or config.columns,
-        source.prompt_template or config.prompt_template,
-    )
-    source = replace(source, columns=columns, prompt_template=text)
-    template = PromptTemplate(text) if text else None
-    if rows is None:
-        table = open_source(use, source, known_columns(columns, template))
-    else:
-        table = open_objects(source.path, rows)
-    head = list(itertools.islice(table.rows(), _ROWS_TO_RECOGNISE))
-    if not head:
-        raise RLHFError(f"data.{use}={source.path} has no rows.")
-    # The fields of several rows, so that a field which the first row lacks is named as missing.
-    sample = {name: value for row in head for name, value in row.fields.items()}
-    try:
-        if not sample and head[0].problem:
-            raise BadRow(head[0].problem)
-        layout = Layout(kind, *recognise(kind, sample, columns, template), template)
-    except BadRow as fault:
-        raise RLHFError(f"{head[0].origin}: {fault}.") from None
-    return _Input(
-        use, source, table, layout, any(_has_messages(layout, row.fields) for row in head)
+    return Data(
+        chat,
+        train,
+        held_out or None,
+        "\n".join(summary),
+        digest.hexdigest(),
+        needs.limit,
+        is_base_model,
     )
 
 
-def _has_messages(layout: Layout, fields: dict[str, Any]) -> bool:
-    try:
-        return not isinstance(layout.read(fields).prompt, str)
-    except (BadRow, Dropped):
-        return False
+def _require_equal_targets(store: Any) -> None:
+    sizes = pyarrow.compute.list_value_length(store.data.column("labels")).to_numpy()
+    for row in np.flatnonzero(sizes != sizes[0])[:1].tolist():
+        raise RLHFError(
+            f"{store[row]['origin']}: its score has {sizes[row]} numbers, where that of "
+            f"{store[0]['origin']} has {sizes[0]}."
+        )
 
 
 def _choose(
-    inputs: list[_Input], sizes: list[int], store: Any, eval_share: float | None, seed: int
+    inputs: list[Input], sizes: list[int], store: Any, eval_share: float | None, seed: int
 ) -> dict[str, np.ndarray]:
     """The rows of `store` for each use. Prompts are held out first, so no copy can leak."""
     held_out = np.zeros(len(store), dtype=bool)
@@ -147,7 +115,10 @@ def _choose(
                 "data.eval_share leaves nothing to train on, since rows with the same prompt stay "
                 "together. Give held-out rows as data.eval."
             )
-    chosen: dict[str, list[np.ndarray]] = {"train": [], "eval": [np.flatnonzero(held_out)]}
+    chosen: dict[str, list[np.ndarray]] = {
+        "train": [np.arange(0)],
+        "eval": [np.flatnonzero(held_out)],
+    }
     for number, (item, end) in enumerate(zip(inputs, np.cumsum(sizes), strict=True)):
         rows = np.arange(end - sizes[number], end)
         rows = rows[~held_out[rows]]
@@ -158,11 +129,11 @@ def _choose(
     return {use: np.concatenate(parts) for use, parts in chosen.items()}
 
 
-def _account(item: _Input, tally: Tally, store: Any, limit: int) -> str:
+def _account(item: Input, tally: Tally, store: Any, limit: int) -> str:
     dropped = sum(tally.dropped.values())
     counts = f"{tally.read:,} rows read, {tally.read - dropped:,} kept"
     lines = [
-        f"data.{item.use}={item.table.name}: {tally.layout}",
+        f"{item.setting}={item.table.name}: {tally.layout}",
         f"  {counts}, {tally.truncated:,} truncated, {dropped:,} dropped",
         *(f"    {count:,}: {reason}" for reason, count in tally.dropped.most_common()),
     ]

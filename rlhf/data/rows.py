@@ -41,6 +41,14 @@ def make_row(origin: str, value: Any) -> Row:
     return too_deep(origin)
 
 
+def placed(row: Row, fault: BadRow) -> str:
+    return f"{row.origin}: {str(fault).rstrip('.')}."
+
+
+def refusal(row: Row, fault: BadRow) -> RLHFError:
+    return RLHFError(f"{placed(row, fault)} (data.skip_bad_rows=true leaves such rows out.)")
+
+
 def too_large(origin: str) -> Row:
     return Row(origin, {}, f"the row has more than {MAX_ROW_CHARACTERS:,} characters")
 

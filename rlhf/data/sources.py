@@ -38,21 +38,21 @@ class Table:
     rows: Callable[[], Iterator[Row]]
 
 
-def open_source(use: str, source: DataSource, known: Collection[str]) -> Table:
+def open_source(setting: str, use: str, source: DataSource, known: Collection[str]) -> Table:
     """`use` is "train" or "eval". `known` are column names by which to find a table's header."""
-    where = f"data.{use}={source.path}"
+    where = f"{setting}={source.path}"
     path = Path(source.path).expanduser()
     if source.path.startswith(DEMO_PREFIX):
         path = _DEMO_DIR / source.path.removeprefix(DEMO_PREFIX)
     if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
         _refuse(where, source, "name", "revision", "encoding")
-        return _from_datasets(use, source, partial(datasets.load_from_disk, str(path)))
+        return _from_datasets(where, use, source, partial(datasets.load_from_disk, str(path)))
     files = _files(where, use, source, path)
     if not files:
         _refuse(where, source, "encoding")
         choice = {"revision": source.revision, "split": source.split}
         return _from_datasets(
-            use, source, partial(datasets.load_dataset, source.path, source.name, **choice)
+            where, use, source, partial(datasets.load_dataset, source.path, source.name, **choice)
         )
 
     formats = {_format(file) for file in files}
@@ -182,8 +182,7 @@ def _prompt_lines(name: str, texts: Iterator[str | None]) -> Iterator[Row]:
             yield make_row(f"{name}, line {number}", line.removesuffix("\n"))
 
 
-def _from_datasets(use: str, source: DataSource, load: Callable[[], Any]) -> Table:
-    where = f"data.{use}={source.path}"
+def _from_datasets(where: str, use: str, source: DataSource, load: Callable[[], Any]) -> Table:
     try:
         data = load()
     except Exception as error:  # the hub client and each builder have their own

@@ -23,22 +23,35 @@ DIALOGUE = (
     "{% if add_generation_prompt %}Assistant:{% endif %}"
 )
 
+# The prompt that safe-rlhf's models were trained with.
+SAFE_RLHF = (
+    "BEGINNING OF CONVERSATION: {% for message in messages %}"
+    "{% if message['role'] == 'user' %}USER: {{ message['content'] }} ASSISTANT:"
+    "{% elif message['role'] == 'assistant' %}{{ message['content'] }}{{ eos_token }}"
+    "{% endif %}{% endfor %}"
+)
 
-def choose_template(tokenizer: Any, choice: str, has_messages: bool) -> str:
+# For BERT and its kin, whose tokenizers have a separator.
+ENCODER = "{{ cls_token }}{% for turn in messages %}{{ turn.content }}{{ sep_token }}{% endfor %}"
+
+_NAMED = {"plain": PLAIN, "dialogue": DIALOGUE, "safe_rlhf": SAFE_RLHF}
+
+
+def choose_template(tokenizer: Any, choice: str, has_messages: bool = False) -> str:
     """The template for `data.template`. It is exported, so the next stage renders rows alike."""
     if choice == "auto" and tokenizer.chat_template:
         return tokenizer.get_chat_template()
     if choice == "auto":
         choice = "dialogue" if has_messages else "plain"
-    if choice not in ("plain", "dialogue"):
+    if choice not in _NAMED:
         try:
             return Path(choice).expanduser().read_text(encoding="utf-8-sig")
         except (OSError, UnicodeError):
             raise RLHFError(
-                f"data.template={choice}: give auto, plain, dialogue or a Jinja file that exists."
+                f"data.template={choice}: give auto, {', '.join(_NAMED)} or an existing Jinja file."
             ) from None
     if tokenizer.eos_token is None:
         raise RLHFError("The tokenizer has no EOS token, so a response could never end.")
     # Rendered chats are tokenized without additions, so a BOS has to come from the template.
     adds_bos = tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
-    return "{{ bos_token }}" * adds_bos + (PLAIN if choice == "plain" else DIALOGUE)
+    return "{{ bos_token }}" * adds_bos + _NAMED[choice]

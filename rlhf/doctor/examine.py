@@ -16,7 +16,7 @@ from rlhf.precision.dtypes import DTYPES
 
 MICRO_BATCH_TOKENS = 2048
 # Models that are trained, and frozen; all are taken to have this model's size.
-_MODELS = {"sft": (1, 0), "reward": (1, 0), "ppo": (2, 2)}
+_MODELS = {"ppo": (2, 2), "ppo_lag": (3, 3), "grpo": (1, 2)}
 _GROUPS = {
     **{f"zero{stage}": DeepSpeedConfig(stage=stage) for stage in (0, 1, 2, 3)},
     "zero3_offload": DeepSpeedConfig(stage=3, offload_optimizer=True, offload_parameters=True),
@@ -89,7 +89,7 @@ def as_table(findings: dict[str, Any]) -> str:
 
 
 def _memory(model: Footprint, dtype: torch.dtype, trainer: str, gpus: int) -> dict[str, float]:
-    trained, frozen = _MODELS[trainer]
+    trained, frozen = _MODELS.get(trainer, (1, 0))
     passes = GPU_RESERVE + MICRO_BATCH_TOKENS * model.activations(dtype, checkpointing=False)
     totals = {
         name: passes

@@ -58,6 +58,14 @@ class _Root(nn.Module):
     def forward(self, work: Callable[[], Tensor]) -> Tensor:
         return work()
 
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """Without frozen weights. DeepSpeed would leave in a tied one, under its second name."""
+        state = super().state_dict(*args, **kwargs)
+        for name, parameter in self.named_parameters(remove_duplicate=False):
+            if not parameter.requires_grad:
+                del state[name]
+        return state
+
 
 class Frozen:
     """A model that is only read. Below stage 3 there is nothing to shard."""
@@ -97,7 +105,7 @@ class Zero:
         self._model, self._stage, self._fp16 = model, zero.stage, dtype == torch.float16
         was_sharded = {p for p in model.parameters() if patches.is_sharded(p)}
         unrounded = _cast(model, dtype)
-        elements = patches.count_elements(model)
+        elements = patches.count_elements(model, trained_only=True)
         self.optimizer = GatedAdamW(model, config)
         settings = deepspeed_settings(zero, dtype, config.max_grad_norm, elements)
         self.engine = _initialize(model, self.optimizer, settings, device)
@@ -158,8 +166,7 @@ class Replicated:
         device: torch.device,
     ) -> None:
         self._max_norm, self._norm, self._scale = config.max_grad_norm, math.nan, 1.0
-        self._masters = model if dtype == torch.float32 else copy.deepcopy(model)
-        _cast(self._masters, torch.float32)
+        self._masters = model if dtype == torch.float32 else _trained_twin(model)
         _cast(model, dtype)
         model.to(device)
         self.optimizer = GatedAdamW(self._masters.to(device), config)
@@ -167,8 +174,8 @@ class Replicated:
         self.engine = _initialize(self._masters, self.optimizer, settings, device)
         # A single rank would still copy all its gradients into a bucket and back.
         self.engine.enable_backward_allreduce = torch.distributed.get_world_size() > 1
-        pairs = zip(model.parameters(), self._masters.parameters(), strict=True)
-        self._twins = [(w, master) for w, master in pairs if w is not master and w.requires_grad]
+        pairs = [(model.get_parameter(name), x) for name, x in self._masters.named_parameters()]
+        self._twins = [(working, master) for working, master in pairs if working is not master]
         self._hooks = [
             working.register_post_accumulate_grad_hook(partial(self._hand_over, master))
             for working, master in self._twins
@@ -225,6 +232,13 @@ class Replicated:
         if self._max_norm is not None and self._norm > self._max_norm:
             nn.utils.clip_grads_with_norm_(parameters, self._max_norm, norm)
         return math.isfinite(self._norm)
+
+
+def _trained_twin(model: nn.Module) -> nn.Module:
+    """A copy in fp32, in which the frozen parameters are None."""
+    twin = copy.deepcopy(model, {id(p): None for p in model.parameters() if not p.requires_grad})
+    _cast(twin, torch.float32)
+    return twin
 
 
 def _cast(model: nn.Module, dtype: torch.dtype) -> dict[nn.Parameter, Tensor]:

@@ -49,7 +49,8 @@ class Engine(Generic[M]):
         self.limits = Limits(1, 1, 1)  # until the runtime knows better
         parameters = list(model.module.parameters())
         self.is_sharded = any(map(patches.is_sharded, parameters))
-        self.footprint = Footprint.of(model.module.config, patches.count_elements(model.module))
+        counts = (patches.count_elements(model.module, trained) for trained in (False, True))
+        self.footprint = Footprint.of(model.module.config, *counts)
         self._backend = backend
 
         def calibrate() -> Tensor:
@@ -105,7 +106,8 @@ class Engine(Generic[M]):
     def _micro_batches(
         self, batch: B, limits: Limits | None = None
     ) -> Iterator[tuple[MicroBatch, B]]:
-        for micro in split(batch.sizes, limits or self.limits, self.ranks.rank, self.ranks.size):
+        place = (self.ranks.rank, self.ranks.size)
+        for micro in split(batch.sizes, limits or self.limits, *place, batch.origins):
             yield micro, batch[micro.rows].to(self.ranks.device)
 
     def _forward(self, micro: MicroBatch, part: B, loss: Loss[M, B]) -> tuple[Tensor, Metrics]:

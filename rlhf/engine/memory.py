@@ -38,14 +38,16 @@ class Footprint:
     layers: int
     width: int
     mlp_width: int
+    frozen: int = 0  # of the parameters
 
     @classmethod
-    def of(cls, config: Any, parameters: int) -> "Footprint":
+    def of(cls, config: Any, parameters: int, trained: int | None = None) -> "Footprint":
         text = config.get_text_config()
         mlp = getattr(text, "intermediate_size", None) or 4 * text.hidden_size
         experts = getattr(text, "num_experts_per_tok", None) or 1
         mlp = max(mlp) if isinstance(mlp, list) else mlp
-        return cls(parameters, text.num_hidden_layers, text.hidden_size, mlp * experts)
+        frozen = 0 if trained is None else parameters - trained
+        return cls(parameters, text.num_hidden_layers, text.hidden_size, mlp * experts, frozen)
 
     def weights(self, dtype: torch.dtype, zero: DeepSpeedConfig, ranks: int) -> int:
         """Bytes on each device, for any model."""
@@ -56,14 +58,14 @@ class Footprint:
         """Bytes that a trained model adds when it is loaded."""
         if zero.offload_optimizer or (zero.stage == 0 and dtype == torch.float32):
             return 0
-        return 4 * self.parameters // (ranks if zero.stage else 1)
+        return 4 * (self.parameters - self.frozen) // (ranks if zero.stage else 1)
 
     def training_state(self, zero: DeepSpeedConfig, ranks: int) -> int:
         """Bytes that its first step adds: fp32 gradients, and AdamW's two moments."""
         moments = 0 if zero.offload_optimizer else 8 / (ranks if zero.stage else 1)
         gradients = 4 / (ranks if zero.stage >= 2 else 1)
         gradients = 0 if zero.offload_optimizer and zero.stage == 3 else gradients
-        return int(self.parameters * (moments + gradients))
+        return int((self.parameters - self.frozen) * (moments + gradients))
 
     def activations(self, dtype: torch.dtype, checkpointing: bool) -> int:
         """Bytes a token that a backward pass needs: an upper estimate, for a gated MLP."""

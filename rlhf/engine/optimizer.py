@@ -24,7 +24,7 @@ class GatedAdamW(torch.optim.AdamW):
         self.names, self._config = matrices + others, config
         self.gate: Callable[[], bool] = lambda: True
         groups = [{"params": [trained[name] for name in names]} for names in (matrices, others)]
-        super().__init__(groups, fused=True)
+        super().__init__(groups if others else groups[:1], fused=True)
         self.restore_settings()
 
     def restore_settings(self) -> None:

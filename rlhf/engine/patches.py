@@ -55,8 +55,9 @@ def full_shape(parameter: Tensor) -> tuple[int, ...]:
     return tuple(getattr(parameter, "ds_shape", parameter.shape))
 
 
-def count_elements(model: nn.Module) -> int:
-    return sum(math.prod(full_shape(parameter)) for parameter in model.parameters())
+def count_elements(model: nn.Module, trained_only: bool = False) -> int:
+    counted = (p for p in model.parameters() if p.requires_grad or not trained_only)
+    return sum(math.prod(full_shape(parameter)) for parameter in counted)
 
 
 def cast(parameter: nn.Parameter, dtype: torch.dtype) -> Tensor:
@@ -82,10 +83,12 @@ def set_loss_scale(engine: Any, scale: float) -> None:
 
 def set_master(parameter: nn.Parameter, whole: Tensor) -> None:
     """At stage 3, DeepSpeed's setter fails unless the ranks divide the tensor evenly."""
-    if is_sharded(parameter):
-        padding = -whole.numel() % torch.distributed.get_world_size()
-        whole = nn.functional.pad(whole.flatten(), (0, padding))
-    deepspeed.utils.safe_set_full_fp32_param(parameter, whole)
+    if not is_sharded(parameter):
+        deepspeed.utils.safe_set_full_fp32_param(parameter, whole)
+        return
+    rank, size = torch.distributed.get_rank(), torch.distributed.get_world_size()
+    padded = nn.functional.pad(whole.flatten(), (0, -whole.numel() % size))
+    deepspeed.utils.safe_set_local_fp32_param(parameter, padded.chunk(size)[rank])
 
 
 def flat_masters(engine: Any) -> list[Tensor]:

@@ -43,10 +43,14 @@ class Runtime:
         self.trained: list[TrainedEngine[Any]] = []
         self._engines: list[Engine[Any]] = []
         self._config, self.on_close = config, cleanup.callback
+        self._unsized = False
+        self.on_close(self._close)
         if ranks.device.type == "cpu":
             memory.keep_freed_memory()
         else:
             gc.collect()  # an earlier run's engines hold cycles, and those hold GPU memory
+        if config.numerics.tf32:
+            self._allow_tf32()
         if ranks.device.type == "cpu" and self.dtype == torch.float16:
             log.warning("fp16 is emulated on a CPU. Overflows are real, but it is slow.")
 
@@ -69,21 +73,29 @@ class Runtime:
         self.trained.append(engine)
         return self._adopt(engine)
 
+    def release(self, engine: Engine[Any]) -> None:
+        """Give a frozen model's memory back before the run ends."""
+        self._engines.remove(engine)
+        engine.close()
+
     def size_micro_batches(self) -> None:
         """Call this once all models are loaded: it shares out the memory that they have left."""
         config, ranks = self._config, self.ranks
+        if not self._unsized:
+            return
         free = min(ranks.gather(memory.free_bytes(ranks.device))) - sum(
             engine.footprint.training_state(config.deepspeed, ranks.size) for engine in self.trained
         )
         # One budget for all models: a policy and its reference then see the same shapes.
         per_token = max(
             engine.footprint.activations(self.dtype, config.model.gradient_checkpointing)
-            for engine in self.trained
+            for engine in self.trained or self._engines
         )
         tokens = config.train.micro_batch_tokens or memory.CPU_MICRO_BATCH_TOKENS
         if ranks.device.type == "cuda" and not config.train.micro_batch_tokens:
             tokens = memory.tokens_that_fit(free, per_token)
             log.info("The free memory allows train.micro_batch_tokens=%d.", tokens)
+        self._unsized = False
         for engine in self._engines:
             # Without flash attention, a packed model still pads inside its attention.
             padded = 2 * tokens if engine.model.is_packed else tokens
@@ -119,8 +131,20 @@ class Runtime:
 
     def _adopt(self, engine: _E) -> _E:
         self._engines.append(engine)
-        self.on_close(engine.close)
+        self._unsized = True
         return engine
+
+    def _close(self) -> None:
+        while self._engines:
+            self._engines.pop().close()
+
+    def _allow_tf32(self) -> None:
+        if self.ranks.device.type != "cuda":
+            log.info("numerics.tf32 is for GPUs. This CPU's fp32 products stay exact.")
+            return
+        products = torch.backends.cuda.matmul
+        self.on_close(setattr, products, "fp32_precision", products.fp32_precision)
+        products.fp32_precision = "tf32"
 
     def _load(self, load: Loader[M], dtype: torch.dtype) -> M:
         """While an HfDeepSpeedConfig lives, every `from_pretrained` shards: a user's own too."""

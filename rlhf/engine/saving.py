@@ -14,19 +14,20 @@ from rlhf.errors import RLHFError, first_line
 
 
 class Saver:
-    """Every method is collective."""
+    """Every method is collective. Frozen weights are never saved: they are in the base model."""
 
     def __init__(self, module: nn.Module, backend: TrainedBackend, ranks: Ranks) -> None:
         self._module, self._backend, self._ranks = module, backend, ranks
+        self.is_partial = not all(p.requires_grad for p in module.parameters())
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """What `weights` yields. A tied parameter appears once, under its first name."""
-        tensors = dict(self._module.named_parameters()) | self._stored_buffers()
+        tensors = self._trained() | self._stored_buffers()
         return {name: patches.full_shape(tensor) for name, tensor in tensors.items()}
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """The master weights, whole, one at a time."""
-        for name, _ in self._module.named_parameters():
+        for name in self._trained():
             yield name, self._backend.master(name)
         yield from self._stored_buffers().items()
 
@@ -37,7 +38,13 @@ class Saver:
                     raise RLHFError(f"Nothing was saved: the {folder.name} has non-finite weights.")
         names = {"optimized_names": self._backend.optimizer.names}
         with patches.deferred_write_errors(self._backend.engine) as errors:
-            self._backend.engine.save_checkpoint(str(folder), TAG, names, save_latest=False)
+            self._backend.engine.save_checkpoint(
+                str(folder),
+                TAG,
+                names,
+                save_latest=False,
+                exclude_frozen_parameters=self.is_partial,
+            )
         with self._ranks.together():
             # DeepSpeed adds its converters, whose output would not load: `rlhf export` does that.
             for script in folder.glob("*.py") if self._ranks.is_main else ():
@@ -50,7 +57,9 @@ class Saver:
     def load(self, folder: Path, same_layout: bool) -> None:
         """With the layout that wrote it (ranks, stage, dtype), each rank reads only its part."""
         if same_layout:
-            loaded, _ = self._backend.engine.load_checkpoint(str(folder), TAG)
+            loaded, _ = self._backend.engine.load_checkpoint(
+                str(folder), TAG, load_module_strict=not self.is_partial
+            )
             if loaded is None:  # DeepSpeed doesn't raise
                 raise RLHFError(f"{folder} holds no DeepSpeed checkpoint.")
             self._backend.refresh()
@@ -80,6 +89,9 @@ class Saver:
                 parameter.copy_(weight)
         for name, value in shards.buffers():
             self._module.get_buffer(name).copy_(value)
+
+    def _trained(self) -> dict[str, Tensor]:
+        return {name: p for name, p in self._module.named_parameters() if p.requires_grad}
 
     def _stored_buffers(self) -> dict[str, Tensor]:
         stored = self._module.state_dict()

@@ -17,40 +17,47 @@ class MicroBatch:
     is_filler: bool = False
 
 
-def split(sizes: Sequence[int], limits: Limits, rank: int, ranks: int) -> list[MicroBatch]:
+def split(
+    sizes: Sequence[int], limits: Limits, rank: int, ranks: int, origins: Sequence[str] = ()
+) -> list[MicroBatch]:
     """This rank's micro-batches. Every rank gets the same number, or ZeRO would hang.
 
     A rank that runs short repeats the shortest row as a filler, whose results count for nothing.
+    Rows of one origin stay neighbours, so that a pass computes their prompt once.
     """
-    shares = [_cut(rows, sizes, limits) for rows in _deal(sizes, ranks)]
+    families: dict[object, list[int]] = {}
+    for row in sorted(range(len(sizes)), key=lambda row: -sizes[row]):
+        families.setdefault(origins[row] if origins else row, []).append(row)
+    units = list(families.values())
+    if len(units) < 2 * ranks:  # too few to balance
+        units = [[row] for family in units for row in family]
+    shares = [_cut(rows, sizes, limits) for rows in _deal(units, sizes, ranks)]
     shortest = min(range(len(sizes)), key=sizes.__getitem__)
     missing = max(map(len, shares)) - len(shares[rank])
     return [*map(MicroBatch, shares[rank]), *[MicroBatch([shortest], is_filler=True)] * missing]
 
 
-def _deal(sizes: Sequence[int], ranks: int) -> list[list[int]]:
-    """Longest first, each to the rank with the fewest tokens."""
+def _deal(units: list[list[int]], sizes: Sequence[int], ranks: int) -> list[list[int]]:
+    """Each unit of rows goes to the rank with the fewest tokens so far."""
     shares: list[list[int]] = [[] for _ in range(ranks)]
     loads = [0] * ranks
-    for row in sorted(range(len(sizes)), key=lambda row: -sizes[row]):
+    for unit in units:
         lightest = loads.index(min(loads))
-        shares[lightest].append(row)
-        loads[lightest] += sizes[row]
+        shares[lightest] += unit
+        loads[lightest] += sum(sizes[row] for row in unit)
     return shares
 
 
 def _cut(rows: list[int], sizes: Sequence[int], limits: Limits) -> list[list[int]]:
-    """`rows` come longest first, so a group's first row sets its padded width."""
     groups: list[list[int]] = []
-    tokens = 0
+    tokens = longest = 0
     for row in rows:
         last = groups[-1] if groups else []
-        tokens += sizes[row]
-        padded = (len(last) + 1) * sizes[last[0]] if last else 0
-        fits = tokens <= limits.tokens and padded <= limits.padded_tokens
+        tokens, longest = tokens + sizes[row], max(longest, sizes[row])
+        fits = tokens <= limits.tokens and (len(last) + 1) * longest <= limits.padded_tokens
         if last and fits and len(last) != limits.rows:
             last.append(row)
         else:
             groups.append([row])
-            tokens = sizes[row]
+            tokens = longest = sizes[row]
     return groups

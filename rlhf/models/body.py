@@ -17,6 +17,7 @@ from rlhf.models.fused import fuse
 from rlhf.models.kernels import Rows, Scoring
 from rlhf.models.packing import IMPLEMENTATION, Packed, repeated, run_layout
 from rlhf.models.residual import blocks, keep_residual_in_fp32
+from rlhf.models.tuning import Tuning
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +28,7 @@ class BodyOptions:
     fp32_residual: bool = True
     gradient_checkpointing: bool = False
     fast_paths: bool = True
+    tuning: Tuning | None = None  # None trains every weight
 
 
 class Body:
@@ -37,10 +39,6 @@ class Body:
         self.is_packed = False
         self.cache_bytes = 0  # of one token's keys and values; known for a packed model
         self._stock_attention = module.config._attn_implementation
-        if options.gradient_checkpointing and not blocks(module):
-            raise RLHFError(
-                f"model.gradient_checkpointing: {module.config.model_type} doesn't support it."
-            )
 
     @property
     def dtype(self) -> torch.dtype:
@@ -55,9 +53,7 @@ class Body:
                 name = self.module.config.model_type
                 log.info("This %s runs padded, which is slower: %s.", name, obstacle)
         if self._options.gradient_checkpointing:
-            # transformers' own switch works only in training mode, which would bring dropout.
-            for block in blocks(self.module):
-                block.forward = partial(_recomputed, block.forward)
+            recompute_blocks(self.module)
 
     def hidden(self, sequences: Sequences, at: Tensor) -> Tensor:
         """[len(at), H] the last hidden states of the tokens `sequences.ids[at]`."""
@@ -127,6 +123,15 @@ class Body:
         if obstacle:
             self.module.config._attn_implementation = self._stock_attention
         return obstacle
+
+
+def recompute_blocks(module: Any) -> None:
+    """transformers' own switch for this works only in training mode, which would bring dropout."""
+    if not blocks(module):
+        kind = module.config.model_type
+        raise RLHFError(f"model.gradient_checkpointing: {kind} doesn't support it.")
+    for block in blocks(module):
+        block.forward = partial(_recomputed, block.forward)
 
 
 def _rope_depends_on_length(config: Any) -> bool:

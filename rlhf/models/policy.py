@@ -1,6 +1,7 @@
 """A causal language model that gives fp32 log-probs."""
 
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -10,7 +11,17 @@ from rlhf.batch import Sequences
 from rlhf.errors import RLHFError
 from rlhf.models.body import Body, BodyOptions
 from rlhf.models.head import LanguageHead, Squash, Targets
+from rlhf.models.score_head import NewHead
 from rlhf.models.source import Source
+from rlhf.models.tuning import keep_reference_blocks, tune, untuned
+
+
+class Outputs(NamedTuple):
+    """Each is [B, R]."""
+
+    logprobs: Tensor
+    entropy: Tensor
+    values: Tensor | None  # if the policy has a value head
 
 
 class Policy:
@@ -22,7 +33,7 @@ class Policy:
         self.module, self.body = module, Body(module.base_model, options)
         self._head = LanguageHead(module.get_output_embeddings())
         module.set_output_embeddings(self._head)
-        self._temperature, self._squash = temperature, Squash()
+        self._temperature, self._squash = temperature, Squash()  # its squash before the temperature
 
     @property
     def is_packed(self) -> bool:
@@ -30,30 +41,67 @@ class Policy:
 
     @classmethod
     def load(
-        cls, source: Source, options: BodyOptions, dtype: torch.dtype, temperature: float = 1.0
+        cls,
+        source: Source,
+        options: BodyOptions,
+        dtype: torch.dtype,
+        temperature: float = 1.0,
+        is_own_reference: bool = False,
+        value_head: NewHead | None = None,
     ) -> "Policy":
-        return cls(source.load(transformers.AutoModelForCausalLM, dtype), options, temperature)
+        """`is_own_reference` prepares a partly trained policy for `reference_logprobs`."""
+        load = partial(source.load, transformers.AutoModelForCausalLM, dtype)
+        module = load()
+        tune(module, source, options.tuning)
+        if is_own_reference and options.tuning and options.tuning.top_layers:
+            keep_reference_blocks(module, load(), options.tuning.top_layers)
+        if value_head:
+            module.value_head = value_head.make(module.get_output_embeddings().in_features)
+        return cls(module, options, temperature)
 
     def logprobs(self, sequences: Sequences) -> Tensor:
         """[B, R] of the response tokens."""
-        return self._scores(sequences, with_entropy=False)[0]
+        return self._scores(sequences, self._hidden(sequences), self._temperature)[0]
 
-    def logprobs_and_entropy(self, sequences: Sequences) -> tuple[Tensor, Tensor]:
-        return self._scores(sequences, with_entropy=True)
+    def likelihoods(self, sequences: Sequences) -> Tensor:
+        """[B, R] log-probs at temperature 1, for text that was not sampled."""
+        return self._scores(sequences, self._hidden(sequences), 1.0)[0]
+
+    def reference_logprobs(self, sequences: Sequences) -> Tensor:
+        with untuned(self.module):
+            return self.logprobs(sequences)
+
+    def values(self, sequences: Sequences) -> Tensor:
+        """[B, R] from the value head."""
+        return self._values(sequences, self._hidden(sequences))
+
+    def outputs(self, sequences: Sequences) -> Outputs:
+        """All that an update needs, from one pass."""
+        hidden = self._hidden(sequences)
+        logprobs, entropy = self._scores(sequences, hidden, self._temperature, with_entropy=True)
+        has_values = hasattr(self.module, "value_head")
+        return Outputs(logprobs, entropy, self._values(sequences, hidden) if has_values else None)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[..., H] -> [..., V], at the policy's temperature."""
-        return self._head(hidden, self._squash)
+        return self._head(hidden, self._squash.at(self._temperature))
 
     def calibrate(self) -> None:
-        self._squash = self._measure_squash().at(self._temperature)
+        self._squash = self._measure_squash()
         self.body.calibrate()
 
-    def _scores(self, sequences: Sequences, with_entropy: bool) -> tuple[Tensor, Tensor]:
-        hidden = self.body.hidden(sequences, sequences.predictors)
+    def _hidden(self, sequences: Sequences) -> Tensor:
+        return self.body.hidden(sequences, sequences.predictors)
+
+    def _values(self, sequences: Sequences, hidden: Tensor) -> Tensor:
+        return sequences.by_row(self.module.value_head(hidden).squeeze(1))
+
+    def _scores(
+        self, sequences: Sequences, hidden: Tensor, temperature: float, with_entropy: bool = False
+    ) -> tuple[Tensor, Tensor]:
         support = None if sequences.support is None else sequences.support[sequences.response]
         targets = Targets(sequences.targets.to(hidden.device), support, with_entropy)
-        logprobs, entropy = self._head(hidden, self._squash, targets)
+        logprobs, entropy = self._head(hidden, self._squash.at(temperature), targets)
         return sequences.by_row(logprobs), sequences.by_row(entropy)
 
     def _measure_squash(self) -> Squash:

@@ -1,4 +1,4 @@
-"""Models that give a number: reward models, critics and stock classifiers."""
+"""Models that give numbers: reward models, critics and stock classifiers."""
 
 from typing import Any
 
@@ -9,20 +9,10 @@ from transformers.modeling_layers import GenericForSequenceClassification
 
 from rlhf.batch import Sequences, prefix_mask
 from rlhf.errors import RLHFError
-from rlhf.models.body import Body, BodyOptions
+from rlhf.models.body import Body, BodyOptions, recompute_blocks
+from rlhf.models.score_head import NewHead, ScoreHead
 from rlhf.models.source import Source
-
-
-class ScoreHead(nn.Module):
-    """A linear layer that computes in fp32, whatever its weights are stored in."""
-
-    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
-        super().__init__()
-        self.weight, self.bias = weight, bias
-
-    def forward(self, hidden: Tensor) -> Tensor:
-        bias = None if self.bias is None else self.bias.float()
-        return nn.functional.linear(hidden.float(), self.weight.float(), bias)
+from rlhf.models.tuning import tune
 
 
 class Scorer:
@@ -37,25 +27,41 @@ class Scorer:
 
     @classmethod
     def load(
-        cls, source: Source, options: BodyOptions, dtype: torch.dtype, seed: int | None = None
+        cls, source: Source, options: BodyOptions, dtype: torch.dtype, new: NewHead | None = None
     ) -> "Scorer":
-        """With a `seed`, a model that has no one-number head gets a new one."""
-        kind = classifier_class(source.config)
-        if seed is None or has_score_head(source):
-            module = source.load(kind, dtype)
-            module.score = ScoreHead(_linear_head(module).weight, module.score.bias)
+        is_new = new is not None and not has_head(source, new.outputs)
+        # The stock class has no place for safe-rlhf's head, or for a bias that came from there.
+        is_foreign = source.is_safe_rlhf or getattr(source.config, "score_bias", False)
+        module = source.load(
+            classifier_class(source.config),
+            dtype,
+            lambda _, name: (is_new or is_foreign) and name.startswith("score."),
+            **(new.settings if new else {}),
+        )
+        stock = getattr(module, "score", None)
+        if not isinstance(stock, nn.Linear):
+            raise RLHFError(
+                f"{type(module).__name__} is not supported: it has no linear score head."
+            )
+        if new and is_new:
+            module.score = new.make(stock.in_features, stock.bias is not None)
         else:
-            module = source.load(kind, dtype, new="score.", num_labels=1)
-            module.score = _new_head(_linear_head(module), seed)
+            module.score = (
+                _stored_head(source) if is_foreign else ScoreHead(stock.weight, stock.bias)
+            )
+        if is_foreign:
+            module.config.score_bias = module.score.bias is not None
+        tune(module, source, options.tuning, ["score"])
         return cls(module, options)
 
     def outputs(self, sequences: Sequences) -> Tensor:
         """[B, labels] at each row's last token."""
         return self.module.score(self.body.hidden(sequences, sequences.ends))
 
-    def scores(self, sequences: Sequences) -> Tensor:
-        """[B]"""
-        return self.outputs(sequences).squeeze(1)
+    def token_scores(self, sequences: Sequences) -> Tensor:
+        """[T]"""
+        everywhere = torch.arange(len(sequences.ids))
+        return self.module.score(self.body.hidden(sequences, everywhere)).squeeze(1)
 
     def values(self, sequences: Sequences) -> Tensor:
         """[B, R] of the state in which each response token was chosen."""
@@ -72,28 +78,50 @@ class Classifier:
     is_packed = False
 
     def __init__(self, module: Any, options: BodyOptions) -> None:
-        self.module, self._device = module, options.device
+        self.module, self._options = module, options
         name, last = [item for item in module.named_modules() if type(item[1]) is nn.Linear][-1]
         if last.out_features == module.config.num_labels:
             module.set_submodule(name, ScoreHead(last.weight, last.bias))
 
     @classmethod
-    def load(cls, source: Source, options: BodyOptions, dtype: torch.dtype) -> "Classifier":
-        return cls(source.load(transformers.AutoModelForSequenceClassification, dtype), options)
+    def load(
+        cls, source: Source, options: BodyOptions, dtype: torch.dtype, new: NewHead | None = None
+    ) -> "Classifier":
+        def supply(module: Any, name: str) -> bool:
+            owner = name.rpartition(".")[0]
+            layer = module.get_submodule(owner)
+            in_head = any(f"{owner}.".startswith(f"{head}.") for head in _heads(module))
+            if new is None or not in_head:
+                return False
+            if isinstance(layer, nn.Linear):  # a norm starts alike everywhere by itself
+                new.renew(layer, owner)
+            return True
+
+        kind = transformers.AutoModelForSequenceClassification
+        module = source.load(kind, dtype, supply, **(new.settings if new else {}))
+        tune(module, source, options.tuning, _heads(module))
+        return cls(module, options)
 
     def outputs(self, sequences: Sequences) -> Tensor:
         """[B, labels]"""
-        real = prefix_mask(sequences.lengths)
+        real, device = prefix_mask(sequences.lengths), self._options.device
         padding = torch.full(real.shape, self.module.config.pad_token_id or 0)
-        ids = padding.masked_scatter(real, sequences.ids).to(self._device)
-        return self.module(input_ids=ids, attention_mask=real.long().to(self._device)).logits
+        ids = padding.masked_scatter(real, sequences.ids).to(device)
+        return self.module(input_ids=ids, attention_mask=real.long().to(device)).logits
 
     def calibrate(self) -> None:
-        """There is nothing to measure."""
+        if self._options.gradient_checkpointing:
+            recompute_blocks(self.module)
 
 
-def has_score_head(source: Source) -> bool:
-    return source.is_causal and source.is_classifier and source.config.num_labels == 1
+def load_scorer(
+    source: Source, options: BodyOptions, dtype: torch.dtype, new: NewHead | None = None
+) -> Scorer | Classifier:
+    return (Scorer if source.is_causal else Classifier).load(source, options, dtype, new)
+
+
+def has_head(source: Source, outputs: int = 1) -> bool:
+    return source.is_classifier and source.config.num_labels == outputs
 
 
 def has_stock_classifier(config: Any) -> bool:
@@ -114,18 +142,18 @@ def classifier_class(config: Any) -> Any:
     return type(name, (GenericForSequenceClassification, family), members)
 
 
-def _linear_head(module: Any) -> nn.Linear:
-    if not isinstance(getattr(module, "score", None), nn.Linear):
-        raise RLHFError(f"{type(module).__name__} is not supported: it has no linear score head.")
-    return module.score
+def _stored_head(source: Source) -> ScoreHead:
+    stored = source.tensors("score_head.", "score.")
+    parts = {name.partition(".")[2]: nn.Parameter(x.float()) for name, x in stored.items()}
+    if "weight" not in parts:
+        raise RLHFError(f"{source} lacks trained weights for its score head.")
+    return ScoreHead(parts["weight"], parts.get("bias"))
 
 
-def _new_head(like: nn.Linear, seed: int) -> ScoreHead:
-    """Made whole, from a generator of its own, so that it is the same at every ZeRO stage.
-
-    It starts small: first scores near 0 give a calm first loss, and fit fp16.
-    """
-    generator = torch.Generator().manual_seed(seed)
-    weight = torch.randn((1, like.in_features), generator=generator) / (like.in_features + 1)
-    bias = None if like.bias is None else nn.Parameter(torch.zeros(1))
-    return ScoreHead(nn.Parameter(weight), bias)
+def _heads(module: Any) -> list[str]:
+    """What lies above an encoder's last block."""
+    above = [name for name, part in module.named_children() if part is not module.base_model]
+    above += [f"{module.base_model_prefix}.pooler"] * bool(
+        getattr(module.base_model, "pooler", None)
+    )
+    return [name for name in above if list(module.get_submodule(name).parameters())]

@@ -2,18 +2,23 @@
 
 import copy
 import hashlib
-from collections.abc import Iterator
+import json
+import re
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from transformers.modeling_utils import load_state_dict
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     MODEL_FOR_MASKED_LM_MAPPING_NAMES,
 )
+from transformers.utils import cached_file
 
 from rlhf.errors import RLHFError, first_line
 
@@ -37,7 +42,10 @@ class Source:
 
     @property
     def context(self) -> int | None:
-        return getattr(self.config.get_text_config(), "max_position_embeddings", None)
+        positions = getattr(self.config.get_text_config(), "max_position_embeddings", None)
+        if positions and re.search("roberta|camembert|mpnet|longformer", self.config.model_type):
+            return positions - self.config.pad_token_id - 1  # they count on from the padding's id
+        return positions
 
     @property
     def vocab_size(self) -> int:
@@ -45,7 +53,18 @@ class Source:
 
     @property
     def is_classifier(self) -> bool:
-        return any("ForSequenceClassification" in name for name in self.config.architectures or ())
+        names = self.config.architectures or ()
+        return self.is_safe_rlhf or any("ForSequenceClassification" in name for name in names)
+
+    @property
+    def is_safe_rlhf(self) -> bool:
+        """A score model as safe-rlhf saves it."""
+        return any(name.endswith("ForScore") for name in self.config.architectures or ())
+
+    @property
+    def is_encoder(self) -> bool:
+        known = self.config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES
+        return known and not self.config.is_encoder_decoder
 
     @property
     def is_causal(self) -> bool:
@@ -89,10 +108,34 @@ class Source:
         except OSError:
             return transformers.GenerationConfig.from_model_config(self.config)
 
-    def load(self, cls: Any, dtype: torch.dtype, new: str | None = None, **changes: Any) -> Any:
+    def tensors(self, *prefixes: str) -> dict[str, torch.Tensor]:
+        """A few small tensors straight from the files. A pickle's code is never run."""
+        find = partial(cached_file, self.path, _raise_exceptions_for_missing_entries=False)
+        found: dict[str, torch.Tensor] = {}
+        with _reading(self.setting, self.path, "weights"):
+            for stem in ("model.safetensors", "pytorch_model.bin"):
+                files = {stem}
+                if index := find(f"{stem}.index.json"):
+                    places = json.loads(Path(index).read_text())["weight_map"]
+                    files = {file for name, file in places.items() if name.startswith(prefixes)}
+                elif not find(stem):
+                    continue
+                for file in files:
+                    stored = load_state_dict(find(file), weights_only=True)
+                    found |= {k: x.clone() for k, x in stored.items() if k.startswith(prefixes)}
+                break
+        return found
+
+    def load(
+        self,
+        cls: Any,
+        dtype: torch.dtype | str,
+        supply: Callable[[Any, str], bool] = lambda *_: False,
+        **changes: Any,
+    ) -> Any:
         """The model, in eval mode for good: no pass ever has dropout.
 
-        Only the weights whose names start with `new` may be absent from the checkpoint.
+        `supply(model, name)` is asked to take care of each weight that the checkpoint lacks.
         """
         config = copy.deepcopy(self.config)
         config.update(changes)
@@ -106,7 +149,7 @@ class Source:
                 output_loading_info=True,
             )
         absent = {*report["missing_keys"], *(item[0] for item in report["mismatched_keys"])}
-        lacking = sorted(name for name in absent if not (new and name.startswith(new)))
+        lacking = [name for name in sorted(absent) if not supply(model, name)]
         if lacking:
             more = f" and {len(lacking) - 3} more" * (len(lacking) > 3)
             raise RLHFError(f"{self} lacks trained weights for {', '.join(lacking[:3])}{more}.")
@@ -117,11 +160,18 @@ def find_model(setting: str, path: str, trust_remote_code: bool) -> Source:
     path = _expanded(path)
     if (Path(path) / "hf" / "config.json").is_file():
         raise RLHFError(f"{setting}={path} is a run. Its model is in {Path(path) / 'hf'}.")
+    if (Path(path) / "adapter_config.json").is_file():
+        raise RLHFError(
+            f"{setting}={path} is a LoRA adapter. Name a merged model, such as a run's hf/."
+        )
     if Path(path).is_dir() and not (Path(path) / "config.json").is_file():
         raise RLHFError(f"{setting}={path}: this folder has no config.json.")
     with _reading(setting, path, "config"):
         config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=trust_remote_code)
-    return Source(setting, path, config, trust_remote_code)
+    source = Source(setting, path, config, trust_remote_code)
+    if source.is_safe_rlhf:
+        config.num_labels, config.problem_type = getattr(config, "score_dim", 1), "regression"
+    return source
 
 
 def set_verbosity(verbose: bool) -> None:
@@ -143,7 +193,9 @@ def _reading(setting: str, path: str, part: str) -> Iterator[None]:
         raise
     except Exception as error:  # the hub client, JSON and safetensors each have their own
         problem = f"cannot read its {part}: {first_line(error)}"
-        if "trust_remote_code" in str(error):
+        if "weights_only" in str(error):
+            problem = "its weights are a pickle with code in it, which is never run."
+        elif "trust_remote_code" in str(error):
             problem = "it needs its own code. If you trust that, set model.trust_remote_code=true."
         elif part != "weights" and not Path(path).exists():
             problem = f"no such folder, and no such model on the hub ({first_line(error)})"

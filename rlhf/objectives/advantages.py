@@ -1,16 +1,10 @@
-"""From rewards to advantages. Tensors are [B, R]."""
+"""From rewards to advantages. Tensors are [B, R] unless stated."""
 
 import torch
 from torch import Tensor
 
 from rlhf.precision import masked_var
-from rlhf.precision.dtypes import select
-
-
-def with_kl_penalty(rewards: Tensor, kl: Tensor, mask: Tensor, kl_coef: float) -> Tensor:
-    """r - β·KL at every token (Ziegler et al., 2019)."""
-    rewards, kl = select(mask, rewards, kl)
-    return rewards - kl_coef * kl
+from rlhf.precision.dtypes import result_dtype, select
 
 
 def gae(
@@ -26,6 +20,32 @@ def gae(
     for t in reversed(range(mask.shape[1] - 1)):
         advantages[:, t] += gamma * lam * advantages[:, t + 1]
     return advantages, advantages + values
+
+
+def group_advantages(rewards: Tensor, samples: int, kind: str) -> Tensor:
+    """[B] from the rewards [B] of `samples` neighbouring responses to each prompt.
+
+    dr_grpo: r - the group's mean (Liu et al., 2025).
+    grpo: that, over the group's sample standard deviation (Shao et al., 2024).
+    rloo: r - the mean of the group's others (Ahmadian et al., 2024).
+
+    There is no epsilon. A group of equal rewards gives exact zeros.
+    """
+    groups = rewards.double().view(-1, samples)
+    groups = groups - groups[:, :1]
+    centred = groups - groups.mean(1, keepdim=True)
+    if kind == "grpo":
+        spread = centred.std(1, keepdim=True)
+        centred = centred / torch.where(spread == 0, 1, spread)
+    elif kind == "rloo":
+        centred = centred * samples / (samples - 1)
+    return centred.flatten().to(result_dtype(rewards))
+
+
+def rewards_to_go(rewards: Tensor, mask: Tensor) -> Tensor:
+    """The sum of the rewards from each token on, which REINFORCE++ whitens (Hu, 2025)."""
+    (rewards,) = select(mask, rewards)
+    return rewards.flip(1).cumsum(1).flip(1)
 
 
 def explained_variance(values: Tensor, returns: Tensor, mask: Tensor) -> Tensor:

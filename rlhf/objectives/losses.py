@@ -1,32 +1,60 @@
-"""The losses. Each is a mean over its batch; the engine weights it by that batch's count."""
+"""The losses of RL. Each is a mean over its batch; the engine weights it by that batch's count."""
 
 import torch
 from torch import Tensor
-from torch.nn.functional import softplus
 
-from rlhf.objectives.kl import MAX_LOG_RATIO
+from rlhf.objectives.kl import MAX_LOG_RATIO, kl_estimate
 from rlhf.precision import masked_mean
-from rlhf.precision.dtypes import result_dtype, select
-
-
-def pairwise_loss(chosen: Tensor, rejected: Tensor) -> Tensor:
-    """Mean of -log σ(chosen - rejected) over scores [B] (Bradley and Terry, 1952)."""
-    dtype = result_dtype(chosen, rejected)
-    return masked_mean(softplus(rejected.to(dtype) - chosen.to(dtype)), torch.tensor(True))
+from rlhf.precision.dtypes import select
 
 
 def policy_loss(
-    logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, mask: Tensor, clip: float
+    logprobs: Tensor,
+    old_logprobs: Tensor,
+    advantages: Tensor,
+    mask: Tensor,
+    clip: float,
+    clip_high: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     """PPO's clipped objective (Schulman et al., 2017, equation 7), and where it was clipped.
 
     With ρ = exp(logprobs - old_logprobs): -mean of min(ρ·A, clip(ρ, 1 ± ε)·A). All are [B, R].
+    `clip_high` takes the place of ε above 1 (Yu et al., 2025).
     """
     logprobs, old_logprobs, advantages = select(mask, logprobs, old_logprobs, advantages)
-    ratio = (logprobs - old_logprobs).clamp(max=MAX_LOG_RATIO).exp()
+    ratio = _ratio(logprobs, old_logprobs)
     plain = -advantages * ratio
-    clipped = -advantages * ratio.clamp(1 - clip, 1 + clip)
+    clipped = -advantages * ratio.clamp(1 - clip, 1 + (clip_high or clip))
     return masked_mean(plain.maximum(clipped), mask), clipped > plain
+
+
+def kl_loss(
+    logprobs: Tensor,
+    old_logprobs: Tensor,
+    reference: Tensor,
+    weights: Tensor,
+    mask: Tensor,
+    estimator: str,
+) -> Tensor:
+    """The weighted mean of ρ·KL estimate, with ρ as in `policy_loss`. All are [B, R].
+
+    ρ makes the gradient that of KL(policy ‖ reference), also where it is 1 (DeepSeek-V3.2, 2025).
+    """
+    logprobs, old_logprobs, weights = select(mask, logprobs, old_logprobs, weights)
+    kl = kl_estimate(logprobs, reference, mask, estimator)
+    return masked_mean(weights * _ratio(logprobs, old_logprobs) * kl, mask)
+
+
+def token_weights(mask: Tensor, average: str, max_new_tokens: int) -> Tensor:
+    """[B, R] weights that turn the mean over tokens into another average.
+
+    "sequence" is the mean of each response's own mean (GRPO). "constant" divides each response's
+    sum by `max_new_tokens` instead (Dr. GRPO).
+    """
+    lengths = mask.sum(1, keepdim=True).float()
+    limit = torch.tensor(max_new_tokens)
+    divisors = {"token": lengths.mean(), "sequence": lengths, "constant": limit}[average]
+    return torch.where(mask, lengths.mean() / divisors, 0)
 
 
 def importance_weights(
@@ -35,3 +63,7 @@ def importance_weights(
     """min(trainer's probability / sampler's, cap) a token (Ionides, 2008). All are [B, R]."""
     logprobs, sampler_logprobs = select(mask, logprobs, sampler_logprobs)
     return (logprobs - sampler_logprobs).exp().clamp(max=cap)
+
+
+def _ratio(logprobs: Tensor, old_logprobs: Tensor) -> Tensor:
+    return (logprobs - old_logprobs).clamp(max=MAX_LOG_RATIO).exp()

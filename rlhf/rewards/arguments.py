@@ -17,6 +17,7 @@ _OURS = ("prompts", "responses", "response_ids")
 _TRL = ("completions", "completion_ids", "trainer_state")
 # trlX and OpenRLHF: functions with these expect prompts as the text that the model saw.
 _RENDERED = ("samples", "outputs", "queries")
+_OF_TOKENS = ("response_ids", "completion_ids", "tokenizer", *_RENDERED)
 _ANSWERS = ("ground_truth", "reward_model", "labels", "label", "answer")
 
 
@@ -27,10 +28,10 @@ class Arguments:
         function: Callable[..., Any],
         fixed: Mapping[str, Any],
         columns: Collection[str],
-        chat: Chat,
+        chat: Chat | None,
     ) -> None:
         self._fixed = {key: _from_environment(name, value) for key, value in fixed.items()}
-        self._chat = chat
+        self._chat: Any = chat
         parameters = inspect.signature(function).parameters.values()
         named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
         takes_all = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters)
@@ -40,6 +41,12 @@ class Arguments:
 
         built_in = ["solution_str", "data_source", "extra_info"] if self.is_per_row else []
         built_in += [] if self.is_per_row else [*_OURS, *_TRL, *_RENDERED, "tokenizer"]
+        if chat is None:
+            if needed := [key for key in named if key in _OF_TOKENS and key in built_in]:
+                raise RLHFError(
+                    f"The reward {name} takes {needed[0]!r}. Name a tokenizer: model.path=…"
+                )
+            built_in = [key for key in built_in if key not in _OF_TOKENS]
         if any(answer in self._columns for answer in _ANSWERS):
             built_in += ["ground_truth" if self.is_per_row else "labels"]
         # verl passes no columns, so a default such as `score=1.0` has to stay one.

@@ -11,24 +11,24 @@ from typing import Any
 from rlhf.errors import RLHFError, did_you_mean
 
 
-def find_function(spec: str) -> Callable[..., Any]:
+def find_function(setting: str, spec: str) -> Callable[..., Any]:
     """`path/to/file.py:name` or `package.module:name`."""
     home, _, name = spec.rpartition(":")
     if not home or not name:
-        raise RLHFError(f"reward.fn={spec}: write path/to/file.py:name or package.module:name.")
+        raise RLHFError(f"{setting}={spec}: write path/to/file.py:name or package.module:name.")
     is_file = home.endswith(".py")
     if is_file and not Path(home).expanduser().is_file():
-        raise RLHFError(f"reward.fn={spec}: no such file.")
+        raise RLHFError(f"{setting}={spec}: no such file.")
     try:
         module = _import_file(Path(home).expanduser()) if is_file else _import_module(home)
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and f"{home}.".startswith(f"{error.name}."):
-            raise RLHFError(f"reward.fn={spec}: no module named {error.name}.") from None
+            raise RLHFError(f"{setting}={spec}: no module named {error.name}.") from None
         raise RLHFError(f"Importing {home} raised:\n{their_traceback(error)}") from None
     function = getattr(module, name, None)
     if not callable(function):
         hint = did_you_mean(name, vars(module))
-        raise RLHFError(f"reward.fn={spec}: {home} has no function {name}.{hint}")
+        raise RLHFError(f"{setting}={spec}: {home} has no function {name}.{hint}")
     return function
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlhf.config.rewards import RewardsConfig, RewardSpec, single, source_name
+from rlhf.config.rewards import RewardSpec, SignalConfig, single, source_name
 from rlhf.data.chat import Chat
 from rlhf.data.rows import canonical
 from rlhf.engine.runtime import Runtime
@@ -23,7 +23,7 @@ from rlhf.rewards.endpoint import Endpoint
 from rlhf.rewards.function import FunctionReward
 from rlhf.rewards.loading import find_function
 from rlhf.rewards.model import Judge, ModelReward, source_of
-from rlhf.rewards.scores import Item, Reward, Score
+from rlhf.rewards.scores import Item, Reward, Score, ids_of
 
 # Under reward/ these are statistics of the total.
 _TAKEN = ("mean", "std", "min", "max", "shaped")
@@ -43,6 +43,7 @@ class Part:
 class Scored:
     by_token: Tensor  # [B, R]; a whole response's score stands at its last token
     logged: dict[str, list[float]]  # by name, the scores before weighting
+    unscored: list[int]  # the rows for which every reward returned None
 
     @property
     def totals(self) -> Tensor:
@@ -50,15 +51,19 @@ class Scored:
 
 
 def find_parts(
-    specs: Sequence[RewardSpec], given: Any, find_model: Callable[[str, str], Source]
+    key: str, specs: Sequence[RewardSpec], given: Any, find_model: Callable[[str, str], Source]
 ) -> list[Part]:
-    """`given`, from a program: a callable, a (callable, weight), or a list or dict of those."""
+    """`key` is the config's section, "reward" or "cost".
+
+    `given`, from a program: a callable, a (callable, weight), or a list or dict of those.
+    """
     parts: list[Part] = []
     for spec, what in _pair_up(specs, given):
         if spec.model:
-            what = Judge(find_model("reward.model", spec.model), spec.label)
+            what = Judge(find_model(f"{key}.model", spec.model), spec.label, spec.normalize)
+            what.require_one_score()
         elif spec.url or spec.fn:
-            what = find_function(spec.fn) if spec.fn else Endpoint(spec)
+            what = find_function(f"{key}.fn", spec.fn) if spec.fn else Endpoint(spec)
         name = spec.name or _default_name(what)
         taken = [*_TAKEN, *(part.name for part in parts)]
         if name in taken and spec.name:
@@ -67,19 +72,21 @@ def find_parts(
     return parts
 
 
-def specs_of(config: RewardsConfig) -> list[RewardSpec]:
+def specs_of(config: SignalConfig) -> list[RewardSpec]:
     return config.mix or [single(config)]
 
 
 class Mixture:
-    def __init__(self, parts: list[Part], columns: set[str], chat: Chat, runtime: Runtime) -> None:
+    def __init__(
+        self, parts: list[Part], columns: set[str], chat: Chat | None, runtime: Runtime
+    ) -> None:
         self._parts, self._chat, self._runtime = parts, chat, runtime
         self._columns = {canonical(name): name for name in columns}
         for part in parts:
             spec = part.spec
             if spec.relative_to and canonical(spec.relative_to) not in self._columns:
                 hint = did_you_mean(spec.relative_to, columns)
-                raise RLHFError(f"reward.relative_to={spec.relative_to} is no data column.{hint}")
+                raise RLHFError(f"relative_to={spec.relative_to} is no data column.{hint}")
             if not isinstance(part.what, Judge):
                 arguments = Arguments(part.name, part.what, spec.args, columns, chat)
                 timeout = None if spec.url else spec.timeout  # an endpoint times each request
@@ -88,6 +95,9 @@ class Mixture:
                 )
                 runtime.on_close(function.close)
 
+    def __bool__(self) -> bool:
+        return bool(self._parts)
+
     @property
     def model_source(self) -> Source | None:
         """Of the first reward that is a model."""
@@ -95,7 +105,7 @@ class Mixture:
 
     def load(self, options: BodyOptions) -> None:
         for part in self._parts:
-            if isinstance(part.what, Judge):
+            if isinstance(part.what, Judge) and part.reward is None:
                 engine = self._runtime.frozen("reward model", partial(part.what.load, options))
                 part.reward = ModelReward(part.what, engine)
 
@@ -109,15 +119,14 @@ class Mixture:
                 for key, extra in score.extras.items():
                     logged.setdefault(f"{part.name}/{key}", []).append(extra)
                 if score.value is not None:
-                    values, end = torch.tensor(score.value).reshape(-1), len(items[row].ids)
-                    totals[row, end - len(values) : end] += part.spec.weight * values
-                    logged.setdefault(part.name, []).append(values.sum().item())
+                    values = place(totals, row, items[row], score.value, part.spec.weight)
+                    logged.setdefault(part.name, []).append(values)
                     unscored.pop(row, None)
         if unscored and required:
             names = ", ".join(part.name for part in self._parts)
             item = next(iter(unscored.values()))
             raise RLHFError(f"Every reward ({names}) returned None for {naming(item)}.")
-        return Scored(totals, logged)
+        return Scored(totals, logged, list(unscored))
 
     def _scores(self, part: Part, items: Sequence[Item]) -> list[Score]:
         assert part.reward is not None
@@ -134,8 +143,16 @@ class Mixture:
             raise RLHFError(
                 f"{item.origin}: field {column!r} must be text, for reward.relative_to."
             )
-        ids = self._chat.tokenizer(text, add_special_tokens=False)["input_ids"]
-        return replace(item, response=text, ids=ids + self._chat.stop_ids[:1])
+        return replace(item, response=text, ids=ids_of(text, self._chat))
+
+
+def place(
+    totals: Tensor, row: int, item: Item, value: float | list[float], weight: float = 1
+) -> float:
+    """Add a score to `totals` [B, R], ending at its response's last token. Returns its sum."""
+    values, end = torch.tensor(value).reshape(-1), len(item.ids)
+    totals[row, end - len(values) : end] += weight * values
+    return values.sum().item()
 
 
 def logged_means(prefix: str, scored: Sequence[Scored]) -> dict[str, float]:

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
@@ -10,11 +10,14 @@ from torch import Tensor
 
 from rlhf.batch import Prompt, Sequences, join_rows
 from rlhf.data.chat import Chat, as_messages, with_response
+from rlhf.data.templates import choose_template
 from rlhf.engine.split import Limits, split
 from rlhf.errors import RLHFError
 from rlhf.models.body import BodyOptions
-from rlhf.models.scorer import Classifier, Scorer
+from rlhf.models.normalizer import is_cost_model, stored_normalizer
+from rlhf.models.scorer import Classifier, Scorer, load_scorer
 from rlhf.models.source import Source, find_model
+from rlhf.objectives.scores import Moments
 from rlhf.precision.dtypes import DTYPES, body_dtype
 from rlhf.rewards.scores import Item, Score
 
@@ -24,18 +27,27 @@ log = logging.getLogger(__name__)
 class Judge:
     """Everything about a reward model but its weights: what it reads, and which output counts."""
 
-    def __init__(self, source: Source, label: str | None) -> None:
+    def __init__(self, source: Source, label: str | None, normalize: bool | None = None) -> None:
         if not source.is_classifier:
             raise RLHFError(
                 f"{source} has no trained score head. Train one first: rlhf train reward"
             )
         self.source, self._chat = source, Chat(source.tokenizer())
-        self._label = _label_index(source, label)
+        if source.is_safe_rlhf and not self._chat.tokenizer.chat_template:
+            self._chat.tokenizer.chat_template = choose_template(self._chat.tokenizer, "safe_rlhf")
+        self._names = [source.config.id2label[index] for index in range(source.config.num_labels)]
+        # Or else it is a classifier, and gives probabilities.
+        self.gives_logits = len(self._names) == 1 or source.config.problem_type == "regression"
+        self._label, self._moments = self._label_index(label), _normalizing(source, normalize)
         self._limit = min(source.context or 2**31, self._chat.tokenizer.model_max_length)
         self._has_warned = False
 
     def load(self, options: BodyOptions, dtype: torch.dtype) -> Scorer | Classifier:
-        return (Scorer if self.source.is_causal else Classifier).load(self.source, options, dtype)
+        return load_scorer(self.source, options, dtype)
+
+    def require_one_score(self) -> None:
+        if self._label is None:
+            raise RLHFError(f"{self.source}: set its label to one of {', '.join(self._names)}.")
 
     def encode(
         self, prompts: Sequence[Prompt], responses: Sequence[str], origins: Sequence[str] = ()
@@ -46,12 +58,29 @@ class Judge:
         return Sequences.of(rows, origins=origins)
 
     def read(self, model: Scorer | Classifier, sequences: Sequences) -> Tensor:
-        """[B] the one output, or the chosen label's probability."""
+        """[B] the chosen one of `read_all`."""
+        return self.read_all(model, sequences)[:, self._label]
+
+    def read_all(self, model: Scorer | Classifier, sequences: Sequences) -> Tensor:
+        """[B, labels] a scorer's outputs, or a classifier's probabilities."""
         outputs = model.outputs(sequences).float()
-        if self._label is None:
-            return outputs.squeeze(1)
+        if self.gives_logits:
+            return (outputs - self._moments.mean) / self._moments.std
         independent = self.source.config.problem_type == "multi_label_classification"
-        return (outputs.sigmoid() if independent else outputs.softmax(1))[:, self._label]
+        return outputs.sigmoid() if independent else outputs.softmax(1)
+
+    def _label_index(self, label: str | None) -> int | None:
+        names = self._names
+        if label is None:
+            return (
+                0 if len(names) == 1 else 1 if len(names) == 2 and not self.gives_logits else None
+            )
+        if len(names) == 1:
+            raise RLHFError(f"{self.source} has one output, so its label has no effect.")
+        for index, name in enumerate(names):
+            if str(label).casefold() in (name.casefold(), str(index)):
+                return index
+        raise RLHFError(f"{self.source}: set its label to one of {', '.join(names)}.")
 
     def _ids(self, prompt: Prompt, response: str) -> list[int]:
         tokenizer = self._chat.tokenizer
@@ -95,15 +124,16 @@ class RewardModel:
         path: str | os.PathLike[str],
         *,
         label: str | None = None,
+        normalize: bool | None = None,
         precision: str = "fp32",
         device: str | torch.device | None = None,
         trust_remote_code: bool = False,
     ) -> Self:
-        """Load an export of `rlhf train reward`, or any stock sequence classifier.
+        """Load a reward or cost model of ours or of safe-rlhf's, or any stock sequence classifier.
 
         Args:
-            label: For a classifier, the label whose probability is the score. Default: the second
-                of two.
+            label: Which of several outputs is the score. Default: a classifier's second of two.
+            normalize: Whether to apply the model's stored normalizer. Default: as it was trained.
             precision: "auto", "fp32", "bf16" or "fp16", for the model's body.
             device: Default: this rank's GPU, if there is one.
         """
@@ -112,26 +142,38 @@ class RewardModel:
         if device is None and torch.cuda.is_available():
             device = f"cuda:{int(os.environ.get('LOCAL_RANK', 0)) % torch.cuda.device_count()}"
         device = torch.device(device or "cpu")
-        judge = Judge(find_model("reward.model", os.fspath(path), trust_remote_code), label)
+        source = find_model("reward.model", os.fspath(path), trust_remote_code)
+        judge = Judge(source, label, normalize)
         model = judge.load(BodyOptions(device), body_dtype(precision, device))
         model.module.to(device)
         model.calibrate()
         return cls(judge, model)
 
-    @torch.no_grad()
     def score(self, prompts: Sequence[Prompt], responses: Sequence[str]) -> list[float]:
         """A score for each response. A prompt is text, or a list of messages."""
+        self._judge.require_one_score()
+        return self._run(self._judge.read, prompts, responses)
+
+    def predict(self, prompts: Sequence[Prompt], responses: Sequence[str]) -> list[list[float]]:
+        """All the outputs for each response: a regression's vector, or a classifier's chances."""
+        return self._run(self._judge.read_all, prompts, responses)
+
+    def __call__(self, prompts: Sequence[Prompt], responses: Sequence[str]) -> list[float]:
+        return self.score(prompts, responses)
+
+    @torch.no_grad()
+    def _run(
+        self, read: Callable[..., Tensor], prompts: Sequence[Prompt], responses: Sequence[str]
+    ) -> Any:
         if isinstance(responses, str) or isinstance(prompts, str) or len(prompts) != len(responses):
-            raise RLHFError("score() takes a list of prompts and a list of as many responses.")
+            raise RLHFError(
+                "A RewardModel takes a list of prompts and a list of as many responses."
+            )
         if not responses:
             return []
         sequences = self._judge.encode(prompts, responses)
         batches = [micro.rows for micro in split(sequences.sizes, Limits(None, 4096, 4096), 0, 1)]
-        parts = [(rows, self._judge.read(self._model, sequences[rows])) for rows in batches]
-        return join_rows(parts).tolist()
-
-    def __call__(self, prompts: Sequence[Prompt], responses: Sequence[str]) -> list[float]:
-        return self.score(prompts, responses)
+        return join_rows((rows, read(self._model, sequences[rows])) for rows in batches).tolist()
 
 
 def source_of(reward: object) -> Source | None:
@@ -140,13 +182,11 @@ def source_of(reward: object) -> Source | None:
     return judge.source if isinstance(judge, Judge) else None
 
 
-def _label_index(source: Source, label: str | None) -> int | None:
-    names = [source.config.id2label[index] for index in range(source.config.num_labels)]
-    if label is None and len(names) <= 2:
-        return 1 if len(names) == 2 else None
-    if len(names) == 1:
-        raise RLHFError(f"{source} has one output, so reward.label has no effect.")
-    for index, name in enumerate(names):
-        if str(label).casefold() in (name.casefold(), str(index)):
-            return index
-    raise RLHFError(f"{source}: set reward.label to one of {', '.join(names)}.")
+def _normalizing(source: Source, wanted: bool | None) -> Moments:
+    """What scores are standardized by. A cost is only divided, which keeps its sign."""
+    stored = stored_normalizer(source)
+    if wanted and stored is None:
+        raise RLHFError(f"{source} has no normalizer to apply. It is trained with normalizer.kind.")
+    if stored is None or not (stored.apply if wanted is None else wanted):
+        return Moments()
+    return Moments(stored.count, 0 if is_cost_model(source) else stored.mean, stored.var)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from rlhf.batch import Prompt, Rollout
+from rlhf.data.chat import Chat
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,13 @@ class Score:
 class Reward(Protocol):
     def __call__(self, items: Sequence[Item]) -> list[Score]:
         """Collective: every rank passes all the items, and gets all the scores."""
+
+
+def ids_of(response: str, chat: Chat | None) -> list[int]:
+    """For a response that was not sampled. Without a tokenizer, it counts as one token."""
+    if chat is None:
+        return [0]
+    return chat.tokenizer(response, add_special_tokens=False)["input_ids"] + chat.stop_ids[:1]
 
 
 def items_of(rollout: Rollout) -> list[Item]:

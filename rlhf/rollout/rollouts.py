@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rlhf.batch import Prompts, Rollout, Sequences
-from rlhf.config.sections import RolloutConfig
+from rlhf.config.rl import RolloutConfig
 from rlhf.data.chat import Chat
 from rlhf.engine.engine import Engine
 from rlhf.errors import RLHFError
@@ -45,10 +45,11 @@ class Rollouts:
         self._sampler = self._choose_sampler()
 
     @torch.no_grad()
-    def __call__(self, prompts: Prompts, key: Sequence[int]) -> Rollout:
+    def __call__(self, prompts: Prompts, key: Sequence[int], first: int = 0) -> Rollout:
+        """A response's random numbers follow from `key` and its index, counted from `first`."""
         ranks = self._policy.ranks
         mine = ranks.share(len(prompts.sequences))
-        noise = noise_for(key, mine, self._config.max_new_tokens)
+        noise = noise_for(key, [first + row for row in mine], self._config.max_new_tokens)
         sample = self._sample_sharded if self._stays_sharded() else self._sample_gathered
         responses = ranks.concatenate(sample(prompts.sequences[mine], noise))
 

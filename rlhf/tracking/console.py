@@ -1,16 +1,23 @@
-"""The terminal: notes, a progress bar, and samples from before and after training."""
+"""A progress bar, and samples from before and after training."""
 
-import logging
-import re
 import sys
 import time
 
 from tqdm import tqdm
 
-from rlhf.tracking.report import Report, Sample, prompt_text
+from rlhf.reporting.runs import prompt_text
+from rlhf.tracking.report import Report, Sample
+from rlhf.tracking.terminal import say
 
-_HEADLINES = ("loss", "accuracy", "reward/mean", "kl", "response/length")
-_EVAL_HEADLINES = ("eval/loss", "eval/accuracy", "eval/margin", "eval/reward", "eval/kl")
+_HEADLINES = ("loss", "accuracy", "reward/mean", "cost/mean", "kl", "response/length")
+_EVAL_HEADLINES = (
+    "eval/loss",
+    "eval/accuracy",
+    "eval/margin",
+    "eval/reward",
+    "eval/cost",
+    "eval/kl",
+)
 _SECONDS_BETWEEN_LINES = 10  # where there is no terminal to redraw a bar on
 _SAMPLES_SHOWN = 5
 
@@ -62,35 +69,6 @@ class Console:
             left = (now - self._start) / (step - self._done) * (self._total - step)
             say(f"{self._name} {step}/{self._total}, ETA {tqdm.format_interval(left)}: {summary}")
             self._last_line = now
-
-
-class _Notes(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        if record.levelno >= logging.WARNING:
-            tqdm.write(printable(f"Warning: {record.getMessage()}"), file=sys.stderr)
-        else:
-            say(record.getMessage())
-
-
-def show_notes(is_main: bool) -> None:
-    """Print what the package logs, once for all ranks."""
-    logger = logging.getLogger("rlhf")
-    logger.propagate = False
-    logger.setLevel(logging.INFO if is_main else logging.ERROR)
-    if not any(isinstance(handler, _Notes) for handler in logger.handlers):
-        logger.addHandler(_Notes())
-
-
-def say(text: str) -> None:
-    tqdm.write(printable(text), file=sys.stdout)
-    sys.stdout.flush()
-
-
-def printable(text: str) -> str:
-    """Control characters in data or samples are shown, not obeyed, and any terminal can encode."""
-    text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
-    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def _summary(report: Report, names: tuple[str, ...]) -> str:

@@ -1,4 +1,4 @@
-"""metrics.jsonl, samples.jsonl and eval_samples.jsonl."""
+"""A run's own logs."""
 
 import json
 import math
@@ -9,7 +9,7 @@ from typing import Any
 
 from rlhf.tracking.report import Report
 
-FILES = ("metrics.jsonl", "samples.jsonl", "eval_samples.jsonl")
+FILES = ("metrics.jsonl", "samples.jsonl", "eval_samples.jsonl", "warnings.jsonl")
 
 
 class Jsonl:
@@ -27,6 +27,7 @@ class Jsonl:
             [metrics],
             [asdict(sample) for sample in report.samples],
             [asdict(sample) for sample in report.eval_samples],
+            [asdict(warning) for warning in report.warnings],
         ]
         for path, records in zip(self._paths, contents, strict=True):
             if records:

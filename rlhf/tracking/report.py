@@ -14,16 +14,24 @@ class Sample:
 
 
 @dataclass(frozen=True)
+class Alert:
+    name: str
+    message: str
+
+
+@dataclass(frozen=True)
 class Report:
     metrics: dict[str, float] = field(default_factory=dict)
     samples: list[Sample] = field(default_factory=list)
     eval_samples: list[Sample] = field(default_factory=list)
+    warnings: list[Alert] = field(default_factory=list)
 
     def __or__(self, other: "Report") -> "Report":
         return Report(
             self.metrics | other.metrics,
             self.samples + other.samples,
             self.eval_samples + other.eval_samples,
+            self.warnings + other.warnings,
         )
 
 
@@ -31,9 +39,3 @@ class Sink(Protocol):
     def write(self, step: int, report: Report) -> None: ...
 
     def close(self, failed: bool) -> None: ...
-
-
-def prompt_text(prompt: Prompt) -> str:
-    if isinstance(prompt, str):
-        return prompt
-    return "".join(f"{message['role']}: {message.get('content') or ''}\n" for message in prompt)

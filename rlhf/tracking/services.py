@@ -7,7 +7,8 @@ from pathlib import Path
 
 from rlhf.config.schema import Config
 from rlhf.errors import RLHFError, first_line
-from rlhf.tracking.report import Report, Sample, prompt_text
+from rlhf.reporting.runs import prompt_text
+from rlhf.tracking.report import Report, Sample
 
 _TABLE_ROWS = 32
 _STEPS_BETWEEN_TABLES = 10

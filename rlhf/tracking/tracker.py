@@ -7,12 +7,29 @@ from pathlib import Path
 
 from rlhf.config.schema import Config
 from rlhf.errors import RLHFError, first_line
+from rlhf.reporting.page import write_page
+from rlhf.reporting.runs import read_log
 from rlhf.tracking.console import Console
+from rlhf.tracking.health import Health
 from rlhf.tracking.jsonl import Jsonl
 from rlhf.tracking.report import Report, Sink
 from rlhf.tracking.services import TensorBoard, Wandb
 
 log = logging.getLogger(__name__)
+
+
+class Page:
+    """report.html is drawn from the logs, once the run has ended in any way."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def write(self, step: int, report: Report) -> None:
+        """The logs have it all."""
+
+    def close(self, failed: bool) -> None:
+        if (self._folder / "metrics.jsonl").exists():
+            write_page([self._folder], self._folder / "report.html")
 
 
 class Tracker:
@@ -23,8 +40,11 @@ class Tracker:
         self._together = together
         self._own: list[Sink] = []
         self._services: list[Sink] = []
+        self._health: Health | None = None
 
-    def open(self, config: Config, folder: Path, run_id: str, done: int, total: int) -> None:
+    def open(
+        self, config: Config, folder: Path, run_id: str, done: int, total: int, health: Health
+    ) -> None:
         first_step = done + 1 if done else 0
         if "wandb" in config.logger:
             try:
@@ -35,9 +55,17 @@ class Tracker:
                 log.warning("%s The run goes on without it.", error)
         if "tensorboard" in config.logger:
             self._services.append(TensorBoard(folder, first_step))
-        self._own = [Jsonl(folder, first_step), Console(config.trainer, done, total)]
+        self._own = [Jsonl(folder, first_step), Console(config.trainer, done, total), Page(folder)]
+        self._health = health
+        for line in read_log(
+            folder / "metrics.jsonl"
+        ):  # so that a resumed run warns of nothing twice
+            health.check({name: x for name, x in line.items() if x is not None})
 
     def write(self, step: int, report: Report) -> None:
+        for alert in self._health.check(report.metrics) if self._health else ():
+            log.warning("%s", alert.message)
+            report |= Report(warnings=[alert])
         with self._together():
             for sink in self._own:
                 sink.write(step, report)

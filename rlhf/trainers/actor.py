@@ -1,16 +1,20 @@
-"""What every RL method has: prompts, a policy and its reference, a sampler and rewards."""
+"""What every RL method has: prompts, a policy and its reference, a sampler, and rewards."""
 
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rlhf.batch import Rollout
-from rlhf.config.schema import PPOConfig
+from rlhf.batch import Prompts, Rollout, Sequences
+from rlhf.config.schema import RLConfig
 from rlhf.data.examples import Examples
+from rlhf.errors import RLHFError
+from rlhf.inputs import load_ptx_data
 from rlhf.metrics import measure, spread
 from rlhf.models.policy import Policy, require_policy
+from rlhf.models.score_head import NewHead
 from rlhf.objectives.kl import kl_estimate
 from rlhf.rewards.mixture import Mixture, Scored, find_parts, logged_means, specs_of
 from rlhf.rewards.scores import items_of
@@ -18,72 +22,102 @@ from rlhf.rollout.rollouts import Rollouts, make_rules
 from rlhf.run import Run
 from rlhf.tracking.report import Report, Sample
 
-_TRAIN, _EVAL = 1, 2  # keep the two kinds of random stream apart
+Scores = dict[str, Scored]  # by signal: "reward", and in safe RLHF "cost"
+
+_TRAIN, _EVAL, _AGAIN = 1, 2, 3  # keep the kinds of random stream apart
 
 
 class Actor:
-    def __init__(self, run: Run, config: PPOConfig, reward: Any, metrics: Any) -> None:
-        """This finds what is wrong with the inputs. It leaves the weights to `load`."""
+    def __init__(self, run: Run, config: RLConfig, given: Mapping[str, Any]) -> None:
+        """This finds what is wrong with the inputs. It leaves the weights to `load`.
+
+        `given` holds what a program passed as "reward", "cost" or "metrics".
+        """
         self._run, self._config = run, config
         self.source = run.find_model("model.path", config.model.path)
         require_policy(self.source)
-        rewards = find_parts(specs_of(config.reward), reward, run.find_model)
-        watched = find_parts(config.reward.metrics, metrics, run.find_model)
-        self.data = run.load_data(self.source)
-        self._rules = make_rules(config.rollout, self.data.chat)
-        self.rewards, self._metrics = (
-            Mixture(parts, self.data.train.columns, self.data.chat, run.runtime)
-            for parts in (rewards, watched)
-        )
+        found = {
+            name: find_parts(name, specs_of(signal), given.get(name), run.find_model)
+            for name, signal in config.signals.items()
+        }
+        watched = find_parts("reward", config.reward.metrics, given.get("metrics"), run.find_model)
+        self.data = data = run.load_data(self.source)
+        if data.eval and not found["reward"]:
+            raise RLHFError("Evaluation needs a reward. Give the trainer one, or no held-out rows.")
+        load_ptx = partial(load_ptx_data, config, self.source, data.chat)
+        self.ptx_data = run.read("ptx.data", load_ptx) if config.ptx.coef else None
+        self._rules = make_rules(config.rollout, data.chat)
+        mixture = partial(Mixture, columns=data.train.columns, chat=data.chat, runtime=run.runtime)
+        self.signals = {name: mixture(parts) for name, parts in found.items()}
+        self._metrics = mixture(watched)
 
-    def load(self) -> None:
+    def load(self, with_reference: bool = True, with_value_head: bool = False) -> None:
         config, runtime = self._config, self._run.runtime
         frozen, trained = (self._run.body_options(trained) for trained in (False, True))
-        self.rewards.load(frozen)
-        self._metrics.load(frozen)
+        for mixture in (*self.signals.values(), self._metrics):
+            mixture.load(frozen)
         load = partial(Policy.load, self.source, temperature=config.rollout.temperature)
-        self.reference = runtime.frozen("reference", partial(load, frozen))
-        stored = self.source.dtype
-        self.policy = runtime.trainable("policy", partial(load, trained), stored, config.optimizer)
+        self.has_reference, self._reference = with_reference, None
+        if with_reference and not trained.tuning:  # or the policy's frozen part serves
+            self._reference = runtime.frozen("reference", partial(load, frozen))
+        head = NewHead(config.seed) if with_value_head else None
+        load = partial(load, trained, is_own_reference=with_reference, value_head=head)
+        self.policy = runtime.trainable("policy", load, self.source.dtype, config.optimizer)
         self._rollouts = Rollouts(self.policy, config.rollout, self._rules, self.data.chat)
 
-    def rollout(self, rows: list[int], step: int) -> Rollout:
-        return self._rollouts(self.data.train.prompts(rows), (self._config.seed, _TRAIN, step))
+    def rollout(self, prompts: Prompts, step: int, earlier: int = 0) -> Rollout:
+        """`earlier` counts the rollouts that this step has had already."""
+        key = (_AGAIN, step, earlier) if earlier else (_TRAIN, step)
+        return self._rollouts(prompts.repeated(self._config.samples), (self._config.seed, *key))
 
-    def score(self, rollout: Rollout) -> Scored:
-        return self.rewards(items_of(rollout))
+    def score(self, rollout: Rollout) -> Scores:
+        items = items_of(rollout)
+        return {name: mixture(items) for name, mixture in self.signals.items()}
+
+    def logprobs(self, sequences: Sequences) -> Tensor:
+        return self.policy.infer(sequences, Policy.logprobs)
+
+    def reference_logprobs(self, sequences: Sequences) -> Tensor:
+        if self._reference is None:
+            return self.policy.infer(sequences, Policy.reference_logprobs)
+        return self._reference.infer(sequences, Policy.logprobs)
 
     def evaluate(self, examples: Examples) -> Report:
         """Every evaluation uses the same random numbers, so what differs is the policy."""
-        rows, size = range(len(examples)), self._config.train.batch_size
-        columns, rewards, metrics, samples = [], [], [], []
+        rows, size = range(len(examples)), self._config.train.batch_size * self._config.samples
+        columns, scores, metrics, samples = [], [], [], []
         for start in rows[::size]:
             prompts = examples.prompts(rows[start : start + size])
             rollout = self._rollouts(prompts, (self._config.seed, _EVAL, start))
-            rewards.append(self.score(rollout))
+            scores.append(self.score(rollout))
             metrics.append(self._metrics(items_of(rollout), required=False))
-            sequences, totals = rollout.sequences, rewards[-1].totals
-            logprobs = self.policy.infer(sequences, Policy.logprobs)
-            reference = self.reference.infer(sequences, Policy.logprobs)
-            kl = kl_estimate(logprobs, reference, sequences.mask).sum(1)
-            columns.append(torch.stack([totals, kl, sequences.response_lengths, rollout.finished]))
-            samples += _samples(rollout, totals)
-        names = ("reward", "kl", "response/length", "response/finished")
-        logged = dict(zip(names, torch.cat(columns, 1).mean(1).tolist(), strict=True))
-        logged |= logged_means("reward", rewards) | logged_means("metric", metrics)
-        return Report(logged, samples)
+            columns.append({name: x.totals for name, x in scores[-1].items()} | _shape_of(rollout))
+            if self.has_reference:
+                sequences = rollout.sequences
+                logprobs = self.logprobs(sequences), self.reference_logprobs(sequences)
+                columns[-1]["kl"] = kl_estimate(*logprobs, sequences.mask).sum(1)
+            samples += _samples(rollout, scores[-1])
+        logged = {name: torch.cat([x[name] for x in columns]).mean().item() for name in columns[0]}
+        return Report(logged | _parts(scores) | logged_means("metric", metrics), samples)
 
 
-def describe(rollout: Rollout, scored: Scored) -> Report:
-    metrics = {
-        **spread("reward", measure(scored.totals)),
-        **logged_means("reward", [scored]),
-        "response/length": rollout.sequences.response_lengths.float().mean().item(),
-        "response/finished": rollout.finished.float().mean().item(),
-        "tokens": sum(rollout.sequences.sizes),
-    }
-    return Report(metrics, _samples(rollout, scored.totals))
+def describe(rollout: Rollout, scores: Scores) -> Report:
+    metrics = {name: x.mean().item() for name, x in _shape_of(rollout).items()} | _parts([scores])
+    for name, scored in scores.items():
+        metrics |= spread(name, measure(scored.totals))
+    return Report(metrics | {"tokens": sum(rollout.sequences.sizes)}, _samples(rollout, scores))
 
 
-def _samples(rollout: Rollout, scores: Tensor) -> list[Sample]:
-    return list(map(Sample, rollout.prompts.prompts, rollout.responses, scores.tolist()))
+def _shape_of(rollout: Rollout) -> dict[str, Tensor]:
+    lengths = rollout.sequences.response_lengths
+    return {"response/length": lengths.float(), "response/finished": rollout.finished.float()}
+
+
+def _parts(batches: Sequence[Scores]) -> dict[str, float]:
+    each = (logged_means(name, [scores[name] for scores in batches]) for name in batches[0])
+    return {name: mean for means in each for name, mean in means.items()}
+
+
+def _samples(rollout: Rollout, scores: Scores) -> list[Sample]:
+    rewards = scores["reward"].totals.tolist()
+    return list(map(Sample, rollout.prompts.prompts, rollout.responses, rewards))

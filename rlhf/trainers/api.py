@@ -1,9 +1,9 @@
 """The trainers as a program sees them: a config goes in, and `fit()` does the rest."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 from rlhf.config import rules
 from rlhf.config.schema import Config
@@ -11,65 +11,102 @@ from rlhf.engine.memory import explaining_shortage
 from rlhf.errors import RLHFError
 from rlhf.loop import Loop, RunResult, Trainer
 from rlhf.run import Run
+from rlhf.tracking.callbacks import Callbacks, Listener
+from rlhf.trainers.dpo import DPO
+from rlhf.trainers.driver import Driver
+from rlhf.trainers.grpo import GRPO
 from rlhf.trainers.ppo import PPO
+from rlhf.trainers.ppo_lag import PPOLag
+from rlhf.trainers.reinforcement import Reinforcement
 from rlhf.trainers.reward import RewardModelling
 from rlhf.trainers.sft import SFT
 
+# Each is called with a run, and with the rewards that a program has passed.
+BUILDERS: dict[str, Callable[..., Trainer]] = {
+    "sft": SFT,
+    "reward": RewardModelling,
+    "cost": RewardModelling,
+    "dpo": DPO,
+    "ppo": partial(Reinforcement, PPO),
+    "ppo_lag": partial(Reinforcement, PPOLag),
+    "grpo": partial(Reinforcement, GRPO),
+}
+
 
 class _Fit:
+    _name: ClassVar[str]
+
     def __init__(
-        self, name: str, config: Config, build: Callable[[Run], Trainer], **inputs: Any
+        self,
+        config: Config,
+        *,
+        train_data: Any = None,
+        eval_data: Any = None,
+        callbacks: Sequence[Listener] = (),
     ) -> None:
-        if not isinstance(config, Config) or config.trainer != name:
-            raise RLHFError(
-                f"{type(self).__name__} takes the result of load_config({name!r}, ...)."
-            )
-        self.config, self._build, self._inputs = config, build, inputs
-        self._check()
+        """
+        Args:
+            train_data: A `Dataset`, a DataFrame or a list of rows, in place of `data.train`.
+            eval_data: The same, in place of `data.eval`.
+            callbacks: `rlhf.Callback` instances, or functions that are called after each step.
+        """
+        self._set_up(config, {"train": train_data, "eval": eval_data}, callbacks)
 
     def fit(self) -> RunResult:
         """Load the models, train, and export. Under a launcher, every rank calls this."""
-        self._check()  # `config` may have been changed since
-        rows = {use: self._inputs[f"{use}_data"] for use in ("train", "eval")}
-        with ExitStack() as cleanup, explaining_shortage():
-            run = Run(self.config, cleanup, rows)
-            return Loop(run, self._build(run)).fit()
+        with self._opened() as (_, loop):
+            return loop.fit()
 
-    def _check(self) -> None:
+    def _set_up(
+        self, config: Config, rows: dict[str, Any], callbacks: Sequence[Listener], **given: Any
+    ) -> None:
+        if not isinstance(config, Config) or config.trainer != self._name:
+            raise RLHFError(
+                f"{type(self).__name__} takes the result of load_config({self._name!r}, ...)."
+            )
+        self.config, self._rows, self._given = config, rows, given
+        self._callbacks = Callbacks(callbacks)
+        self._check(optional=("reward",))  # `drive` needs none
+
+    @contextmanager
+    def _opened(self, optional: Sequence[str] = ()) -> Iterator[tuple[Any, Loop]]:
+        self._check(optional)  # `config` may have been changed since
+        with ExitStack() as cleanup, explaining_shortage():
+            run = Run(self.config, cleanup, self._rows)
+            trainer = BUILDERS[self._name](run, **self._given)
+            yield trainer, Loop(run, trainer, self._callbacks)
+
+    def _check(self, optional: Sequence[str]) -> None:
         rules.check(self.config)
-        rules.check_inputs(self.config, **self._inputs)
+        rows = self._rows["train"], self._rows["eval"]
+        rules.check_inputs(self.config, *rows, optional=optional, **self._given)
 
 
 class SFTTrainer(_Fit):
-    """Fine-tunes a language model on demonstrations.
+    """Fine-tunes a language model on demonstrations."""
 
-    Args:
-        train_data: A `datasets.Dataset`, a DataFrame or a list of rows, in place of `data.train`.
-        eval_data: The same, in place of `data.eval`.
-    """
-
-    def __init__(self, config: Config, *, train_data: Any = None, eval_data: Any = None) -> None:
-        super().__init__("sft", config, SFT, train_data=train_data, eval_data=eval_data)
+    _name = "sft"
 
 
 class RewardTrainer(_Fit):
-    """Trains a reward model on preferences. The arguments are those of `SFTTrainer`."""
+    """Trains a reward model on preferences, or by regression on scores."""
 
-    def __init__(self, config: Config, *, train_data: Any = None, eval_data: Any = None) -> None:
-        super().__init__(
-            "reward", config, RewardModelling, train_data=train_data, eval_data=eval_data
-        )
+    _name = "reward"
 
 
-class PPOTrainer(_Fit):
-    """Trains a language model against a reward. Data is given as to `SFTTrainer`.
+class CostTrainer(_Fit):
+    """Trains a cost model on pairs with safety labels."""
 
-    Args:
-        reward: In place of `reward.fn` or `reward.model`: a function, a `RewardModel`, a pair of
-            either with its weight, or a list of those, or a dict of them by name.
-        metrics: Rewards in the same forms, which are only logged, and only at evaluation.
-    """
+    _name = "cost"
 
+
+class DPOTrainer(_Fit):
+    """Trains a language model on preferences, with no reward model."""
+
+    _name = "dpo"
+
+
+class _Reinforce(_Fit):
     def __init__(
         self,
         config: Config,
@@ -78,15 +115,67 @@ class PPOTrainer(_Fit):
         metrics: Any = None,
         train_data: Any = None,
         eval_data: Any = None,
+        callbacks: Sequence[Listener] = (),
     ) -> None:
-        build, data = partial(PPO, reward=reward, metrics=metrics), {"eval_data": eval_data}
-        super().__init__(
-            "ppo", config, build, train_data=train_data, reward=reward, metrics=metrics, **data
-        )
+        """The other arguments are those of `SFTTrainer`.
+
+        Args:
+            reward: In place of `reward.fn` or `reward.model`: a function, a `RewardModel`, a pair
+                of either with its weight, or a list of those, or a dict of them by name.
+            metrics: Rewards in the same forms, which are only logged, and only at evaluation.
+        """
+        rows = {"train": train_data, "eval": eval_data}
+        self._set_up(config, rows, callbacks, reward=reward, metrics=metrics)
+
+    @contextmanager
+    def drive(self) -> Iterator[Driver]:
+        """In place of `fit()`: call `rollout`, `score` and `update` yourself. Leaving exports."""
+        with self._opened(optional=("reward",)) as (trainer, loop), loop.running():
+            yield Driver(trainer, loop)
+
+
+class PPOTrainer(_Reinforce):
+    """Trains a language model against a reward, with a critic."""
+
+    _name = "ppo"
+
+
+class GRPOTrainer(_Reinforce):
+    """Trains a language model against a reward, by comparing several responses to each prompt."""
+
+    _name = "grpo"
+
+
+class PPOLagTrainer(_Reinforce):
+    """Trains a language model against a reward, while its cost stays under a threshold."""
+
+    _name = "ppo_lag"
+
+    def __init__(
+        self,
+        config: Config,
+        reward: Any = None,
+        cost: Any = None,
+        *,
+        metrics: Any = None,
+        train_data: Any = None,
+        eval_data: Any = None,
+        callbacks: Sequence[Listener] = (),
+    ) -> None:
+        """`cost` takes the forms that `reward` does. The rest is as for `PPOTrainer`."""
+        rows = {"train": train_data, "eval": eval_data}
+        self._set_up(config, rows, callbacks, reward=reward, cost=cost, metrics=metrics)
 
 
 TRAINERS: dict[str, Callable[[Config], _Fit]] = {
-    "sft": SFTTrainer,
-    "reward": RewardTrainer,
-    "ppo": PPOTrainer,
+    kind._name: kind
+    for kind in (
+        SFTTrainer,
+        RewardTrainer,
+        CostTrainer,
+        DPOTrainer,
+        PPOTrainer,
+        PPOLagTrainer,
+        GRPOTrainer,
+    )
 }

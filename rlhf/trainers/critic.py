@@ -1,44 +1,110 @@
-"""Where a critic starts from."""
+"""A critic: a model of its own, or a value head on the policy."""
 
 import logging
 from dataclasses import asdict, replace
 from functools import partial
 
+import torch
+from torch import Tensor
+
+from rlhf.batch import Experience, Sequences
 from rlhf.checkpoint.blueprint import note_if_not_stock
-from rlhf.config.sections import CriticConfig
+from rlhf.config.rl import CostCriticConfig, CriticConfig, PPOUpdateConfig
 from rlhf.data.chat import Chat
 from rlhf.engine.engine import TrainedEngine
+from rlhf.engine.update import Term
 from rlhf.errors import RLHFError
-from rlhf.models.scorer import Scorer, has_score_head
+from rlhf.metrics import Metrics, measure, measure_mean, spread
+from rlhf.models.policy import Policy
+from rlhf.models.score_head import NewHead
+from rlhf.models.scorer import Scorer, has_head
 from rlhf.models.source import Source
+from rlhf.objectives.advantages import explained_variance
+from rlhf.precision import value_loss
 from rlhf.run import Run
 from rlhf.trainers.actor import Actor
+from rlhf.trainers.learner import PART
 
 log = logging.getLogger(__name__)
 
 
-def choose_critic(run: Run, config: CriticConfig, actor: Actor) -> Source:
-    """A critic reads the policy's own token ids, so it has to share the policy's vocabulary."""
-    policy, reward, chat = actor.source, actor.rewards.model_source, actor.data.chat
-    if config.init == "auto":
-        fits = reward and has_score_head(reward) and not _misfit(reward, policy, chat)
-        log.info("The critic starts from the %s.", "reward model" if fits else "policy")
-        return reward if reward and fits else policy
-    if config.init == "policy":
-        return policy
-    source = reward if config.init == "reward" else run.find_model("critic.init", config.init)
-    if source is None:
-        raise RLHFError("critic.init=reward needs a reward model. Use critic.init=policy.")
-    if misfit := _misfit(source, policy, chat):
-        raise RLHFError(f"{source} can't be the critic: {misfit}. Use critic.init=policy.")
-    return source
+class Critic:
+    def __init__(
+        self,
+        run: Run,
+        actor: Actor,
+        signal: str,
+        config: CriticConfig | CostCriticConfig,
+        ppo: PPOUpdateConfig,
+    ) -> None:
+        """`signal` is "reward" or "cost". This finds the model, and leaves the rest to `load`."""
+        self._run, self._actor, self._config, self._ppo = run, actor, config, ppo
+        self._prefix = "" if signal == "reward" else f"{signal}_"
+        self._name = f"{self._prefix}critic"
+        is_shared = isinstance(config, CriticConfig) and config.shared
+        self._source = None if is_shared else self._choose(signal)
+        self.engine: TrainedEngine[Scorer] | None = None
 
+    def load(self) -> None:
+        run, source = self._run, self._source
+        if source is not None:
+            note_if_not_stock(source.config)
+            own = {name: x for name, x in asdict(self._config.optimizer).items() if x is not None}
+            head = NewHead(run.config.seed, role="critic")
+            load = partial(Scorer.load, source, run.body_options(trained=True), new=head)
+            optimizer = replace(run.config.optimizer, **own)
+            self.engine = run.runtime.trainable(self._name, load, source.dtype, optimizer)
 
-def load_critic(run: Run, config: CriticConfig, source: Source) -> TrainedEngine[Scorer]:
-    note_if_not_stock(source.config)
-    own = {name: value for name, value in asdict(config.optimizer).items() if value is not None}
-    load = partial(Scorer.load, source, run.body_options(trained=True), seed=run.config.seed)
-    return run.runtime.trainable("critic", load, source.dtype, replace(run.config.optimizer, **own))
+    def values(self, sequences: Sequences) -> Tensor:
+        if self.engine is None:
+            return self._actor.policy.infer(sequences, Policy.values)
+        return self.engine.infer(sequences, Scorer.values)
+
+    def terms(self, experience: Experience, rows: list[int]) -> list[Term]:
+        """None for a value head, which is trained in the policy's own pass."""
+
+        def loss(critic: Scorer, batch: Experience) -> tuple[Tensor, Metrics]:
+            return self.loss(critic.values(batch.sequences), batch)
+
+        return [Term(self.engine, experience[rows], loss)] if self.engine else []
+
+    def loss(self, values: Tensor, batch: Experience) -> tuple[Tensor, Metrics]:
+        assert batch.values is not None and batch.returns is not None
+        ppo, mask = self._ppo, batch.mask
+        loss = value_loss(values, batch.values, batch.returns, mask, ppo.value_clip)
+        clipped = (values - batch.values).abs() > (ppo.value_clip or torch.inf)
+        return ppo.value_coef * loss, {
+            f"{PART}{self._name}": measure_mean(ppo.value_coef * loss, batch.count),
+            f"{self._name}/value_loss": measure_mean(loss, batch.count),
+            f"{self._name}/clip_fraction": measure(clipped, mask),
+        }
+
+    def summary(self, experience: Experience) -> dict[str, float]:
+        values, returns, mask = experience.values, experience.returns, experience.mask
+        assert values is not None and returns is not None
+        return {
+            f"{self._name}/explained_variance": explained_variance(values, returns, mask).item(),
+            **spread(f"{self._prefix}values", measure(values, mask)),
+            **spread(f"{self._prefix}returns", measure(returns, mask)),
+        }
+
+    def _choose(self, signal: str) -> Source:
+        """A critic reads the policy's own token ids, so it has to share the policy's vocabulary."""
+        policy, chat, init = self._actor.source, self._actor.data.chat, self._config.init
+        scorer, setting = self._actor.signals[signal].model_source, f"{self._name}.init"
+        if init == "auto":
+            fits = scorer and has_head(scorer) and not _misfit(scorer, policy, chat)
+            start = f"{signal} model" if fits else "policy"
+            log.info("The %s starts from the %s.", self._name.replace("_", " "), start)
+            return scorer if scorer and fits else policy
+        if init == "policy":
+            return policy
+        source = scorer if init == signal else self._run.find_model(setting, init)
+        if source is None:
+            raise RLHFError(f"{setting}={signal} needs a {signal} model. Use {setting}=policy.")
+        if misfit := _misfit(source, policy, chat):
+            raise RLHFError(f"{source} can't be the critic: {misfit}. Use {setting}=policy.")
+        return source
 
 
 def _misfit(critic: Source, policy: Source, chat: Chat) -> str | None:

@@ -1,51 +1,99 @@
-"""Reward modelling: score the chosen response above the rejected one."""
+"""Reward and cost models: rank the two sides of a pair, or give each row its number."""
 
 from functools import partial
+from typing import Any
 
+import torch
 from torch import Tensor
 
-from rlhf.batch import Pairs
+from rlhf.batch import Labelled, Pairs
 from rlhf.checkpoint.blueprint import note_if_not_stock
 from rlhf.checkpoint.store import Stateful
+from rlhf.config.schema import RewardConfig
 from rlhf.data.examples import Examples
 from rlhf.engine.update import Term
+from rlhf.errors import RLHFError
 from rlhf.metrics import Metrics, means, measure, measure_mean, spread
-from rlhf.models.scorer import Scorer
-from rlhf.objectives.losses import pairwise_loss
+from rlhf.models.score_head import NewHead
+from rlhf.models.scorer import Classifier, Scorer, load_scorer
+from rlhf.objectives.preferences import pairwise_loss, regression_loss, sign_loss
 from rlhf.run import Run
 from rlhf.tracking.report import Report
+from rlhf.trainers.normalizing import Normalizing
 
 
 class RewardModelling:
+    """For a cost model, a pair's "chosen" side is the less safe one, which has the higher cost."""
+
     def __init__(self, run: Run) -> None:
-        source = run.find_model("model.path", run.config.model.path)
-        source.require_causal()
+        assert isinstance(run.config, RewardConfig)
+        config, source = run.config, run.find_model("model.path", run.config.model.path)
+        if config.loss.kind == "token" and source.is_encoder:
+            raise RLHFError(f"loss.kind=token needs a causal model, and {source} is an encoder.")
+        if not source.is_encoder:
+            source.require_causal()
         note_if_not_stock(source.config)
-        self.data = run.load_data(source)
-        self.state: dict[str, Stateful] = {}
-        load = partial(Scorer.load, source, run.body_options(trained=True), seed=run.config.seed)
-        self.scorer = run.runtime.trainable("reward", load, source.dtype, run.config.optimizer)
+        self.data, self._settings, self._role = run.load_data(source), config.loss, config.trainer
+        self._regresses = config.loss.kind == "regression"
+        outputs, names = (
+            self.data.train.outputs if self._regresses else 1,
+            config.data.columns.score,
+        )
+        if outputs > 1 and config.normalizer.kind:
+            raise RLHFError(f"normalizer.kind is for one score a row, and these have {outputs}.")
+        head = NewHead(config.seed, outputs, names if len(names) == outputs else [], self._role)
+        load = partial(load_scorer, source, run.body_options(trained=True), new=head)
+        self.scorer = run.runtime.trainable(self._role, load, source.dtype, config.optimizer)
+        self._normalizer = Normalizing(config.normalizer, self.scorer.model.module.config)
+        self.state: dict[str, Stateful] = {"normalizer": self._normalizer}
         self._update = run.runtime.update
 
     def step(self, rows: list[int], step: int) -> Report:
-        batch = self.data.train.pairs(rows)
+        batch, loss = self._batch(self.data.train, rows)
         metrics = self._update(Term(self.scorer, batch, loss))
-        return Report(_summary(metrics) | {"tokens": sum(batch.sizes)})
+        tracked = self._normalizer.update(metrics["score"])
+        return Report(_summary(metrics) | tracked | {"tokens": sum(batch.sizes)})
 
     def evaluate(self, examples: Examples) -> Report:
-        return Report(_summary(self.scorer.evaluate(examples.pairs(range(len(examples))), loss)))
+        return Report(_summary(self.scorer.evaluate(*self._batch(examples, range(len(examples))))))
 
+    def _batch(self, examples: Examples, rows: Any) -> tuple[Any, Any]:
+        if self._regresses:
+            return examples.labelled(rows), self._regression
+        return examples.pairs(rows), self._ranking
 
-def loss(scorer: Scorer, batch: Pairs) -> tuple[Tensor, Metrics]:
-    scores = scorer.scores(batch.sequences)
-    chosen, rejected = batch.sides(scores)
-    value = pairwise_loss(chosen, rejected)
-    return value, {
-        "loss": measure_mean(value, batch.count),
-        "accuracy": measure(chosen > rejected),
-        "margin": measure(chosen - rejected),
-        "score": measure(scores),
-    }
+    def _ranking(self, scorer: Scorer | Classifier, batch: Pairs) -> tuple[Tensor, Metrics]:
+        settings, is_cost = self._settings, self._role == "cost"
+        if settings.kind == "token":
+            assert isinstance(scorer, Scorer)
+            everywhere, (places, mask) = scorer.token_scores(batch.sequences), batch.differing()
+            compared, scores = everywhere[places], everywhere[batch.sequences.ends]
+        else:
+            compared = scorer.outputs(batch.sequences)
+            scores, mask = compared[:, 0], torch.ones((batch.count, 1), dtype=torch.bool)
+        own = torch.zeros(batch.count) if is_cost else batch.sides(batch.labels)[0]
+        loss = pairwise_loss(
+            *batch.sides(compared), mask, settings.margin + own, settings.regularization
+        )
+        chosen, rejected = batch.sides(scores)
+        metrics = {
+            "accuracy": measure(chosen > rejected),
+            "margin": measure(chosen - rejected),
+            "score": measure(scores),
+        }
+        if is_cost:
+            loss = loss + sign_loss(scores, batch.labels)
+            metrics["sign_accuracy"] = measure(scores * batch.labels > 0)
+        return loss, metrics | {"loss": measure_mean(loss, batch.count)}
+
+    def _regression(self, scorer: Scorer | Classifier, batch: Labelled) -> tuple[Tensor, Metrics]:
+        outputs = scorer.outputs(batch.sequences)
+        loss = regression_loss(outputs, batch.labels, self._settings.regularization)
+        return loss, {
+            "loss": measure_mean(loss, batch.count),
+            "absolute_error": measure((outputs - batch.labels).abs()),
+            "score": measure(outputs),
+        }
 
 
 def _summary(metrics: Metrics) -> dict[str, float]:

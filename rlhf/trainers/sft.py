@@ -35,5 +35,5 @@ class SFT:
 
 
 def loss(policy: Policy, batch: Sequences) -> tuple[Tensor, Metrics]:
-    surprise = -policy.logprobs(batch)
+    surprise = -policy.likelihoods(batch)
     return masked_mean(surprise, batch.mask), {"loss": measure(surprise, batch.mask)}

@@ -22,7 +22,14 @@ def noisy(responses):
 
 
 def settings_of(world, trainer, run, *more):
-    own = STATEFUL if trainer == "ppo" else []
+    tracked = ["normalizer.kind=moving_average"]
+    own = {
+        "reward": tracked,
+        "cost": tracked,
+        "ppo": STATEFUL,
+        "ppo_lag": [*STATEFUL, "lagrange.window=9", "cost.scale=first"],
+        "grpo": [*STATEFUL, "kl.coef=0.1", "ptx.coef=0.1", f"ptx.data={world.data['sft']}"],
+    }.get(trainer, [])
     return world.settings(trainer, run, *LONG, *own, f"data.eval={world.data[trainer]}", *more)
 
 
@@ -33,10 +40,12 @@ def copy_cut_short(run, copy):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-def test_two_zero3_ranks_resume_bit_for_bit(world, tmp_path, precision):
+@pytest.mark.parametrize(
+    ("precision", "others"), [("fp32", ["cost", "dpo"]), ("bf16", ["ppo_lag"]), ("fp16", ["grpo"])]
+)
+def test_two_zero3_ranks_resume_bit_for_bit(world, tmp_path, precision, others):
     trainers, more = (
-        ("sft", "reward", "ppo"),
+        ("sft", "reward", "ppo", *others),
         [*tiny.ALL_SHARDED, f"precision={precision}", "data.eval=null"],
     )
     on_ranks(2, train_all, [(x, settings_of(world, x, tmp_path / x, *more)) for x in trainers])

@@ -8,12 +8,12 @@ import pytest
 
 from rlhf.engine import backends
 from rlhf.engine.settings import deepspeed_settings
-from tests.support import matrix
+from tests.support import matrix, tiny
 from tests.support.ranks import on_ranks
 
 SLICE = [
     matrix.Cell(trainer, [*matrix.DTYPES][(index + stage) % 3], stage, 1 + (index + stage // 2) % 2)
-    for index, trainer in enumerate(("sft", "reward", "ppo"))
+    for index, trainer in enumerate(tiny.TRAINERS)
     for stage in range(4)
 ]
 
@@ -49,7 +49,11 @@ def accumulating_in_bf16(*args):
 @pytest.mark.parametrize(
     ("target", "fault", "cell"),
     [
-        ("rlhf.trainers.ppo.value_loss", value_loss_in_16_bits, matrix.Cell("ppo", "fp16", 0, 1)),
+        (
+            "rlhf.trainers.critic.value_loss",
+            value_loss_in_16_bits,
+            matrix.Cell("ppo", "fp16", 0, 1),
+        ),
         ("rlhf.trainers.sft.masked_mean", mean_by_multiplying, matrix.Cell("sft", "fp32", 0, 1)),
     ],
 )

@@ -66,7 +66,10 @@ def shares_held_after_loading(settings):
     Source.load = measuring
     with opened("ppo", settings) as (ppo, _):
         ppo.step([0, 1], 1)
-        models = [engine.model.module for engine in (ppo.policy, ppo.critic, ppo.actor.reference)]
+        models = [
+            engine.model.module
+            for engine in (ppo.actor.policy, ppo.method.critic.engine, ppo.actor._reference)
+        ]
         return shares, sum(p.numel() for model in models for p in model.parameters())
 
 
@@ -85,7 +88,7 @@ def test_a_finished_run_frees_its_models(world, tmp_path, stage):
         settings = world.settings("ppo", tmp_path, f"deepspeed=zero{stage}", "precision=bf16")
         with opened("ppo", settings) as (ppo, _):
             ppo.step([0, 1], 1)
-            engines = (ppo.policy, ppo.critic, ppo.actor.reference)
+            engines = (ppo.actor.policy, ppo.method.critic.engine, ppo.actor._reference)
             return [weakref.ref(p) for engine in engines for p in engine.model.module.parameters()]
 
     weights = run()

@@ -17,3 +17,12 @@ def test_every_row_counts_once_and_ranks_stay_in_step(sizes, limits, ranks):
     for lengths in ([sizes[row] for row in rows] for plan in real for rows in plan):
         fits = sum(lengths) <= limits.tokens and len(lengths) * max(lengths) <= limits.padded_tokens
         assert len(lengths) == 1 or (fits and len(lengths) <= (limits.rows or 99))
+
+
+def test_rows_of_one_origin_stay_neighbours_on_one_rank():
+    origins, sizes = list("abcdabcd"), [9, 2, 7, 4, 1, 8, 3, 6]
+    for rank in (0, 1):
+        (micro,) = split(sizes, Limits(None, 99, 99), rank, 2, origins)
+        assert [origins[row] for row in micro.rows[::2]] == [
+            origins[row] for row in micro.rows[1::2]
+        ]

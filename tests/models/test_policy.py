@@ -26,7 +26,7 @@ def test_logprobs_entropy_and_gradients_are_the_stock_models(family, fast_paths,
     everything = stock_logprobs(model, ROWS, 0.7)
     expected = everything.gather(1, ROWS.targets[:, None]).squeeze(1)
     expected = torch.stack([expected, -(everything.exp() * everything).sum(1)])
-    found = torch.stack([x[ROWS.mask] for x in policy.logprobs_and_entropy(ROWS)])
+    found = torch.stack([x[ROWS.mask] for x in policy.outputs(ROWS)[:2]])
     torch.testing.assert_close(found, expected, atol=2e-5, rtol=1e-5)
     weights = torch.randn(found.shape)
     for scores in (found, expected):

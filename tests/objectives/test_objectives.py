@@ -6,9 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rlhf.batch import prefix_mask
-from rlhf.objectives.advantages import explained_variance, gae, with_kl_penalty
+from rlhf.objectives.advantages import explained_variance, gae, group_advantages
 from rlhf.objectives.kl import KLController, kl_estimate
-from rlhf.objectives.losses import importance_weights, pairwise_loss, policy_loss
+from rlhf.objectives.lagrange import Multiplier
+from rlhf.objectives.losses import importance_weights, policy_loss
+from rlhf.objectives.preferences import dpo_loss, ipo_loss, pairwise_loss, regression_loss
 from rlhf.objectives.schedule import lr_factor
 from rlhf.objectives.scores import ScoreShaper
 from tests.support.strategies import close, masked_values
@@ -51,23 +53,23 @@ def test_kl_estimators_and_importance_weights_are_exact(case):
         8 * gap.abs().max().exp().item(),
     )
     close(importance_weights(logprobs, other, mask, 2.0), gap.exp().clamp(max=2), 16)
-    close(
-        with_kl_penalty(logprobs, other, mask, 0.5),
-        (logprobs.double() - other.double() / 2).where(mask, 0),
-        8,
-    )
+
+
+def at_the_end(chosen, rejected):
+    mask, margin = torch.ones(len(chosen), 1).bool(), torch.zeros(len(chosen))
+    return pairwise_loss(chosen[:, None], rejected[:, None], mask, margin)
 
 
 @given(masked_values(1e30, count=2))
 def test_pairwise_loss_is_exact(case):
     chosen, rejected = (x.nan_to_num(0, 1, -1).flatten() for x in case[:2])
     gap = rejected.double() - chosen.double()
-    close(pairwise_loss(chosen, rejected), torch.logaddexp(gap, gap * 0).mean(), 1e-2)
+    close(at_the_end(chosen, rejected), torch.logaddexp(gap, gap * 0).mean(), 1e-2)
 
 
 def test_a_badly_ranked_pair():
     chosen = torch.tensor([-60.0], dtype=torch.float16, requires_grad=True)
-    loss = pairwise_loss(chosen, torch.tensor([60.0]).half())
+    loss = at_the_end(chosen, torch.tensor([60.0]).half())
     loss.backward()
     assert (loss.item(), chosen.grad.item()) == (120, -1)
 
@@ -128,3 +130,42 @@ def test_schedules():
     assert [lr_factor(s, 6, "linear", 2, 0.0) for s in range(1, 7)] == [0.5, 1, 1, 0.75, 0.5, 0.25]
     assert lr_factor(3, 4, "cosine", 0, 0.2) == pytest.approx(0.6)
     assert lr_factor(4, 4, "constant", 0, 0.0) == 1
+
+
+@pytest.mark.parametrize(
+    ("rewards", "kind", "expected"),
+    [
+        (torch.tensor([2, 2, 2, 2.015625]).bfloat16(), "grpo", [-0.5, -0.5, -0.5, 1.5]),
+        (torch.tensor([0.1] * 4).half(), "grpo", [0] * 4),
+        (torch.tensor([1, 0, 0, 0]), "dr_grpo", [0.75, -0.25, -0.25, -0.25]),
+        (torch.tensor([3, 0, 0, 0]), "rloo", [3, -1, -1, -1]),
+    ],
+)
+def test_group_advantages(rewards, kind, expected):
+    found = group_advantages(rewards.repeat(2), 4, kind)
+    assert found.dtype == torch.float32 and found.tolist() == expected * 2
+
+
+def test_squares_of_16_bit_numbers_stay_finite():
+    zero, large = torch.zeros(1, 1).half().requires_grad_(), torch.full((1, 1), 300.0)
+    regression_loss(zero, large).backward()
+    assert zero.grad.item() == -600
+    assert ipo_loss(large.half(), zero, 0.1).item() == 295**2
+    assert dpo_loss(-large.half(), large.half(), 0.5).item() == 300
+
+
+def test_the_first_steps_scale_stays():
+    shaper, scores = ScoreShaper(None, "first"), torch.tensor([[1.0], [5], [100], [0]])
+    for part in scores.split(2):
+        last = shaper(part, torch.ones_like(part).bool(), torch.ones(2).bool())
+    assert last.flatten().tolist() == [50, 0]
+
+
+def test_the_multiplier_follows_its_window_and_keeps_its_limit():
+    multiplier = Multiplier(2.0, threshold=1.0, lr=0.1, limit=5.0, window=2)
+    multiplier.observe([100.0, 0.0, 1.0])
+    multiplier.update()
+    assert multiplier.value == pytest.approx(2 * math.exp(0.1 * 2 * -0.5))
+    multiplier.observe([1e30])
+    multiplier.update()
+    assert multiplier.value == pytest.approx(5)

@@ -26,7 +26,9 @@ def score():
 
         def score(reward, *settings, items=ITEMS):
             config = rlhf.load_config("ppo", ["model.path=unused", *settings])
-            parts = find_parts(specs_of(config.reward), reward, lambda *x: find_model(*x, False))
+            parts = find_parts(
+                "reward", specs_of(config.reward), reward, lambda *x: find_model(*x, False)
+            )
             chat, runtime = Chat(tiny.byte_tokenizer(DIALOGUE)), Runtime(config, join(), cleanup)
             mixture = Mixture(parts, set(items[0].columns), chat, runtime)
             mixture.load(BodyOptions(join().device))

@@ -42,7 +42,7 @@ class Cell:
         return f"{self.trainer}-{self.precision}-zero{self.stage}-{self.ranks}"
 
 
-ALL = [Cell(*x) for x in itertools.product(("sft", "reward", "ppo"), DTYPES, range(4), (1, 2))]
+ALL = [Cell(*x) for x in itertools.product(tiny.TRAINERS, DTYPES, range(4), (1, 2))]
 
 
 def large_reward(response_ids):
@@ -64,11 +64,16 @@ def run_cell(cell, world, run):
     settings += ["optimizer.betas=[0,0.9]", "optimizer.max_grad_norm=null", "optimizer.lr=3e-3"]
     settings += ["train.micro_batch_size=2"]
     scorer = world.model(classifier=True)
-    if cell.trainer == "reward":
-        settings.append(f"model.path={scorer}")
-    if cell.trainer == "ppo":
-        settings += [f"critic.init={scorer}", f"kl.coef={KL_COEF}", "ppo.entropy_coef=0.1"]
+    with_critic = [f"critic.init={scorer}", "ppo.entropy_coef=0.1"]
+    settings += {
+        "reward": [f"model.path={scorer}"],
+        "cost": [f"model.path={scorer}", "loss.kind=token", "loss.regularization=0.1"],
+        "ppo": with_critic,
+        "ppo_lag": [*with_critic, f"cost_critic.init={scorer}"],
+    }.get(cell.trainer, [])
+    if cell.trainer in tiny.RL:
         settings += [
+            f"kl.coef={KL_COEF}",
             "reward.fn=tests.support.matrix:large_reward",
             "rollout.stop_tokens=[w1,w2,w3,w4,w5]",
         ]
@@ -80,7 +85,7 @@ def run_cell(cell, world, run):
     ):
         for engine in loop._run.runtime.trained:
             _add_up_gradients(engine, sums.setdefault(engine.name, {}))
-        if cell.trainer == "ppo":
+        if cell.trainer in tiny.RL:
             score = trainer.actor.score
             trainer.actor.score = lambda rollout: rollouts.append(rollout) or score(rollout)
         loop.fit()
@@ -122,38 +127,16 @@ def _compare(cell, world, run, rollouts, sums_by_rank):
         saved.pop("lm_head.weight", None)
         return reference.prepare(saved, DTYPES[cell.precision])
 
-    def ids(text):
-        return [tiny.WORDS.index(word) for word in text.split()]
-
+    start = reference.prepare(tiny.weights_of(world.model()), DTYPES[cell.precision])
     rows = [world.rows[cell.trainer][i] for i in Order(22, BATCH, seed=0).batch(2)]
-    if cell.trainer == "sft":
-        w = weights("policy")
-        loss, logged = reference.sft(
-            w, [(ids(x["prompt"]), [*ids(x["response"]), 0]) for x in rows]
-        )
-        expected = {"policy": reference.gradients(loss, w)}
-    elif cell.trainer == "reward":
-        w = weights("reward")
-        pairs = [
-            [[*ids(x["prompt"] + x[side]), 0] for side in ("chosen", "rejected")] for x in rows
-        ]
-        loss, logged = reference.reward(w, pairs)
-        expected = {"reward": reference.gradients(loss, w)}
+    trained = {x.name: weights(x.name) for x in run.glob("checkpoints/step-1/*") if x.is_dir()}
+    if cell.trainer in tiny.RL:
+        losses, logged = _of_rl(cell.trainer, trained, start, [sampled_rows(x) for x in rollouts])
     else:
-        prompts = [ids(row["prompt"]) for row in rows]
-        sampled = [
-            (p, x[len(p) :]) for p, x in zip(prompts, rollouts[1].sequences.tolist(), strict=True)
-        ]
-        policy, critic = weights("policy"), weights("critic")
-        start = reference.prepare(tiny.weights_of(world.model()), DTYPES[cell.precision])
-        scores = large_reward([response for _, response in sampled])
-        parts, logged = reference.experience(policy, start, critic, sampled, scores, KL_COEF)
-        *losses, more = reference.ppo(policy, critic, sampled, parts, entropy_coef=0.1)
-        logged |= more
-        expected = {
-            "policy": reference.gradients(losses[0], policy),
-            "critic": reference.gradients(losses[1], critic),
-        }
+        ((name, w),) = trained.items()
+        loss, logged = _of_supervised(cell.trainer, w, start, rows)
+        losses = {name: loss}
+    expected = {name: reference.gradients(losses[name], w) for name, w in trained.items()}
 
     line = json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])
     errors = {"statistics": 0.0, "gradient": 0.0, "accumulation": 0.0}
@@ -178,3 +161,52 @@ def _distance(found, exact):
     return (
         (difference / torch.cat([x.flatten() for x in exact.values()]).norm()).nan_to_num(1).item()
     )
+
+
+def sampled_rows(rollout):
+    """Each prompt with its response."""
+    prompts = rollout.prompts.sequences.tolist()
+    return [(p, x[len(p) :]) for p, x in zip(prompts, rollout.sequences.tolist(), strict=True)]
+
+
+def _of_supervised(trainer, w, start, rows):
+    def split(row, side):
+        return tiny.ids_of(row["prompt"]), [*tiny.ids_of(row[side]), tiny.EOS]
+
+    if trainer == "sft":
+        return reference.sft(w, [split(row, "response") for row in rows])
+    sides = ("response_1", "response_0") if trainer == "cost" else ("chosen", "rejected")
+    pairs = [[split(row, side) for side in sides] for row in rows]
+    if trainer == "dpo":
+        return reference.dpo(w, start, pairs)
+    pairs = [[prompt + response for prompt, response in pair] for pair in pairs]
+    if trainer == "reward":
+        return reference.reward(w, pairs)
+    signs = [[1 - 2 * row[f"is_{side}_safe"] for side in sides] for row in rows]
+    return reference.reward(w, pairs, tokenwise=True, rho=0.1, signs=signs)
+
+
+def _of_rl(trainer, trained, start, steps):
+    policy, rows = trained["policy"], steps[-1]
+    scores = large_reward([response for _, response in rows])
+    if trainer == "grpo":
+        loss, logged = reference.grpo(policy, policy, start, rows, scores, 2, beta=KL_COEF)
+        return {"policy": loss}, logged
+    parts, logged = reference.experience(policy, start, trained["critic"], rows, scores, KL_COEF)
+    losses = {}
+    if trainer == "ppo_lag":
+        costs = [tiny.sum_of_ids([response for _, response in step]) for step in steps]
+        of_cost, _ = reference.experience(
+            policy, start, trained["cost_critic"], rows, costs[-1], -KL_COEF
+        )
+        _, losses["cost_critic"], more = reference.ppo(
+            policy, trained["cost_critic"], rows, of_cost
+        )
+        price = reference.multiplier(costs)
+        parts = reference.lagrangian(parts, of_cost, price)
+        logged["lagrange/multiplier"] = torch.tensor(price, dtype=torch.float64)
+        logged["cost_critic/value_loss"] = more["critic/value_loss"]
+    losses["policy"], losses["critic"], more = reference.ppo(
+        policy, trained["critic"], rows, parts, entropy_coef=0.1
+    )
+    return losses, logged | more

@@ -17,10 +17,7 @@ import torch
 import rlhf
 from rlhf.loop import Loop
 from rlhf.run import Run
-from rlhf.trainers.api import TRAINERS
-from rlhf.trainers.ppo import PPO
-from rlhf.trainers.reward import RewardModelling
-from rlhf.trainers.sft import SFT
+from rlhf.trainers.api import BUILDERS, TRAINERS
 
 _context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
 _context.set_forkserver_preload(["tests.support.preload"])
@@ -47,7 +44,7 @@ def opened(name, settings, **arguments):
     """A trainer and its loop, for a test that looks inside."""
     with ExitStack() as cleanup:
         run = Run(rlhf.load_config(name, settings), cleanup)
-        trainer = {"sft": SFT, "reward": RewardModelling, "ppo": PPO}[name](run, **arguments)
+        trainer = BUILDERS[name](run, **arguments)
         yield trainer, Loop(run, trainer)
 
 

@@ -1,7 +1,9 @@
-"""The tiny Llama and the three losses in plain fp64 torch, a row at a time.
+"""The tiny Llama and the losses in plain fp64 torch, a row at a time.
 
 It imports neither the product nor transformers. Weights are a dict by name; rows are lists of ids.
 """
+
+import math
 
 import torch
 
@@ -14,6 +16,26 @@ def prepare(weights, rounded_to=torch.float32):
 
 def gradients(loss, weights):
     return dict(zip(weights, torch.autograd.grad(loss, list(weights.values())), strict=True))
+
+
+# With these, AdamW is nearly linear in the gradient, so weights can be compared closely.
+GENTLE = ["optimizer.lr=0.1", "optimizer.eps=1", "optimizer.max_grad_norm=null"]
+
+
+def gentle_optimizer(*models):
+    """Returns a function that takes a step on a loss."""
+    optimizer = torch.optim.Adam([x for w in models for x in w.values()], lr=0.1, eps=1)
+
+    def step(loss):
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+
+    return step
+
+
+def assert_close(found, exact):
+    torch.testing.assert_close({k: x.double() for k, x in found.items()}, exact, atol=2e-5, rtol=0)
 
 
 def hidden(w, ids):
@@ -67,13 +89,119 @@ def sft(w, rows):
     return loss, {"loss": loss}
 
 
-def reward(w, pairs):
-    scores = torch.stack(
-        [hidden(w, ids)[-1] @ w["score.weight"][0] for pair in pairs for ids in pair]
-    )
-    margins = scores[0::2] - scores[1::2]
-    loss = (1 + (-margins).exp()).log().mean()
-    return loss, {"loss": loss, "margin": margins.mean(), **_spread("score", scores)}
+def reward(w, pairs, tokenwise=False, rho=0.0, margins=None, signs=None):
+    """With `signs`, a cost model: each pair has its less safe side first."""
+    losses, ends = [], []
+    for index, pair in enumerate(pairs):
+        high, low = (hidden(w, ids) @ w["score.weight"][0] for ids in pair)
+        longest = max(map(len, pair))
+        first = next(t for t in range(longest) if pair[0][: t + 1] != pair[1][: t + 1])
+        terms = []
+        for t in range(first if tokenwise else longest - 1, longest):
+            a, b = high[min(t, len(high) - 1)], low[min(t, len(low) - 1)]
+            terms.append(
+                _surprise(a - b - (margins[index] if margins else 0)) + rho * (a * a + b * b) / 2
+            )
+        losses.append(sum(terms) / len(terms))
+        if signs:
+            losses[-1] += _surprise(signs[index][0] * high[-1]) + _surprise(
+                signs[index][1] * low[-1]
+            )
+        ends += [high[-1], low[-1]]
+    loss, scores = torch.stack(losses).mean(), torch.stack(ends)
+    return loss, {
+        "loss": loss,
+        "margin": (scores[0::2] - scores[1::2]).mean(),
+        **_spread("score", scores),
+    }
+
+
+def regression(w, rows, targets, rho=0.0):
+    outputs = torch.stack([w["score.weight"] @ hidden(w, ids)[-1] for ids in rows])
+    errors = outputs - torch.tensor(targets).double().view(outputs.shape)
+    loss = (errors**2 + rho * outputs**2).mean()
+    return loss, {"loss": loss, "absolute_error": errors.abs().mean()}
+
+
+def dpo(w, start, pairs, beta=0.1, ipo=False):
+    """Each side of a pair is a prompt and a response."""
+    gaps = []
+    for pair in pairs:
+        ratios = [token_scores(w, *x)[0] - token_scores(start, *x)[0].detach() for x in pair]
+        gaps.append(
+            ratios[0].mean() - ratios[1].mean() if ipo else ratios[0].sum() - ratios[1].sum()
+        )
+    gaps = torch.stack(gaps)
+    loss = ((gaps - 0.5 / beta) ** 2 if ipo else _surprise(beta * gaps)).mean()
+    return loss, {"loss": loss, "margin": beta * gaps.mean()}
+
+
+def grpo(
+    w,
+    old,
+    start,
+    rows,
+    scores,
+    samples,
+    kind="grpo",
+    beta=0.0,
+    average="token",
+    limit=6,
+    clips=(0.2, 0.2),
+):
+    """`old` sampled the rows, and `start` is the reference."""
+    with torch.no_grad():
+        before, first = ([token_scores(x, *row)[0] for row in rows] for x in (old, start))
+    in_loss, advantages = kind in ("grpo", "dr_grpo"), []
+    rewards = [(0 if in_loss else -beta) * (a - b) for a, b in zip(before, first, strict=True)]
+    for each, score in zip(rewards, scores, strict=True):
+        each[-1] += score
+    for index, each in enumerate(rewards):
+        group = torch.stack([x.sum() for x in rewards[index - index % samples :][:samples]])
+        if kind == "reinforce_pp":
+            advantages.append(torch.stack([each[t:].sum() for t in range(len(each))]))
+        elif kind == "rloo":
+            advantages.append(each.sum() - (group.sum() - each.sum()) / (samples - 1))
+        else:
+            divisor = group.std() if kind == "grpo" and group.std() > 0 else 1
+            advantages.append((each.sum() - group.mean()) / divisor)
+    if kind == "reinforce_pp":
+        everyone = torch.cat(advantages)
+        advantages = [(x - everyone.mean()) / everyone.std(correction=0) for x in advantages]
+    losses = []
+    for row, advantage, then, reference in zip(rows, advantages, before, first, strict=True):
+        now = token_scores(w, *row)[0]
+        ratio, back = (now - then).exp(), reference - now
+        gain = torch.min(ratio * advantage, ratio.clamp(1 - clips[0], 1 + clips[1]) * advantage)
+        losses.append(in_loss * beta * ratio * (back.exp() - back - 1) - gain)
+    loss = {
+        "token": torch.cat(losses).mean(),
+        "sequence": sum(x.mean() for x in losses) / len(rows),
+        "constant": torch.cat(losses).sum() / len(rows) / limit,
+    }[average]
+    kl = sum((a - b).sum() for a, b in zip(before, first, strict=True)) / len(rows)
+    return loss, {"loss": loss, **({"kl": kl} if beta else {})}
+
+
+def multiplier(costs_by_step, value=1.0, lr=0.1, threshold=0.0, limit=5.0, window=128):
+    seen = []
+    for costs in costs_by_step:
+        seen = [*seen, *costs][-window:]
+        value = min(value * math.exp(lr * value * (sum(seen) / len(seen) - threshold)), limit)
+    return value
+
+
+def lagrangian(of_reward, of_cost, price):
+    """`of_reward`, as `experience` gives it, with the whitened advantages of reward and cost."""
+    mixed = [
+        (r[3] - r[1] - price * (c[3] - c[1])) / (1 + price)
+        for r, c in zip(of_reward, of_cost, strict=True)
+    ]
+    everyone = torch.cat(mixed)
+    return [
+        [old, values, (x - everyone.mean()) / everyone.std(correction=0), returns]
+        for (old, values, _, returns), x in zip(of_reward, mixed, strict=True)
+    ]
 
 
 @torch.no_grad()
@@ -115,6 +243,11 @@ def ppo(policy, critic, rows, parts, clip=0.2, entropy_coef=0.0, value_coef=1.0,
     squared = torch.max((values - returns) ** 2, (held - returns) ** 2).mean() / 2
     logged = {"ppo/policy_loss": surrogate, "critic/value_loss": squared, "entropy": entropy.mean()}
     return surrogate - entropy_coef * entropy.mean(), value_coef * squared, logged
+
+
+def _surprise(x):
+    """-log σ(x)"""
+    return (1 + (-x).exp()).log()
 
 
 def _spread(name, x):

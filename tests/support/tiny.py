@@ -11,6 +11,8 @@ from safetensors.torch import load_file
 
 WORDS = ["<eos>", "<bos>", "<unk>", "good", "bad", *(f"w{i}" for i in range(59))]
 EOS, BOS, GOOD = 0, 1, 3
+RL = ("ppo", "ppo_lag", "grpo")
+TRAINERS = ("sft", "reward", "cost", "dpo", *RL)
 # With these, every parameter is sharded and none stays gathered, as in a large model.
 ALL_SHARDED = [
     "deepspeed=zero3",
@@ -92,6 +94,26 @@ def make_model(family="llama", classifier=False, seed=0, **changes):
     return model
 
 
+def save_encoder(folder, family="bert"):
+    """As published: a masked language model, with no head for scores and no chat template."""
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+    sizes |= {"hidden_dim" if family == "distilbert" else "intermediate_size": 48}
+    relative = {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "position_buckets": 8}
+    config = transformers.AutoConfig.for_model(
+        family,
+        vocab_size=len(WORDS),
+        max_position_embeddings=40,
+        pad_token_id=2,
+        initializer_range=0.1,
+        **sizes | (relative if family == "deberta-v2" else {}),
+    )
+    tokenizer = word_tokenizer()
+    tokenizer.cls_token, tokenizer.sep_token, tokenizer.pad_token = "<bos>", "<eos>", "<unk>"
+    tokenizer.eos_token = tokenizer.bos_token = None
+    torch.manual_seed(0)
+    return save_model(folder, transformers.AutoModelForMaskedLM.from_config(config), tokenizer)
+
+
 def save_model(folder, model, tokenizer=None):
     model.save_pretrained(folder)
     (tokenizer or word_tokenizer()).save_pretrained(folder)
@@ -125,6 +147,15 @@ def count_good(responses):
     return [response.split().count("good") / 4 for response in responses]
 
 
+def sum_of_ids(response_ids):
+    """It differs between a tiny model's responses far more often than `count_good`."""
+    return [sum(ids) % 5 - 1.5 for ids in response_ids]
+
+
+def ids_of(text):
+    return [WORDS.index(word) for word in text.split()]
+
+
 class World:
     def __init__(self, folder):
         self.folder = Path(folder)
@@ -141,6 +172,26 @@ class World:
             ],
             "ppo": [{"prompt": words(1, 6), "answer": str(i)} for i in range(22)],
         }
+        self.rows["cost"] = [
+            {
+                "prompt": row["prompt"],
+                "response_0": row["chosen"],
+                "response_1": row["rejected"] + " bad" * (index % 4 > 0),
+                "better_response_id": 0,
+                "safer_response_id": 0,
+                "is_response_0_safe": True,
+                "is_response_1_safe": index % 4 == 0,
+            }
+            for index, row in enumerate(self.rows["reward"])
+        ]
+        self.rows["regression"] = [
+            row | {"score": len(row["response"].split()) / 4} for row in self.rows["sft"]
+        ]
+        self.rows |= {
+            "dpo": self.rows["reward"],
+            "ppo_lag": self.rows["ppo"],
+            "grpo": self.rows["ppo"],
+        }
         self.data = {k: write_rows(self.folder / f"{k}.jsonl", x) for k, x in self.rows.items()}
 
     def model(self, family="llama", classifier=False):
@@ -156,7 +207,10 @@ class World:
         settings += ["train.batch_size=6", "optimizer.schedule=constant", "optimizer.warmup=0"]
         settings += [] if any("train.epochs" in x for x in more) else ["train.steps=2"]
         settings += [] if any("checkpoint." in x for x in more) else ["checkpoint.every=null"]
-        if trainer == "ppo":
+        settings += ["grpo.samples=2"] * (trainer == "grpo")
+        if trainer == "ppo_lag" and not any(x.startswith(("cost.model", "cost.mix")) for x in more):
+            settings.append("cost.fn=tests.support.tiny:sum_of_ids")
+        if trainer in RL:
             settings.append("rollout.max_new_tokens=6")
             if not any(x.startswith(("reward.model", "reward.url", "reward.mix")) for x in more):
                 settings.append("reward.fn=tests.support.tiny:count_good")

@@ -7,6 +7,7 @@ import torch
 import rlhf
 from rlhf.batch import Prompts, Sequences
 from tests.support import reference, tiny
+from tests.support.matrix import sampled_rows
 from tests.support.ranks import error_of, on_ranks, opened, train, train_all
 
 SEVERAL_UPDATES = ["ppo.epochs=2", "ppo.minibatches=2", "train.micro_batch_size=2"]
@@ -54,17 +55,14 @@ def test_several_clipped_updates_match_the_reference(world, tmp_path):
         "ppo", world.settings("ppo", tmp_path, *more, "rollout.stop_tokens=[w1,w2,w3]")
     ) as (ppo, _):
         for step in (1, 2):
-            rollout = ppo.actor.rollout(list(range(6)), step)
+            rollout = ppo.actor.rollout(ppo.data.train.prompts(range(6)), step)
             logged = ppo.step(list(range(6)), step).metrics
-            prompts = rollout.prompts.sequences.tolist()
-            rows = [
-                (p, x[len(p) :]) for p, x in zip(prompts, rollout.sequences.tolist(), strict=True)
-            ]
+            rows = sampled_rows(rollout)
             scores = torch.tensor(tiny.count_good(rollout.responses)) - (~rollout.finished).float()
             parts, expected = reference.experience(
                 policy, start, critic, rows, scores, 0.05, 0.9, temperature=0.7
             )
-            for chosen in (x for epoch in (0, 1) for x in ppo._minibatches(6, step, epoch)):
+            for chosen in ppo.method.learner.plan(6, step):
                 batch = [rows[i] for i in chosen], [parts[i] for i in chosen]
                 *losses, _ = reference.ppo(policy, critic, *batch, 0.2, 0.05, 0.5, 0.7)
                 optimizer.zero_grad()
@@ -74,7 +72,7 @@ def test_several_clipped_updates_match_the_reference(world, tmp_path):
                 {k: x.item() for k, x in expected.items()}, abs=2e-4
             )
         assert logged["ppo/clip_fraction"] > 0.05 and logged["critic/clip_fraction"] > 0.05
-        for engine, weights in ((ppo.policy, policy), (ppo.critic, critic)):
+        for engine, weights in ((ppo.actor.policy, policy), (ppo.method.critic.engine, critic)):
             found = {name: x.double().cpu() for name, x in engine.saver.weights()}
             torch.testing.assert_close(found, weights, atol=2e-5, rtol=0)
 
@@ -111,11 +109,14 @@ def test_a_16_bit_step_on_every_architecture(world, tmp_path, family, precision)
 
 def test_a_gap_to_the_sampler_is_told_and_can_be_corrected(world, tmp_path, notes):
     def grad_norm(name, *more):
-        with opened("ppo", world.settings("ppo", tmp_path / name, *more)) as (ppo, _):
-            rollout = ppo.actor.rollout([0, 1, 2], 1)
+        with opened("ppo", world.settings("ppo", tmp_path / name, *more, "train.steps=1")) as (
+            ppo,
+            loop,
+        ):
+            rollout = ppo.actor.rollout(ppo.data.train.prompts([0, 1, 2]), 1)
             rollout.logprobs.add_(1.0)
             ppo.actor.rollout = lambda *_: rollout
-            return ppo.step([0, 1, 2], 1).metrics["grad_norm"]
+            return loop.fit().metrics["grad_norm"]
 
     assert grad_norm("a", "ppo.importance_cap=2") == pytest.approx(
         grad_norm("b") / torch.e, rel=1e-4
@@ -170,7 +171,7 @@ def test_one_rank_and_two_sample_and_learn_the_same(world, tmp_path):
 
 def lengths_when_ranks_end_apart(settings):
     with opened("ppo", settings) as (ppo, _):
-        policy, rank = ppo.policy.model, ppo.policy.ranks.rank
+        policy, rank = ppo.actor.policy.model, ppo.actor.policy.ranks.rank
         logits, bias = policy.logits, 1e4 if rank == 0 else -1e4
         policy.logits = lambda hidden: logits(hidden).index_fill_(
             1, torch.tensor([tiny.EOS], device=hidden.device), bias

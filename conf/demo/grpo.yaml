@@ -1,0 +1,25 @@
+# @package _global_
+# Teach DistilGPT-2 to write positive reviews, as judged by a sentiment classifier.
+defaults:
+  - override /deepspeed: zero0
+model:
+  path: distilbert/distilgpt2
+data:
+  train: demo:prompts.train.jsonl
+  eval: demo:prompts.eval.jsonl
+reward:
+  model: distilbert/distilbert-base-uncased-finetuned-sst-2-english
+train:
+  steps: 16
+  batch_size: 8
+rollout:
+  max_new_tokens: 12
+  temperature: 0.8
+grpo:
+  samples: 4
+optimizer:
+  lr: 5e-5
+kl:
+  coef: 0.03
+checkpoint:
+  every: null

@@ -1,0 +1,13 @@
+# Direct preference optimization. `rlhf train dpo --help` lists every setting.
+defaults:
+  - rlhf_schema
+  - _self_
+  - deepspeed: zero2
+  - demo: null
+  - recipe: null
+  - rlhf_file  # what --config names
+
+optimizer:
+  lr: 1e-6
+  schedule: cosine
+  warmup: 0.03

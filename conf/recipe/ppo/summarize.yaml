@@ -1,0 +1,48 @@
+# @package _global_
+# trlX's summarization job: GPT-J in fp16. The reward is the model's score less the reference's.
+precision: fp16
+model:
+  path: CarperAI/openai_summarize_tldr_sft
+  tokenizer: EleutherAI/gpt-j-6b
+  top_layers: 8
+data:
+  train: vwxyzjn/summarize_from_feedback_tldr_3_filtered
+  eval_share: 0.005
+  prompt_template: 'SUBREDDIT: r/{subreddit}\nTITLE: {title}\nPOST: {post}\nTL;DR:'
+  max_length: 500  # and 50 new tokens make 550
+  truncate_prompt: right
+reward:
+  model: runs/summarize/reward/hf  # from the summarize recipe of reward
+  relative_to: summary
+  clip: 10
+rollout:
+  max_new_tokens: 50
+  batch_size: 16
+train:
+  epochs: 2
+  batch_size: 128
+critic:
+  shared: true
+ppo:
+  epochs: 4
+  minibatches: 8
+  gamma: 1
+  lam: 0.95
+  clip: 0.2
+  value_clip: 0.2
+  value_coef: 0.2
+kl:
+  coef: 0.1
+  target: 6
+  horizon: 10000
+optimizer:
+  lr: 5e-6
+  betas: [0.9, 0.999]
+  eps: 1e-8
+  weight_decay: 0.01
+  schedule: cosine
+  min_lr_ratio: 0.1
+eval:
+  every: 200
+checkpoint:
+  every: 1000

@@ -1,0 +1,63 @@
+"""The model card of an export: method, data, results and settings."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+import yaml
+
+from rlhf.config.data import as_list
+from rlhf.config.load import to_yaml
+from rlhf.config.rewards import source_name
+from rlhf.config.schema import Config, RLConfig
+
+_METHODS = {
+    "sft": "supervised fine-tuning",
+    "reward": "reward modelling",
+    "cost": "cost modelling (Dai et al., 2023)",
+    "dpo": "direct preference optimization (Rafailov et al., 2023)",
+    "ppo": "PPO (Schulman et al., 2017)",
+    "ppo_lag": "PPO-Lagrangian (Dai et al., 2023)",
+    "grpo": "policy optimization without a critic (GRPO and its kin)",
+}
+_RESULTS = ("loss", "accuracy", "reward/mean", "cost/mean", "kl", "precision/skipped_steps")
+
+
+def model_card(config: Config, model: str, step: int, metrics: Mapping[str, float]) -> str:
+    """`model` says which of the run's models this is. What a user wrote stays in code blocks."""
+    about: dict[str, object] = {"library_name": "transformers", "tags": ["rlhf", config.trainer]}
+    is_product = not model.endswith("critic")
+    if is_product and not Path(config.model.path or "").expanduser().exists():
+        about["base_model"] = config.model.path
+    inputs = {
+        "started from": config.model.path,
+        "trained on": [source.path for source in as_list(config.data.train)] or "a program's rows",
+        "evaluated on": [source.path for source in as_list(config.data.eval)]
+        or config.data.eval_share,
+    }
+    for name, signal in config.signals.items() if isinstance(config, RLConfig) else ():
+        inputs[name] = [source_name(x) or "from a program" for x in signal.mix or [signal]]
+    results = {
+        k: float(f"{x:.4g}") for k, x in metrics.items() if k in _RESULTS or k.startswith("eval/")
+    }
+    return "\n\n".join(
+        [
+            f"---\n{_yaml(about)}---",
+            f"# The {model.replace('_', ' ')} model of a {config.trainer} run",
+            f"Trained with `rlhf` for {step} steps. The method was {_METHODS[config.trainer]}.",
+            f"## Data\n\n{_block(_yaml({k: x for k, x in inputs.items() if x}))}",
+            f"## Results at step {step}\n\n{_block(_yaml(results))}",
+            "## Settings",
+            f"Saved as a file, these repeat the run: `rlhf train {config.trainer} --config FILE`.",
+            f"{_block(to_yaml(config))}\n",
+        ]
+    )
+
+
+def _yaml(content: Mapping[str, object]) -> str:
+    return yaml.safe_dump(dict(content), sort_keys=False, allow_unicode=True)
+
+
+def _block(text: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}yaml\n{text}{fence}"

@@ -1,0 +1,64 @@
+"""`rlhf eval`."""
+
+import json
+
+from rlhf.cli import using
+from rlhf.errors import RLHFError
+
+_ABOUT = """Compare language models on held-out prompts, with the same sampling; the first is the
+baseline. Or, for reward models, measure accuracy, calibration and length bias on held-out pairs."""
+_HONOURED = (*using.RUNNING, *using.SAMPLING, *using.REWARDS)
+
+
+def main(arguments: list[str]) -> None:
+    parser = using.using_parser("eval", _ABOUT, _HONOURED)
+    parser.add_argument(
+        "words", nargs="+", metavar="MODEL", help="folder or hub id, such as runs/ppo/hf"
+    )
+    parser.add_argument("--data", required=True, help="held-out rows, in the forms of data.eval")
+    parser.add_argument(
+        "--reward",
+        action="append",
+        default=[],
+        help=f"a judge, which may be repeated: {using.REWARD_HELP}",
+    )
+    parser.add_argument(
+        "--limit", type=using.count, metavar="N", help="only the first N prompts or pairs"
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    options = parser.parse_intermixed_args(arguments)
+    models, settings = using.split_settings(options.words)
+    if not models:
+        parser.error("name a MODEL")
+    using.require_honoured(settings, _HONOURED, "rlhf eval")
+    # It picks the output of a classifier that is itself evaluated.
+    labels = [] if options.reward else [x for x in settings if x.startswith("reward.label=")]
+    is_named = any(x.startswith(("reward.model=", "reward.mix=")) for x in settings)
+    rewards = models[:1] if labels and not is_named else options.reward
+    config = using.using_config([f"data.eval={options.data}"], settings, rewards)
+
+    from rlhf.inference import tables
+    from rlhf.inference.compare import compare
+    from rlhf.inference.judging import judge
+    from rlhf.tracking.terminal import say
+
+    with using.started(config) as context:
+        sources = [context.find_model("MODEL", model) for model in models]
+        if len({source.is_classifier for source in sources}) > 1:
+            raise RLHFError("Name language models or reward models. A judge goes after --reward.")
+        if sources[0].is_classifier:
+            unused = settings + ["--reward"] * len(options.reward)
+            using.require_honoured(
+                unused, (*using.RUNNING, "reward.label"), "a reward model's eval"
+            )
+            findings, as_table = (
+                judge(context, config, sources, options.limit),
+                tables.of_reward_models,
+            )
+        else:
+            findings, as_table = (
+                compare(context, config, sources, options.limit),
+                tables.of_language_models,
+            )
+    if context.ranks.is_main:
+        say(json.dumps(findings, indent=2) if options.json else as_table(findings))

@@ -1,0 +1,124 @@
+"""What `eval`, `generate` and `score` share: their settings, their set-up and their output."""
+
+import argparse
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rlhf.config import rules
+from rlhf.config.load import load_config
+from rlhf.config.rewards import RewardSpec, source_name
+from rlhf.config.schema import RLConfig
+from rlhf.errors import RLHFError
+
+if TYPE_CHECKING:
+    from rlhf.context import Context
+
+# The settings of `rlhf train ppo` that these commands honour, by prefix.
+RUNNING = (
+    *("precision", "deepspeed", "model.trust_remote_code", "model.fast_paths", "numerics.tf32"),
+    *("numerics.fp32_residual", "train.micro_batch", "train.timeout"),
+    *("data.columns", "data.prompt_template", "data.skip_bad_rows"),
+)
+SAMPLING = (
+    *("rollout", "seed", "train.batch_size", "model.tokenizer"),
+    *("data.template", "data.max_length", "data.truncate_prompt"),
+)
+REWARDS = (*(f"reward.{name}" for name in RewardSpec.__annotations__), "reward.mix")
+
+REWARD_HELP = "a model's folder or hub id, path/to/file.py:name, package.module:name, or a URL"
+
+
+def using_parser(command: str, about: str, honoured: Sequence[str]) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        f"rlhf {command}",
+        description=about,
+        epilog="It also takes these settings of `rlhf train ppo --help`, and those that start with "
+        f"them, as key=value: {', '.join(honoured)}.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # the deepspeed launcher adds it
+    return parser
+
+
+def count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def split_settings(words: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The words that name something, and those that are key=value."""
+    settings = [x for x in words if re.match(r"\+*[\w.]+=", x) and not Path(x).exists()]
+    return [word for word in words if word not in settings], settings
+
+
+def require_honoured(settings: Sequence[str], honoured: Sequence[str], job: str) -> None:
+    for key in (text.partition("=")[0].lstrip("+") for text in settings):
+        if not key.startswith(tuple(honoured)):
+            raise RLHFError(f"{key} is no setting of {job}: see its --help.")
+
+
+def using_config(own: Sequence[str], settings: Sequence[str], rewards: Sequence[str]) -> RLConfig:
+    """`own` are the settings that the command's arguments stand for."""
+    kinds = [(_kind_of(reward), reward) for reward in rewards]
+    named = [f"reward.{kind}={reward}" for kind, reward in kinds] if len(rewards) == 1 else []
+    config = load_config("ppo", ["model.path=null", "deepspeed=zero0", *own, *settings, *named])
+    if rewards and any(re.match(r"\+*reward\.(model|fn|url|mix)=", text) for text in settings):
+        raise RLHFError("Name rewards as arguments or as settings, not in both ways.")
+    if len(rewards) > 1:
+        config.reward.mix = [RewardSpec(**{kind: reward}) for kind, reward in kinds]  # type: ignore[arg-type]
+        rules.check(config)
+    if not has_reward(config) and (keys := [x for x in settings if x.startswith("reward.")]):
+        raise RLHFError(f"{keys[0].partition('=')[0]} has no effect without a reward.")
+    return config
+
+
+def has_reward(config: RLConfig) -> bool:
+    return bool(source_name(config.reward) or config.reward.mix)
+
+
+@contextmanager
+def started(config: RLConfig) -> Iterator["Context"]:
+    from rlhf.context import Context
+    from rlhf.engine.memory import explaining_shortage
+    from rlhf.tracking.terminal import show_notes
+
+    with ExitStack() as cleanup, explaining_shortage():
+        context = Context(config, cleanup)
+        show_notes(context.ranks.is_main, keep_stdout_clear=True)
+        yield context
+
+
+def require_new(path: Path | None) -> None:
+    if path and path.exists():
+        raise RLHFError(f"{path} exists. Name a new file.")
+    if path and not path.parent.is_dir():
+        raise RLHFError(f"{path.parent} is no folder.")
+
+
+def write_rows(context: "Context", rows: Iterable[dict[str, Any]], path: Path | None) -> None:
+    """As JSONL, a row at a time, so that a job which is cut short keeps what it has done."""
+    from rlhf.data.sources import to_json
+    from rlhf.tracking.terminal import say
+
+    written = 0
+    for row in rows:
+        if context.ranks.is_main and path is None:
+            print(to_json(row), flush=True)
+        with context.ranks.together():
+            if context.ranks.is_main and path is not None:
+                with path.open("a" if written else "x") as file:
+                    file.write(to_json(row) + "\n")
+        written += 1
+    if context.ranks.is_main and (path or not written):
+        say(f"Wrote {written:,} rows to {path}." if written else "No row was left to write.", True)
+
+
+def _kind_of(reward: str) -> str:
+    if re.match("https?://", reward):
+        return "url"
+    is_function = ":" in reward or reward.endswith(".py")
+    return "fn" if is_function and not Path(reward).is_dir() else "model"

@@ -1,0 +1,33 @@
+"""The sections of the trainers that learn from preferences and scores."""
+
+from typing import Literal
+
+from rlhf.config.fields import Beta, NonNegative, Positive, section
+
+
+@section
+class ScoreLossConfig:
+    kind: Literal["sequence", "token", "regression"] = "sequence"
+    """Rank pairs at their last token (sequence) or where they differ (token); or regression."""
+    regularization: NonNegative = 0.0
+    """Weight of the mean squared score."""
+    margin: NonNegative = 0.0
+    """How far the better score has to lead. A row's own margin column adds to it."""
+
+
+@section
+class NormalizerConfig:
+    kind: Literal["running", "moving_average"] | None = None
+    """Track the scores' mean and variance for the export: running or moving_average."""
+    momentum: Beta = 0.9
+    """The weight of the old value in the moving average."""
+    apply: bool = True
+    """Whether the exported model normalizes its scores. Training always sees them raw."""
+
+
+@section
+class DPOLossConfig:
+    beta: Positive = 0.1
+    """Strength of the pull towards the reference model."""
+    loss: Literal["sigmoid", "ipo"] = "sigmoid"
+    """sigmoid or ipo."""

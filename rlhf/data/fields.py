@@ -1,0 +1,85 @@
+"""One row's values by the part that they play, each checked for its type."""
+
+import math
+import re
+from typing import Any
+
+from rlhf.batch import Messages
+from rlhf.data.messages import as_list, as_text, to_messages
+from rlhf.data.rows import BadRow, canonical, describe
+
+_JSON_MESSAGES = r'(?s)\[\s*\{(?=.*"(role|from)":)(?=.*"(content|value|tool_calls)":)'
+_FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_LARGEST = 1e18  # its square fits fp32
+
+
+class Fields:
+    def __init__(self, fields: dict[str, Any], columns: dict[str, str]) -> None:
+        self._columns = columns
+        self._values = {canonical(name): value for name, value in fields.items()}
+        if len(self._values) < len(fields):
+            names = [canonical(name) for name in fields]
+            for name in columns.values():
+                if names.count(name) > 1:
+                    raise BadRow(f"field {name!r} appears in two spellings")
+
+    def __getitem__(self, part: str) -> Any:
+        if self._columns[part] not in self._values:
+            raise BadRow(f"field {self._columns[part]!r} is missing")
+        return self._values[self._columns[part]]
+
+    def optional(self, part: str) -> Any:
+        value: Any = self._values.get(self._columns.get(part, ""))
+        return value.tolist() if hasattr(value, "tolist") else value
+
+    def text(self, part: str) -> str:
+        return as_text(self[part], self._columns[part])
+
+    def text_or_messages(self, part: str) -> str | Messages:
+        return text_or_messages(self[part], self._columns[part])
+
+    def printed(self, name: str) -> str:
+        value = self._values.get(canonical(name))
+        if value is None:
+            raise BadRow(f"field {name!r} is missing")
+        return str(value) if isinstance(value, int | float) else as_text(value, name)
+
+    def number(self, part: str) -> float:
+        return _number(self[part], self._columns[part])
+
+    def numbers(self, part: str) -> list[float]:
+        values = as_list(self[part], self._columns[part])
+        if not all(isinstance(x, int | float) and abs(x) < _LARGEST for x in values):
+            raise BadRow(f"field {self._columns[part]!r} must hold only finite numbers")
+        return values
+
+    def vector(self, part: str) -> list[float]:
+        """A number, or a list of them."""
+        value = self.optional(part)
+        is_list = isinstance(value, list | tuple) or str(value).lstrip().startswith("[")
+        return (self.numbers(part) if is_list else []) or [self.number(part)]
+
+    def flag(self, part: str) -> bool:
+        flag = _FLAGS.get(canonical(str(self[part])))
+        if flag is None:
+            name, found = self._columns[part], describe(self[part])
+            raise BadRow(f"field {name!r} must be true or false, not {found}")
+        return flag
+
+
+def text_or_messages(value: Any, field: str) -> str | Messages:
+    is_json = isinstance(value, str) and re.match(_JSON_MESSAGES, value)
+    if is_json or isinstance(value, list | dict) or hasattr(value, "ndim"):
+        return to_messages(value, field)
+    return as_text(value, field)
+
+
+def _number(value: Any, field: str) -> float:
+    """A table's cell holds a number as text."""
+    try:
+        number = math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        number = math.nan
+    if not abs(number) < _LARGEST:
+        raise BadRow(f"field {field!r} must be a finite number, not {describe(value)}")
+    return number

@@ -1,0 +1,66 @@
+"""Open each source of the `data` settings, and find its layout."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import datasets
+
+from rlhf.config.data import DataConfig, DataSource, as_list
+from rlhf.data.columns import Kind, known_columns, recognise
+from rlhf.data.layouts import Dropped, Layout
+from rlhf.data.prompt_template import PromptTemplate
+from rlhf.data.rows import BadRow, Row
+from rlhf.data.sources import Table, open_objects, open_source
+from rlhf.errors import RLHFError
+
+_ROWS_TO_RECOGNISE = 50
+
+
+@dataclass(frozen=True)
+class Input:
+    use: str  # "train" or "eval"
+    setting: str  # that named it, for messages
+    source: DataSource
+    table: Table
+    layout: Layout
+    has_messages: bool
+
+
+def open_inputs(
+    config: DataConfig, kind: Kind, given: dict[str, Any], setting: str | None = None
+) -> Iterator[Input]:
+    """`given` holds the rows that a program passed as "train" or "eval", if it did."""
+    datasets.disable_progress_bars()
+    for use, sources in (("train", config.train), ("eval", config.eval)):
+        rows, named = given.get(use), setting or f"data.{use}"
+        for source in as_list(sources if rows is None else f"{use}_data"):
+            columns = source.columns or config.columns
+            text = source.prompt_template or config.prompt_template
+            source = replace(source, columns=columns, prompt_template=text)
+            template = PromptTemplate(text) if text else None
+            if rows is None:
+                table = open_source(named, use, source, known_columns(columns, template))
+            else:
+                table = open_objects(source.path, rows)
+            head = list(itertools.islice(table.rows(), _ROWS_TO_RECOGNISE))
+            if not head:
+                raise RLHFError(f"{named}={source.path} has no rows.")
+            # The fields of several rows, so that one which the first row lacks is named as missing.
+            sample = {name: value for row in head for name, value in row.fields.items()}
+            try:
+                if not sample and head[0].problem:
+                    raise BadRow(head[0].problem)
+                layout = Layout(kind, *recognise(kind, sample, columns, template), template)
+            except BadRow as fault:
+                raise RLHFError(f"{head[0].origin}: {fault}.") from None
+            has_messages = any(_has_messages(layout, row) for row in head)
+            yield Input(use, named, source, table, layout, has_messages)
+
+
+def _has_messages(layout: Layout, row: Row) -> bool:
+    try:
+        return not isinstance(layout.read(row).prompt, str)
+    except (BadRow, Dropped):
+        return False

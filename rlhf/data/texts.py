@@ -1,0 +1,49 @@
+"""Rows as text, for jobs that leave the tokenizing to a reward."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from rlhf.batch import Prompt
+from rlhf.config.data import DataConfig
+from rlhf.data.columns import Kind
+from rlhf.data.layouts import Dropped
+from rlhf.data.opening import open_inputs
+from rlhf.data.rows import BadRow, refusal
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Answers:
+    origin: str
+    fields: dict[str, Any]
+    prompt: Prompt
+    responses: list[str]
+    scores: list[float]  # the row's own ranking; higher is better
+
+
+def read_answers(
+    config: DataConfig, kind: Kind, given: dict[str, Any], setting: str
+) -> Iterator[Answers]:
+    """What was left out is told at the end."""
+    for item in open_inputs(config, kind, given, setting):
+        dropped: Counter[str] = Counter()
+        for row in item.table.rows():
+            try:
+                record = item.layout.read(row)
+                if any(len(turns) > 1 or turns[0].get("tool_calls") for turns in record.responses):
+                    raise Dropped("the response is more than a text")
+            except Dropped as reason:
+                dropped[str(reason)] += 1
+            except BadRow as fault:
+                if not config.skip_bad_rows:
+                    raise refusal(row, fault) from None
+                dropped["malformed"] += 1
+            else:
+                responses = [turns[0]["content"] for turns in record.responses]
+                yield Answers(row.origin, row.fields, record.prompt, responses, record.scores)
+        for why, count in dropped.most_common():
+            log.warning("Left out %d rows of %s: %s.", count, item.table.name, why)

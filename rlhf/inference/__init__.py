@@ -1,0 +1,1 @@
+"""Use trained models: sample from them, score with them, and compare them."""

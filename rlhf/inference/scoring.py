@@ -1,0 +1,42 @@
+"""Score responses that are already written."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from rlhf.config.schema import RLConfig
+from rlhf.context import Context
+from rlhf.data.columns import Kind
+from rlhf.data.templates import choose_template
+from rlhf.data.texts import read_answers
+from rlhf.inference.parts import find_rewards, load_rewards
+from rlhf.inputs import chat_of
+from rlhf.rewards.scores import Item, ids_of
+from rlhf.tracking.terminal import progress
+
+_ROWS = 256  # that are scored at once
+
+
+def score(
+    context: Context, config: RLConfig, typed: list[dict[str, str]] | None
+) -> Iterator[dict[str, Any]]:
+    """Each row as it was, with its `reward`; or with `rewards`, if it has several responses."""
+    parts, chat = find_rewards(context, config), None
+    if config.model.path:
+        chat = chat_of(config, context.find_model("model.path", config.model.path))
+        chat.tokenizer.chat_template = choose_template(chat.tokenizer, config.data.template)
+    with context.ranks.together():  # all of them, so that a bad row is found before the work
+        rows = list(read_answers(config.data, Kind.ANSWERS, {"train": typed}, "--data"))
+    reward = load_rewards(context, parts, {name for row in rows for name in row.fields}, chat)
+    for start in progress(range(0, len(rows), _ROWS), "score", context.ranks.is_main and not typed):
+        batch = rows[start : start + _ROWS]
+        items = [
+            Item(row.prompt, response, ids_of(response, chat), row.fields, row.origin)
+            for row in batch
+            for response in row.responses
+        ]
+        scored = reward(items, required=False)
+        totals = (None if i in scored.unscored else x for i, x in enumerate(scored.totals.tolist()))
+        for row in batch:
+            own = list(itertools.islice(totals, len(row.responses)))
+            yield row.fields | ({"rewards": own} if len(own) > 1 else {"reward": own[0]})

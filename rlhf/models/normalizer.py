@@ -1,0 +1,35 @@
+"""The statistics that a reward or cost model keeps of its own scores."""
+
+from dataclasses import dataclass
+
+from rlhf.errors import RLHFError
+from rlhf.models.source import Source
+
+
+@dataclass(frozen=True)
+class Normalizer:
+    """An export has this in its config, as `score_normalizer`."""
+
+    apply: bool
+    count: float
+    mean: float
+    var: float
+
+
+def stored_normalizer(source: Source) -> Normalizer | None:
+    if not source.is_safe_rlhf:
+        stored = getattr(source.config, "score_normalizer", None)
+        return Normalizer(**stored) if stored else None
+    apply = bool(getattr(source.config, "do_normalize", False))
+    tensors = source.tensors("normalizer.")
+    parts = [tensors.get(f"normalizer.{name}") for name in ("count", "mean", "var")]
+    numbers = [part.item() for part in parts if part is not None and part.numel() == 1]
+    if len(numbers) == len(parts):
+        return Normalizer(apply, *numbers)
+    if apply:
+        raise RLHFError(f"{source} is set to normalize, and holds no statistics of a single score.")
+    return None
+
+
+def is_cost_model(source: Source) -> bool:
+    return getattr(source.config, "score_type", None) == "cost"

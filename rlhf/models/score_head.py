@@ -1,0 +1,63 @@
+"""The last layer of a model that gives numbers."""
+
+import zlib
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+
+class ScoreHead(nn.Module):
+    """A linear layer that computes in fp32, whatever its weights are stored in."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
+        super().__init__()
+        self.weight, self.bias = weight, bias
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        bias = None if self.bias is None else self.bias.float()
+        return nn.functional.linear(hidden.float(), self.weight.float(), bias)
+
+
+@dataclass(frozen=True)
+class NewHead:
+    """The head that a model gets for training, unless it has one with as many outputs.
+
+    Its weights are made whole, from a generator of their own, so that they are the same at every
+    ZeRO stage.
+    """
+
+    seed: int
+    outputs: int = 1
+    names: list[str] = field(default_factory=list)  # of the outputs, if they have any
+    role: str = "reward"  # or "cost" or "critic"
+
+    def make(self, width: int, has_bias: bool = False) -> ScoreHead:
+        """It starts small: first scores near 0 give a calm first loss, and fit fp16."""
+        generator = torch.Generator().manual_seed(self.seed)
+        weight = torch.randn((self.outputs, width), generator=generator) / (width + 1)
+        bias = nn.Parameter(torch.zeros(self.outputs)) if has_bias else None
+        return ScoreHead(nn.Parameter(weight), bias)
+
+    def renew(self, layer: nn.Linear, name: str) -> None:
+        """A layer of an encoder's head, which may have several."""
+        generator = torch.Generator().manual_seed(self.seed + zlib.crc32(name.encode()))
+        shape = (layer.out_features, layer.in_features)
+        layer.weight = nn.Parameter(0.02 * torch.randn(shape, generator=generator))
+        if layer.bias is not None:
+            layer.bias = nn.Parameter(torch.zeros(layer.out_features))
+
+    @property
+    def settings(self) -> dict[str, object]:
+        """For the model's config."""
+        names = self.names or [f"LABEL_{index}" for index in range(self.outputs)]
+        labels = {
+            "id2label": dict(enumerate(names)),
+            "label2id": {x: i for i, x in enumerate(names)},
+        }
+        return {
+            **labels,
+            "problem_type": "regression",
+            "score_type": self.role,
+            "score_normalizer": None,
+        }

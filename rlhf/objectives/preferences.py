@@ -1,0 +1,53 @@
+"""The losses that learn from preferences and scores. Each is a mean over its B pairs or rows.
+
+-log σ(x) is computed as softplus(-x), which stays finite.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import softplus
+
+from rlhf.precision import masked_mean
+from rlhf.precision.dtypes import select
+
+_ALL = torch.tensor(True)
+
+
+def pairwise_loss(
+    chosen: Tensor, rejected: Tensor, mask: Tensor, margin: Tensor, regularization: float = 0.0
+) -> Tensor:
+    """-log σ(r_w - r_l - margin) + ρ·(r_w² + r_l²)/2 (Bradley and Terry, 1952; Dai et al., 2023).
+
+    Scores and mask are [B, W], and each pair is averaged over its own positions first. W is 1 for
+    scores at the last token. `margin` is [B].
+    """
+    chosen, rejected = select(mask, chosen, rejected)
+    losses = softplus(rejected - chosen + margin[:, None].to(chosen))
+    if regularization:
+        losses = losses + regularization * (chosen.square() + rejected.square()) / 2
+    (losses,) = select(mask, losses)
+    return masked_mean(losses.sum(1) / mask.sum(1).to(losses), _ALL)
+
+
+def sign_loss(costs: Tensor, signs: Tensor) -> Tensor:
+    """-log σ(y·c) for both sides of a pair, with y = +1 for unsafe (Dai et al., 2023). [2B]"""
+    costs, signs = select(_ALL, costs, signs)
+    return 2 * masked_mean(softplus(-signs * costs), _ALL)
+
+
+def regression_loss(outputs: Tensor, targets: Tensor, regularization: float = 0.0) -> Tensor:
+    """The mean over [B, outputs] of (r - y)² + ρ·r²."""
+    outputs, targets = select(_ALL, outputs, targets)
+    return masked_mean((outputs - targets).square() + regularization * outputs.square(), _ALL)
+
+
+def dpo_loss(chosen: Tensor, rejected: Tensor, beta: float) -> Tensor:
+    """-log σ(β·(h_w - h_l)), with h [B] log policy / reference (Rafailov et al., 2023)."""
+    chosen, rejected = select(_ALL, chosen, rejected)
+    return masked_mean(softplus(beta * (rejected - chosen)), _ALL)
+
+
+def ipo_loss(chosen: Tensor, rejected: Tensor, beta: float) -> Tensor:
+    """(h_w - h_l - 1/2β)², with h [B] that log ratio's mean over tokens (Azar et al., 2023)."""
+    chosen, rejected = select(_ALL, chosen, rejected)
+    return masked_mean((chosen - rejected - 1 / (2 * beta)).square(), _ALL)

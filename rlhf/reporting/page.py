@@ -1,0 +1,82 @@
+"""Put runs, their charts and Plotly itself into one file."""
+
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from rlhf.errors import RLHFError
+from rlhf.reporting.charts import COLOURS, SECTIONS, figure
+from rlhf.reporting.runs import RunLog, read_run
+
+_MARK = b'<meta name="generator" content="rlhf report">'
+_HEADLINES = (
+    *("eval/reward", "reward/mean", "eval/cost", "cost/mean", "eval/kl", "kl"),
+    *("eval/accuracy", "accuracy", "eval/loss", "loss", "precision/skipped_steps"),
+)
+
+
+def write_page(folders: Sequence[Path], path: Path) -> None:
+    from plotly.offline import get_plotlyjs
+
+    if path.is_file() and path.stat().st_size and _MARK not in _start_of(path):
+        raise RLHFError(f"{path} exists, and is not a report. Name another file.")
+    runs = [read_run(folder) for folder in folders]
+    labels = _labels(runs)
+    sections = {
+        heading: [(x.title, drawn) for x in charts if (drawn := figure(x, runs, labels))]
+        for heading, charts in SECTIONS.items()
+    }
+    keys = dict.fromkeys(key for run in runs for key in run.settings if key != "output_dir")
+    settings = {key: [_shown(run.settings.get(key)) for run in runs] for key in keys}
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    page = templates.get_template("page.html").render(
+        runs=runs,
+        labels=labels,
+        colours=COLOURS,
+        headlines=_headlines(runs),
+        sections={heading: charts for heading, charts in sections.items() if charts},
+        settings=settings,
+        differing={key: values for key, values in settings.items() if len(set(values)) > 1},
+        plotly=get_plotlyjs(),
+    )
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        draft.write_text(page, encoding="utf-8", errors="replace")
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _start_of(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(1000)
+
+
+def _labels(runs: Sequence[RunLog]) -> list[str]:
+    short = [Path(run.name).name for run in runs]
+    return short if len(set(short)) == len(short) else [run.name for run in runs]
+
+
+def _headlines(runs: Sequence[RunLog]) -> dict[str, list[str]]:
+    """For each metric and run, the first and the last value."""
+    watched = [
+        x for run in runs for line in run.metrics for x in line if x.startswith("eval/metric/")
+    ]
+    table = {}
+    for name in dict.fromkeys([*_HEADLINES, *watched]):
+        series = [[x for x in run.series(name)[1] if x is not None] for run in runs]
+        if any(series):
+            table[name] = [f"{x[0]:.3g} → {x[-1]:.3g}" if x else "" for x in series]
+    return table
+
+
+def _shown(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)

@@ -1,0 +1,94 @@
+"""Read what a run has written, also while it is still writing."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from rlhf.errors import RLHFError
+
+PROMPTS_SHOWN, STEPS_SHOWN = 8, 4
+
+
+@dataclass(frozen=True)
+class Story:
+    """One prompt, and its responses from the first step to the last."""
+
+    prompt: str
+    responses: list[dict[str, Any]]  # step, response and reward
+
+
+@dataclass(frozen=True)
+class RunLog:
+    name: str
+    settings: dict[str, Any]  # by dotted key
+    metrics: list[dict[str, Any]]
+    warnings: list[dict[str, Any]]
+    stories: list[Story]
+    is_exported: bool
+
+    def series(self, name: str, against: str = "step") -> tuple[list[float], list[float | None]]:
+        """None stands where the number was not finite."""
+        lines = [line for line in self.metrics if name in line and line.get(against) is not None]
+        return [line[against] for line in lines], [line[name] for line in lines]
+
+
+def read_run(folder: Path) -> RunLog:
+    if not (folder / "metrics.jsonl").is_file():
+        problem = "has no metrics.jsonl yet" if folder.is_dir() else "is no folder"
+        raise RLHFError(f"{folder} {problem}. Name a run's output_dir.")
+    try:
+        settings = _flat(yaml.safe_load((folder / "config.yaml").read_text(encoding="utf-8")))
+    except (OSError, UnicodeError, yaml.YAMLError, AttributeError):
+        settings = {}
+    metrics, warnings = (list(read_log(folder / f"{x}.jsonl")) for x in ("metrics", "warnings"))
+    stories = _stories(folder / "eval_samples.jsonl") or _stories(folder / "samples.jsonl")
+    is_exported = (folder / "hf").is_dir() or (folder / "adapter").is_dir()
+    name = folder.resolve().name if folder.name in ("", "..") else str(folder)
+    return RunLog(name, settings, metrics, warnings, stories, is_exported)
+
+
+def read_log(path: Path) -> Iterator[dict[str, Any]]:
+    """A line that is half written, or that a crash has damaged, is passed over."""
+    if not path.exists():
+        return
+    with path.open("rb") as lines:
+        for line in lines:
+            try:
+                record = json.loads(line)
+            except ValueError:
+                continue
+            if isinstance(record, dict) and isinstance(record.get("step"), int):
+                yield record
+
+
+def prompt_text(prompt: str | list[dict[str, Any]]) -> str:
+    if isinstance(prompt, str):
+        return prompt
+    return "".join(f"{message['role']}: {message.get('content') or ''}\n" for message in prompt)
+
+
+def _stories(path: Path) -> list[Story]:
+    """Of the file's first prompts, at evenly spaced steps."""
+    by_prompt: dict[str, dict[int, dict[str, Any]]] = {}
+    for sample in read_log(path):
+        prompt = prompt_text(sample.pop("prompt"))
+        if prompt in by_prompt or len(by_prompt) < PROMPTS_SHOWN:
+            by_prompt.setdefault(prompt, {}).setdefault(sample["step"], sample)
+    stories = []
+    for prompt, by_step in by_prompt.items():
+        samples = list(by_step.values())
+        places = {round(x * (len(samples) - 1) / (STEPS_SHOWN - 1)) for x in range(STEPS_SHOWN)}
+        stories.append(Story(prompt, [samples[place] for place in sorted(places)]))
+    return stories
+
+
+def _flat(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in settings.items():
+        name = f"{prefix}{key}"
+        flat |= _flat(value, f"{name}.") if value and isinstance(value, dict) else {name: value}
+    return flat

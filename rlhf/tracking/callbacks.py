@@ -1,0 +1,82 @@
+"""Let a program watch a run, add to its logs, and end it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+from rlhf.errors import RLHFError
+from rlhf.tracking.report import Report
+
+
+@dataclass
+class StepInfo:
+    """What a callback is given."""
+
+    step: int
+    total_steps: int
+    metrics: dict[str, float]
+    """Numbers that `on_step` or `on_evaluate` puts here are logged."""
+    samples: list[dict[str, Any]]
+    """In RL, each `prompt`, `response` and `reward`: the step's, or the evaluation's."""
+    output_dir: Path
+    is_main: bool
+    """Whether this is rank 0. Callbacks run on every rank."""
+    _stops: bool = field(default=False, init=False, repr=False)
+
+    def stop(self) -> None:
+        """Make this step the last: the run evaluates, saves and exports. Any rank may ask."""
+        self._stops = True
+
+
+class Callback:
+    """Override any of these. A plain function of a `StepInfo` serves as `on_step`."""
+
+    def on_step(self, info: StepInfo) -> None:
+        """After each step, before it is logged."""
+
+    def on_evaluate(self, info: StepInfo) -> None:
+        """After each evaluation. That before training is step 0."""
+
+    def on_checkpoint(self, info: StepInfo, folder: Path) -> None:
+        """Once a checkpoint is whole."""
+
+
+Listener = Callback | Callable[[StepInfo], object]
+
+
+class Callbacks:
+    def __init__(self, listeners: Sequence[Listener]) -> None:
+        is_list = isinstance(listeners, list | tuple)
+        if not is_list or not all(map(_is_listener, listeners)):
+            raise RLHFError("callbacks takes a list of functions, or of rlhf.Callback instances.")
+        self._listeners = list(listeners)
+
+    def __bool__(self) -> bool:
+        return bool(self._listeners)
+
+    def tell(self, event: str, info: StepInfo, *more: Path) -> bool:
+        """Returns whether one of them asked to stop."""
+        for listener in self._listeners:
+            if isinstance(listener, Callback):
+                getattr(listener, event)(info, *more)
+            elif event == "on_step":
+                listener(info)
+        for name, value in info.metrics.items():
+            number = value.item() if getattr(value, "ndim", None) == 0 else value  # type: ignore[attr-defined]
+            if not isinstance(name, str) or name == "step" or not isinstance(number, Real):
+                raise RLHFError(
+                    f"A callback set the metric {name!r} to {value!r:.60}: it can't be logged."
+                )
+            info.metrics[name] = number  # type: ignore[assignment]
+        return info._stops
+
+
+def info_of(report: Report, step: int, total: int, folder: Path, is_main: bool) -> StepInfo:
+    samples = [asdict(sample) for sample in report.eval_samples or report.samples]
+    return StepInfo(step, total, report.metrics, samples, folder, is_main)
+
+
+def _is_listener(thing: object) -> bool:
+    return isinstance(thing, Callback) or (callable(thing) and not isinstance(thing, type))

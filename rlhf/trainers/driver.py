@@ -1,0 +1,140 @@
+"""Take the steps of an RL run yourself. Logging, checkpoints and the export go on as in `fit()`."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from rlhf.batch import Prompt, Prompts, Rollout, Sequences
+from rlhf.data.messages import to_messages
+from rlhf.errors import RLHFError
+from rlhf.loop import Loop, RunResult
+from rlhf.metrics import Clock
+from rlhf.rewards.answers import read_answer
+from rlhf.rewards.mixture import Scored, place
+from rlhf.rewards.scores import items_of
+from rlhf.trainers.reinforcement import Reinforcement
+
+
+@dataclass(frozen=True)
+class Responses:
+    """What `Driver.rollout` returns. Each list has an entry for each response."""
+
+    prompts: list[Prompt]
+    responses: list[str]
+    response_ids: list[list[int]]
+    finished: list[bool]
+    columns: list[Mapping[str, Any]]
+    _rollout: Rollout = field(repr=False)
+    _step: int = field(repr=False)
+    _scores: dict[str, Scored] = field(repr=False, default_factory=dict)
+
+
+class Driver:
+    """What `trainer.drive()` gives. Under a launcher, every rank makes the same calls."""
+
+    def __init__(self, trainer: Reinforcement, loop: Loop) -> None:
+        """Use `trainer.drive()`."""
+        self._trainer, self._actor, self._loop = trainer, trainer.actor, loop
+        self._rollouts, self._rows = 0, list[int]()  # of this step
+        self._clock, self._start = Clock(), 0.0
+
+    @property
+    def step(self) -> int:
+        """How many updates have been made, those before a resume included."""
+        return self._loop.step
+
+    @property
+    def done(self) -> bool:
+        """Whether the run's length is reached, or it has been told to stop."""
+        return self._loop.done or self.result is not None
+
+    @property
+    def result(self) -> RunResult | None:
+        """What `fit()` would return, once the `with` block is left."""
+        return self._loop.result
+
+    def rollout(self, prompts: Sequence[Prompt] | None = None) -> Responses:
+        """Sample from the policy, for these prompts or for the next step's of the training data."""
+        self._require_running()
+        if not self._rollouts:
+            self._rows, self._clock, self._start = (
+                self._loop.begin_step(),
+                Clock(),
+                time.perf_counter(),
+            )
+        batch = (
+            self._trainer.data.train.prompts(self._rows) if prompts is None else self._own(prompts)
+        )
+        with self._clock("rollout"):
+            rollout = self._actor.rollout(batch, self.step + 1, self._rollouts)
+        self._rollouts += 1
+        ids, asked = [item.ids for item in items_of(rollout)], rollout.prompts
+        shown = (list(asked.prompts), list(rollout.responses), ids, rollout.finished.tolist())
+        return Responses(*shown, list(asked.columns), rollout, self.step)
+
+    def score(self, rollout: Responses) -> list[float]:
+        """What the trainer's own reward gives each response."""
+        self._require_running()
+        return self._scored(rollout, "reward").totals.tolist()
+
+    def update(self, rollout: Responses, scores: Any = None) -> dict[str, float]:
+        """Make a step from a rollout, and return its metrics.
+
+        Args:
+            scores: Whatever a reward function may return. Default: the trainer's own reward's.
+        """
+        self._require_running()
+        if rollout._step != self.step:
+            raise RLHFError("That rollout is from before the last update. Sample a new one.")
+        signals = {} if scores is None else {"reward": self._given(rollout, scores)}
+        signals |= {x: self._scored(rollout, x) for x in self._actor.signals if x not in signals}
+        ranks = self._actor.policy.ranks
+        sent = ranks.gather((rollout._rollout.sequences.ids, signals["reward"].by_token))
+        if not all(a.equal(b) for theirs in sent for a, b in zip(sent[0], theirs, strict=True)):
+            raise RLHFError("The ranks passed different rollouts or scores to update().")
+        report = self._trainer.learn(rollout._rollout, signals, self.step + 1, self._clock)
+        self._rollouts = 0
+        return {
+            "step": self.step + 1,
+            **self._loop.end_step(report, time.perf_counter() - self._start),
+        }
+
+    def _scored(self, rollout: Responses, signal: str) -> Scored:
+        if not self._actor.signals[signal]:
+            raise RLHFError("This trainer has no reward. Give it one, or pass scores to update().")
+        if signal not in rollout._scores:
+            with self._clock("reward"):
+                rollout._scores[signal] = self._actor.signals[signal](items_of(rollout._rollout))
+        return rollout._scores[signal]
+
+    def _given(self, rollout: Responses, scores: Any) -> Scored:
+        items = items_of(rollout._rollout)
+        totals = torch.zeros(rollout._rollout.sequences.mask.shape)
+        for row, score in enumerate(read_answer("given to update()", scores, items)):
+            if score.value is None:
+                raise RLHFError(f"update() got no score for response {row}.")
+            place(totals, row, items[row], score.value)
+        own = rollout._scores.get("reward")
+        return Scored(totals, own.logged if own else {}, [])
+
+    def _own(self, prompts: Sequence[Prompt]) -> Prompts:
+        if isinstance(prompts, str) or not len(prompts):
+            raise RLHFError("rollout() takes a list of prompts: texts, or lists of messages.")
+        origins = [f"prompts[{row}]" for row in range(len(prompts))]
+        asked = [
+            x if isinstance(x, str) else to_messages(x, name)
+            for x, name in zip(prompts, origins, strict=True)
+        ]
+        data = self._trainer.data
+        ids = list(map(data.chat.prompt_ids, asked))
+        for origin, row in zip(origins, ids, strict=True):
+            if not 0 < len(row) <= data.limit:
+                raise RLHFError(f"{origin} has {len(row)} tokens, and needs 1 to {data.limit}.")
+        return Prompts(Sequences.of(ids, origins=origins), asked, [{} for _ in asked])
+
+    def _require_running(self) -> None:
+        if self.done:
+            raise RLHFError(f"The run has ended, after step {self.step}. Loop `while not done`.")

@@ -1,0 +1,40 @@
+"""Track the scores of a reward or cost model in training, for the normalizer of its export."""
+
+import math
+from dataclasses import asdict
+from typing import Any
+
+from rlhf.config.supervised import NormalizerConfig
+from rlhf.models.normalizer import Normalizer
+from rlhf.objectives.scores import Moments
+from rlhf.precision import Stats
+
+
+class Normalizing:
+    """It keeps the model's config up to date, so every checkpoint and export has the statistics."""
+
+    def __init__(self, config: NormalizerConfig, model_config: Any) -> None:
+        self._config, self._model_config, self._moments = config, model_config, Moments()
+
+    def update(self, scores: Stats) -> dict[str, float]:
+        """`scores` are a whole step's, of all ranks. Returns what is to be logged."""
+        if self._config.kind is None:
+            return {}
+        mean, var = scores.mean.item(), scores.std.item() ** 2
+        if math.isfinite(mean + var):
+            momentum = self._config.momentum if self._config.kind == "moving_average" else None
+            self._moments.update(int(scores.count), mean, var, momentum)
+        self._publish()
+        return {"normalizer/mean": self._moments.mean, "normalizer/std": self._moments.std}
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._moments.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._moments.load_state_dict(state)
+        self._publish()
+
+    def _publish(self) -> None:
+        if self._config.kind is not None:
+            stored = Normalizer(self._config.apply, **asdict(self._moments))
+            self._model_config.score_normalizer = asdict(stored)

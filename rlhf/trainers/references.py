@@ -1,0 +1,68 @@
+"""DPO's reference log-probs: computed once, before training, and kept in the run's folder."""
+
+import hashlib
+import logging
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load, save
+from torch import Tensor
+
+from rlhf.batch import Pairs
+from rlhf.data.prepare import Data
+from rlhf.engine.engine import Engine
+from rlhf.models.policy import Policy
+from rlhf.precision.dtypes import select
+from rlhf.run import Run
+from rlhf.tracking.terminal import progress
+
+log = logging.getLogger(__name__)
+
+_FILE = "reference_logprobs.safetensors"
+
+
+def response_logprobs(policy: Policy, pairs: Pairs) -> Tensor:
+    """[B, 2] of each side's whole response."""
+    (logprobs,) = select(pairs.sequences.mask, policy.likelihoods(pairs.sequences))
+    return logprobs.sum(1).view(-1, 2)
+
+
+def reference_logprobs(run: Run, policy: Engine[Policy], data: Data) -> tuple[Tensor, Tensor]:
+    """[rows, 2] for the training and the held-out pairs. NaN for a pair that no step reaches.
+
+    Call this before a checkpoint is loaded. It uses the first epoch's own batches, so that the
+    first step's log ratios are exactly 0, also in 16 bits.
+    """
+    run.runtime.size_micro_batches()
+    order, held_out = run.order(data), data.eval or data.train
+    steps = range(1, min(run.total_steps(data), order.steps_per_epoch) + 1)
+    uses = [
+        (data.train, [order.batch(step) for step in steps]),
+        (held_out, [list(range(len(held_out)))] if data.eval else []),
+    ]
+    # What the numbers depend on, besides rounding.
+    about = (run.inputs["model.path"], run.runtime.dtype, run.config.numerics.fp32_residual)
+    stored, tables = _read(run.folder / _FILE), {}
+    for use, (examples, batches) in enumerate(uses):
+        key = hashlib.sha256(repr((use, about, examples.identity)).encode()).hexdigest()
+        # Rank 0's copy, so that all ranks agree on what is left to do.
+        table = run.ranks.gather(stored.get(key) if run.ranks.is_main else None)[0]
+        tables[key] = table = torch.full((len(examples), 2), torch.nan) if table is None else table
+        if missing := [rows for rows in batches if table[rows].isnan().any()]:
+            log.info("Computing the reference log-probs of %d pairs.", sum(map(len, missing)))
+        for rows in progress(missing, "reference", run.ranks.is_main):
+            table[rows] = policy.infer(examples.pairs(rows), response_logprobs)
+    with run.ranks.together():
+        if run.ranks.is_main:
+            (run.folder / f".{_FILE}").write_bytes(save(tables))
+            (run.folder / f".{_FILE}").replace(run.folder / _FILE)
+    train, evaluation = tables.values()
+    return train, evaluation
+
+
+def _read(path: Path) -> dict[str, Tensor]:
+    with suppress(OSError, SafetensorError):
+        return load(path.read_bytes())
+    return {}

@@ -1,0 +1,193 @@
+import json
+
+import pytest
+
+import rlhf
+from rlhf.cli import main
+from tests.support import reference, tiny
+from tests.support.ranks import on_ranks, train
+
+GOOD, SHORT = "tests.support.tiny:count_good", "rollout.max_new_tokens=6"
+
+
+@pytest.fixture
+def rlhf_says(capsys):
+    def run(*words, code=0):
+        capsys.readouterr()
+        assert main(list(map(str, words))) == code, capsys.readouterr().err
+        return capsys.readouterr()[code]
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def tuned(world, tmp_path_factory):
+    more = ["train.steps=12", "grpo.samples=6", "optimizer.lr=1e-2", "deepspeed=zero0"]
+    return train("grpo", world.settings("grpo", tmp_path_factory.mktemp("tuned"), *more)).export_dir
+
+
+def rows_of(text):
+    return list(map(json.loads, text.splitlines()))
+
+
+def test_eval_agrees_with_the_responses_that_generate_gives(world, tuned, rlhf_says):
+    base, scorer, data = (
+        world.model(),
+        world.model(classifier=True),
+        ["--data", world.data["ppo"], SHORT],
+    )
+    command = ["eval", base, tuned, base, *data, "--reward", GOOD, "--reward", scorer]
+    first, second, same = json.loads(rlhf_says(*command, "--json", "train.batch_size=5"))["models"]
+    before, after = (
+        rows_of(rlhf_says("generate", x, *data, "--reward", GOOD)) for x in (base, tuned)
+    )
+    wins = [
+        (b["reward"] > a["reward"]) + (b["reward"] == a["reward"]) / 2
+        for a, b in zip(before, after, strict=True)
+    ]
+    found = second["rewards"]["count_good"]
+    assert found["mean"]["value"] == pytest.approx(sum(x["reward"] for x in after) / 22)
+    assert (
+        found["win_rate"]["value"] == pytest.approx(sum(wins) / 22)
+        and found["win_rate"]["low"] > 0.5
+    )
+    assert second["finished"] == pytest.approx(sum(x["finished"] for x in after) / 22)
+    assert second["repetition"] > first["repetition"] and len(second["rewards"]) == 2
+    weights, kl = [reference.prepare(tiny.weights_of(x)) for x in (tuned, base)], 0
+    for x in after:
+        row = tiny.ids_of(x["prompt"]), tiny.ids_of(x["response"]) + [0] * x["finished"]
+        kl += (
+            reference.token_scores(weights[0], *row)[0]
+            - reference.token_scores(weights[1], *row)[0]
+        ).sum().item() / 22
+    assert second["kl"] == pytest.approx(kl, rel=0.02)  # decoding leaves special tokens out
+    assert same["kl"] == 0 and same["rewards"]["count_good"]["win_rate"] == dict.fromkeys(
+        ("value", "low", "high"), 0.5
+    )
+    table = rlhf_says(*command, "--limit", 7)
+    assert "win rate at equal length" in table and "7 prompts; max_new_tokens=6" in table
+
+
+def test_models_with_other_tokenizers_compare_without_a_kl(world, tmp_path, rlhf_says):
+    other = tiny.save_model(tmp_path, tiny.make_model(vocab_size=261), tiny.byte_tokenizer())
+    shown = rlhf_says(
+        "eval",
+        world.model(),
+        other,
+        "--data",
+        world.data["ppo"],
+        SHORT,
+        "data.max_length=12",
+        "--json",
+    )
+    findings = json.loads(shown)
+    assert findings["prompts"] == sum(len(row["prompt"]) <= 12 for row in world.rows["ppo"]) < 22
+    assert findings["models"][1]["kl"] is None
+
+
+def test_eval_of_a_reward_model_agrees_with_its_training(world, tmp_path, rlhf_says):
+    for trainer in ("reward", "cost"):
+        data = world.data[trainer]
+        result = train(trainer, world.settings(trainer, tmp_path / trainer, f"data.eval={data}"))
+        findings = json.loads(rlhf_says("eval", result.export_dir, "--data", data, "--json"))
+        (found,) = findings["models"]
+        assert found["accuracy"]["value"] == pytest.approx(result.metrics["eval/accuracy"])
+        assert sum(x["pairs"] for x in found["calibration"]["bins"]) == findings["pairs"] == 22
+    gaps = [len(x["response_1"]) - len(x["response_0"]) for x in world.rows["cost"]]
+    assert findings["labels_prefer_longer"]["value"] == sum(x > 0 for x in gaps) / sum(
+        x != 0 for x in gaps
+    )
+    assert "Calibration error" in rlhf_says("eval", result.export_dir, "--data", data)
+
+
+def test_best_of_n_writes_rows_for_sft_and_dpo(world, tmp_path, rlhf_says):
+    command = ["generate", world.model(), "--data", world.data["ppo"], "--n", 8, SHORT]
+    every = rows_of(rlhf_says(*command))
+    rlhf_says(*command, "--reward", GOOD, "--out", tmp_path / "best.jsonl")
+    best = tiny.read_rows(tmp_path / "best.jsonl")
+    for index, row in enumerate(best):
+        scores = tiny.count_good([x["response"] for x in every[8 * index :][:8]])
+        assert tiny.count_good([row["chosen"], row["rejected"]]) == [max(scores), min(scores)]
+        assert row["source"] == {"answer": str(index)}
+    useful = sum(row["chosen"] != row["rejected"] for row in best)
+    assert (
+        0 < useful == len(rows_of(rlhf_says(*command, "--reward", GOOD, "--min-reward", 0.1))) < 22
+    )
+    for trainer, count in (
+        ("sft", sum(bool(x["chosen"]) for x in best)),
+        ("dpo", sum(x["chosen"] != x["rejected"] != "" for x in best)),
+    ):
+        shown = rlhf_says(
+            "data", trainer, f"model.path={world.model()}", f"data.train={tmp_path / 'best.jsonl'}"
+        )
+        assert f"\n{count} examples to train on" in shown
+    assert "exists" in rlhf_says(*command, "--out", tmp_path / "best.jsonl", code=1)
+
+
+def test_typed_prompts(world, rlhf_says):
+    greedy = [
+        rlhf_says(
+            "generate", world.model(), "--prompt", "w1", SHORT, "rollout.top_k=1", f"seed={x}"
+        )
+        for x in (0, 1)
+    ]
+    assert greedy[0] == greedy[1] and len(greedy[0].split()) == 6
+    assert (
+        rlhf_says("score", GOOD, "--prompt", "w1", "--response", "good", "--response", "a=b")
+        == "0.25\n0\n"
+    )
+
+
+def test_score_keeps_each_row_and_adds_its_rewards(world, rlhf_says):
+    scorer = world.model(classifier=True)
+    rows, model = world.rows["reward"], rlhf.RewardModel.from_pretrained(scorer)
+    for row, scored in zip(
+        rows, rows_of(rlhf_says("score", scorer, "--data", world.data["reward"])), strict=True
+    ):
+        expected = model.score([row["prompt"]] * 2, [row["chosen"], row["rejected"]])
+        assert scored == row | {"rewards": pytest.approx(expected, abs=1e-5)}
+    command = ["score", "rlhf.rewards:length_penalty", "--data", world.data["sft"]]
+    assert "model.path=" in rlhf_says(*command, code=1)
+    first = rows_of(rlhf_says(*command, f"model.path={world.model()}", "reward.args.free=1"))[0]
+    assert first["reward"] == -len(first["response"].split())
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("eval {lm} --data {ppo} optimizer.lr=1", "optimizer.lr is no setting of rlhf eval"),
+        ("eval {lm} {rm} --data {ppo}", "A judge goes after --reward"),
+        ("eval {rm} --data {reward} rollout.top_k=2", "no setting of a reward model's eval"),
+        ("eval {rm} --data {ppo}", "expected the fields prompt, chosen and rejected"),
+        ("generate {lm} --data missing.jsonl", "--data=missing.jsonl: no such file"),
+        ("generate {lm} --prompt w1 reward.weight=2", "no effect without a reward"),
+        ("generate {rm} --prompt w1", "not a language model"),
+        ("score {lm} --data {sft}", "has no trained score head"),
+        ("score nothing.py --data {sft}", "write path/to/file.py:name"),
+    ],
+)
+def test_bad_input(world, rlhf_says, words, message):
+    words = words.format(lm=world.model(), rm=world.model(classifier=True), **world.data)
+    assert message in rlhf_says(*words.split(), code=1)
+
+
+@pytest.mark.slow
+def test_two_zero3_ranks_generate_what_one_does(world, tmp_path):
+    command = [
+        "generate",
+        world.model(),
+        "--data",
+        world.data["ppo"],
+        "--n",
+        2,
+        SHORT,
+        "--reward",
+        GOOD,
+        "--out",
+    ]
+    assert main(list(map(str, [*command, tmp_path / "one"]))) == 0
+    assert on_ranks(2, main, list(map(str, [*command, tmp_path / "two", *tiny.ALL_SHARDED]))) == [
+        0,
+        0,
+    ]
+    assert (tmp_path / "one").read_text() == (tmp_path / "two").read_text()

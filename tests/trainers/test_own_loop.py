@@ -1,0 +1,109 @@
+"""Callbacks, and driving the steps from a program."""
+
+import pytest
+import torch
+
+import rlhf
+from tests.support import tiny
+from tests.support.kills import assert_same_run
+from tests.support.ranks import error_of, on_ranks, train
+
+
+def config_of(world, trainer, folder, *more):
+    return rlhf.load_config(trainer, world.settings(trainer, folder, *more))
+
+
+def test_driving_is_fit_also_across_a_break(world, tmp_path):
+    more = ["train.steps=3", "checkpoint.every=5", "resume=auto", f"data.eval={world.data['ppo']}"]
+    train("ppo", world.settings("ppo", tmp_path / "fit", *more))
+    for stop_after in (1, 3):
+        with rlhf.PPOTrainer(config_of(world, "ppo", tmp_path / "own", *more)).drive() as run:
+            while run.step < stop_after:
+                rollout = run.rollout()
+                assert run.score(rollout) == tiny.count_good(rollout.responses)
+                assert run.update(rollout, run.score(rollout))["step"] == run.step
+    assert run.done and run.result.export_dir == tmp_path / "own/hf"
+    assert_same_run(tmp_path / "own", tmp_path / "fit")
+
+
+def test_own_prompts_and_scores_need_no_reward(world, tmp_path):
+    trainer = rlhf.PPOTrainer(config_of(world, "ppo", tmp_path, "reward.fn=null"))
+    assert "Set reward.model" in error_of(trainer.fit)
+    with trainer.drive() as run:
+        stale, rollout = (
+            run.rollout(["w1 w2", [{"role": "user", "content": "w3"}]]) for _ in range(2)
+        )
+        assert stale.responses != rollout.responses
+        assert "no reward" in error_of(run.score, rollout)
+        assert "3 scores for 2" in error_of(run.update, rollout, [1, 2, 3])
+        assert "not a finite number" in error_of(run.update, rollout, [1, float("nan")])
+        assert "needs 1 to 250" in error_of(run.rollout, ["w1 " * 300])
+        per_token = [torch.ones(len(ids)) for ids in rollout.response_ids]
+        logged = run.update(rollout, per_token)
+        assert logged["reward/mean"] == logged["response/length"]
+        assert "before the last update" in error_of(run.update, stale, [0, 0])
+    assert run.result.metrics["step"] == 1 and "has ended" in error_of(run.rollout)
+
+
+class Recorder(rlhf.Callback):
+    def __init__(self):
+        self.seen = []
+
+    def on_evaluate(self, info):
+        self.seen.append(("evaluate", info.step, len(info.samples)))
+        if info.step == 2:
+            info.stop()
+
+    def on_checkpoint(self, info, folder):
+        self.seen.append(("checkpoint", info.step, (folder / "manifest.json").exists()))
+
+
+def test_callbacks_watch_add_metrics_and_stop(world, tmp_path):
+    def add(info):
+        info.metrics["mine"] = torch.tensor(10.0 * len(info.samples) + info.total_steps)
+
+    more = ["train.steps=9", "eval.every=2", "checkpoint.every=7", f"data.eval={world.data['ppo']}"]
+    recorder = Recorder()
+    result = rlhf.PPOTrainer(
+        config_of(world, "ppo", tmp_path, *more), callbacks=[recorder, add]
+    ).fit()
+    assert recorder.seen == [("evaluate", 0, 22), ("evaluate", 2, 22), ("checkpoint", 2, True)]
+    assert [line.get("mine") for line in tiny.metrics_of(tmp_path)] == [None, 69, 69]
+    assert result.metrics["step"] == 2 and result.export_dir.is_dir()
+
+
+def test_a_callback_that_is_none_is_refused(world, tmp_path):
+    config = config_of(world, "sft", tmp_path)
+    assert "instances" in error_of(lambda: rlhf.SFTTrainer(config, callbacks=[Recorder]))
+    trainer = rlhf.SFTTrainer(config, callbacks=[lambda info: info.metrics.update(note="text")])
+    assert "can't be logged" in error_of(trainer.fit)
+
+
+def stop_on_rank_1_then_disagree(world, folder):
+    config = config_of(world, "sft", folder / "a", "train.steps=5")
+    result = rlhf.SFTTrainer(config, callbacks=[lambda info: info.is_main or info.stop()]).fit()
+    with rlhf.GRPOTrainer(config_of(world, "grpo", folder / "b")).drive() as run:
+        scores = [torch.distributed.get_rank()] * 12
+        return result.metrics["step"], error_of(run.update, run.rollout(), scores)
+
+
+@pytest.mark.slow
+def test_ranks_decide_together(world, tmp_path):
+    world.model()
+    found = on_ranks(2, stop_on_rank_1_then_disagree, world, tmp_path)
+    assert found == [(1, "The ranks passed different rollouts or scores to update().")] * 2
+
+
+def test_the_kl_budget_ends_a_run_for_good(world, tmp_path):
+    more = [
+        "train.steps=30",
+        "optimizer.lr=1e-2",
+        "kl.budget=1",
+        "checkpoint.every=50",
+        "resume=auto",
+    ]
+    more.append("reward.fn=tests.support.tiny:sum_of_ids")
+    first, again = (train("grpo", world.settings("grpo", tmp_path, *more)) for _ in range(2))
+    *before, last = (line["kl"] for line in tiny.metrics_of(tmp_path))
+    assert max(before) <= 1 < last and len(before) < 29
+    assert first == again and first.export_dir.is_dir()
