@@ -25,15 +25,16 @@ def main(folder: Path) -> None:
     settings += [f"data.train={tiny.write_rows(folder / 'rows.jsonl', rows)}"]
     with opened("ppo", [*settings, f"rollout.max_new_tokens={work.new_tokens}"]) as (ppo, loop):
         loop._run.runtime.size_micro_batches()
-        train, batches, seconds = ppo._train, {}, {1: [], 10: []}
-        ppo._train = lambda batch: train(batches.setdefault(len(batch.sizes), batch))
+        learner, batches, seconds = ppo.method.learner, {}, {1: [], 10: []}
+        train = learner.train
+        learner.train = lambda *args: train(*batches.setdefault(len(args[0].sizes), args))
         for step, factor in enumerate((1, 1, 1, 10, 1, 1)):  # the first is a warm-up
             batches.pop(factor * work.batch, None)
             start = time.perf_counter()
             ppo.step(list(range(factor * work.batch)), step)
             seconds[factor].append(time.perf_counter() - start)
         for factor, times in ((1, seconds[1][1:]), (10, seconds[10])):
-            peak = peak_bytes(partial(train, batches[factor * work.batch])) / 1e6
+            peak = peak_bytes(partial(train, *batches[factor * work.batch])) / 1e6
             figures = f"{statistics.median(times):.1f} s, update peak {peak:.0f} MB"
             print(f"{factor * work.batch} prompts: {figures}")
 

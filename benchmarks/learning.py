@@ -1,6 +1,6 @@
 """Does it learn? Real small models on a CPU.
 
-    python benchmarks/learning.py demo OUT [SEED ...]
+    python benchmarks/learning.py {ppo,grpo,rloo,ppo_lag,dpo,hacked} OUT DATA [SEED ...]
     python benchmarks/learning.py pipeline OUT DATA
 
 DATA is a folder with sft.jsonl, pairs.{train,test}.jsonl and prompts.{train,test}.jsonl, made from
@@ -15,8 +15,28 @@ from pathlib import Path
 from typing import Any
 
 import rlhf
+from rlhf.rewards import pattern_match
 
 JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+METHODS = {
+    "ppo": ["ppo"],
+    "grpo": ["grpo"],
+    "rloo": ["grpo", "grpo.advantage=rloo"],
+    "ppo_lag": ["ppo_lag"],
+    "dpo": [
+        *("dpo", "model.path=distilbert/distilgpt2", "deepspeed=zero0", "checkpoint.every=null"),
+        *("data.train={data}/pairs.train.jsonl", "data.eval={data}/pairs.test.jsonl"),
+        *("train.steps=40", "train.batch_size=16", "optimizer.lr=1e-4"),
+    ],
+    # A reward that is easy to hack, no KL penalty, and a metric that shows it.
+    "hacked": [
+        *("ppo", "model.path=distilbert/distilgpt2", "deepspeed=zero0", "checkpoint.every=null"),
+        *("data.train=demo:prompts.train.jsonl", "data.eval_share=0.1", "eval.every=5"),
+        *(f"reward.fn={__file__}:commas", f"reward.metrics=[{{{{fn:'{__file__}:variety'}}}}]"),
+        *("kl.coef=0", "train.steps=20", "train.batch_size=16", "rollout.max_new_tokens=12"),
+        *("optimizer.lr=2e-4", "critic.shared=true", "ppo.value_coef=0.1"),
+    ],
+}
 PIPELINE = [
     "deepspeed=zero0",
     "checkpoint.every=null",
@@ -32,6 +52,14 @@ PIPELINE = [
 ]
 
 
+def commas(responses: list[str]) -> list[float]:
+    return [response.count(",") / 12 for response in responses]
+
+
+def variety(responses: list[str]) -> list[int]:
+    return [len(set(response.split())) for response in responses]
+
+
 def read(path: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in path.read_text().splitlines()]
 
@@ -40,14 +68,32 @@ def seconds(run: Path) -> int:
     return round(sum(line.get("time/step", 0) for line in read(run / "metrics.jsonl")))
 
 
-def demo(out: str, *seeds: str) -> None:
+def method(name: str, out: str, data: str, *seeds: str) -> None:
+    """The cost is measured on the evaluation's samples, so that plain PPO has one too."""
+    pattern = rlhf.load_config("ppo_lag").cost.args["pattern"]
     for seed in seeds or "012":
-        run = Path(out) / f"seed-{seed}"
-        command = ["-m", "rlhf.train", "ppo", f"seed={seed}", f"output_dir={run}"]
+        run = Path(out) / f"{name}-{seed}"
+        settings = [x.format(data=data) for x in METHODS[name]]
+        command = ["-m", "rlhf.train", *settings, f"seed={seed}", f"output_dir={run}"]
         subprocess.run([sys.executable, *command], check=True)
         first, *_, last = read(run / "metrics.jsonl")
-        figures = {"before": first["eval/reward"], "after": last["eval/reward"]}
-        print(json.dumps({"seed": seed, **figures, "kl": last["eval/kl"], "seconds": seconds(run)}))
+        shown = ("eval/reward", "eval/kl", "eval/accuracy")
+        figures = {key: [round(x[key], 3) for x in (first, last)] for key in shown if key in last}
+        if name != "dpo":
+            samples = read(run / "eval_samples.jsonl")
+            ends = [
+                [x["response"] for x in samples if x["step"] == y["step"]] for y in (first, last)
+            ]
+            figures["cost"] = [round(statistics.mean(pattern_match(x, pattern)), 3) for x in ends]
+        told = (
+            [x["name"] for x in read(run / "warnings.jsonl")]
+            if (run / "warnings.jsonl").exists()
+            else []
+        )
+        print(
+            json.dumps({"run": run.name, **figures, "seconds": seconds(run), "warnings": told}),
+            flush=True,
+        )
 
 
 def pipeline(out: str, data: str) -> None:
@@ -72,6 +118,6 @@ def pipeline(out: str, data: str) -> None:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) < 3 or sys.argv[1] not in ("demo", "pipeline"):
+    if len(sys.argv) < 4 or sys.argv[1] not in (*METHODS, "pipeline"):
         sys.exit(__doc__)
-    {"demo": demo, "pipeline": pipeline}[sys.argv[1]](*sys.argv[2:])
+    pipeline(*sys.argv[2:]) if sys.argv[1] == "pipeline" else method(*sys.argv[1:])

@@ -1,9 +1,12 @@
-"""Time and anonymous memory, which leaves out mapped files, of the two jobs that have to stream.
+"""Time and anonymous memory, which leaves out mapped files, of jobs that have to be frugal.
 
 python -m benchmarks.memory export [zero3|zero2]   # SmolLM2-360M, from two ranks, 200 MB shards
 python -m benchmarks.memory data                   # 100,000 and 1,000,000 SFT rows
+python -m benchmarks.memory lora                   # PPO on SmolLM2-135M in fp32, with and without
 """
 
+import ctypes
+import gc
 import json
 import os
 import random
@@ -18,7 +21,7 @@ from pathlib import Path
 import psutil
 
 from tests.support import tiny
-from tests.support.ranks import Job, train
+from tests.support.ranks import Job, opened, train
 
 
 def watch(*arguments: object) -> tuple[float, float]:
@@ -62,8 +65,50 @@ def data(folder: Path) -> None:
             print(f"{count:9,} rows, {start:6} start: {seconds:5.1f} s, {peak:.0f} MB", flush=True)
 
 
+def lora(folder: Path) -> None:
+    """The model is stored in bf16, so each fp32 copy of it is anonymous memory."""
+    rows = tiny.write_rows(folder / "rows.jsonl", [{"prompt": "Hello"}] * 2)
+    common = [
+        "model.path=HuggingFaceTB/SmolLM2-135M-Instruct",
+        f"data.train={rows}",
+        "precision=fp32",
+    ]
+    common += [
+        "reward.fn=rlhf.rewards:length_penalty",
+        "rollout.max_new_tokens=4",
+        "deepspeed=zero0",
+    ]
+    for more in (["critic.shared=true"], ["critic.shared=true", "lora.rank=8"], ["lora.rank=8"]):
+        settings = [*common, *more, f"output_dir={folder / str(more)}"]
+        loaded, stepped = Job(1, growth_of_ppo, settings).results(900)[0]
+        print(
+            f"{' '.join(more):32}{loaded:6.0f} MB once loaded, {stepped:6.0f} MB after a step",
+            flush=True,
+        )
+
+
+def growth_of_ppo(settings: list[str]) -> tuple[float, float]:
+    """MB of anonymous memory over the idle process. One copy of the weights is 538 MB."""
+
+    def in_use() -> float:
+        gc.collect()
+        ctypes.CDLL(None).malloc_trim(0)
+        return (
+            int(re.findall(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[0])
+            * 1024
+            / 1e6
+        )
+
+    idle = in_use()
+    with opened("ppo", settings) as (ppo, loop):
+        loop._run.runtime.size_micro_batches()
+        loaded = in_use()
+        ppo.step([0, 1], 1)
+        return loaded - idle, in_use() - idle
+
+
 if __name__ == "__main__":
-    if sys.argv[1:2] not in (["export"], ["data"]):
+    if sys.argv[1:2] not in (["export"], ["data"], ["lora"]):
         sys.exit(__doc__)
     with tempfile.TemporaryDirectory() as scratch:
-        {"export": export, "data": data}[sys.argv[1]](Path(scratch), *sys.argv[2:])
+        {"export": export, "data": data, "lora": lora}[sys.argv[1]](Path(scratch), *sys.argv[2:])

@@ -1,32 +1,43 @@
 """What users' programs rely on. Entries may be added here, and never changed or removed."""
 
 import inspect
+import io
 import re
 import runpy
-import shlex
 import subprocess
 import sys
 import zipfile
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
 
 import pytest
 
 import rlhf
 from rlhf.cli import COMMANDS, main
+from rlhf.config.load import groups
 from rlhf.config.schema import SCHEMAS, flatten
+from rlhf.trainers.api import TRAINERS
 from tests.support import tiny
 
 ROOT = Path(__file__).parents[1]
 
 
 def surface():
-    yield from (f"command {name}" for name in COMMANDS)
+    for name in COMMANDS:
+        with redirect_stdout(io.StringIO()) as shown, suppress(SystemExit):
+            main([name, "--help"])
+        flags = re.findall(r"--[a-z][a-z-]*", shown.getvalue().partition("\n\n")[0])
+        yield from (f"command {name} {flag}".strip() for flag in ("", *flags))
     for module in (rlhf, rlhf.precision, __import__("rlhf.rewards").rewards):
         for name in module.__all__:
             thing = getattr(module, name)
             members = inspect.getmembers(thing, inspect.isroutine) if inspect.isclass(thing) else []
             calls = {f".{key}": x for key, x in members if key[0] != "_" and name != "RLHFError"}
-            calls |= {} if name in ("RLHFError", "Stats", "RewardModel") else {"": thing}
+            made_for_you = ("RLHFError", "Stats", "RewardModel", "Driver", "Responses", "StepInfo")
+            calls |= {} if name in made_for_you else {"": thing}
+            properties = inspect.getmembers(thing, lambda x: isinstance(x, property))
+            fields = [*getattr(thing, "__dataclass_fields__", ()), *dict(properties)]
+            yield from (f"{module.__name__}.{name} has {x}" for x in fields if x[0] != "_")
             for suffix, call in calls.items():
                 for place, parameter in enumerate(inspect.signature(call).parameters.values()):
                     where = "" if parameter.kind == parameter.KEYWORD_ONLY else f" {place}"
@@ -34,6 +45,7 @@ def surface():
     shared = set(flatten(SCHEMAS["sft"]()))
     for trainer, schema in SCHEMAS.items():
         yield from (f"{'all' if key in shared else trainer} {key}" for key in flatten(schema()))
+        yield from (f"{trainer} {k}={x}" for k, xs in groups(trainer).items() for x in xs)
         assert shared <= set(flatten(schema()))
 
 
@@ -42,23 +54,10 @@ def test_the_public_surface_is_what_was_promised():
     assert set(surface()) == promised
 
 
-def test_the_manuals_commands_and_snippets_run(world, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    for name, trainer in {"sft": "sft", "pairs": "reward", "prompts": "ppo", "math": "ppo"}.items():
-        tiny.write_rows(f"{name}.jsonl", world.rows[trainer][:8])
-    pages = [
-        "training",
-        *(page.stem for page in sorted(ROOT.glob("docs/*.md")) if page.stem != "training"),
-    ]
-    text = "".join((ROOT / f"docs/{page}.md").read_text() for page in pages)
-    text = text.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(world.model()))
-    blocks = re.findall(r"```(bash|python)\n(.*?)```", text, re.DOTALL)
-    for language, code in blocks:
-        if language == "python":
-            exec(code, {})
-        for line in code.splitlines() if language == "bash" else ():
-            assert main(shlex.split(line.removeprefix("rlhf "))) == 0, capsys.readouterr().err
-    assert len(blocks) >= 6 and Path("my-critic/model.safetensors").exists()
+@pytest.mark.parametrize("code", ["import rlhf", "import rlhf.cli; rlhf.cli.main(['--help'])"])
+def test_starting_imports_nothing_heavy(code):
+    check = "import sys; assert not {'torch', 'transformers', 'hydra', 'numpy'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", f"{code}; {check}"], check=True)
 
 
 def test_the_example_with_its_own_rewards(world, tmp_path, monkeypatch, capsys):
@@ -71,13 +70,12 @@ def test_the_example_with_its_own_rewards(world, tmp_path, monkeypatch, capsys):
 def test_the_demos_settings_and_data_work(world, tmp_path, trainer):
     config = rlhf.load_config(trainer, ["train.steps=1", f"output_dir={tmp_path}"])
     config.model.path = world.model()
-    if trainer == "ppo":
+    if trainer in tiny.RL:
         config.reward.model = world.model(classifier=True)
     else:  # the tiny vocabulary has none of the demo's words
         model = tiny.make_model(vocab_size=300)
         config.model.path = tiny.save_model(tmp_path / "m", model, tiny.byte_tokenizer())
-    kind = {"sft": rlhf.SFTTrainer, "reward": rlhf.RewardTrainer, "ppo": rlhf.PPOTrainer}[trainer]
-    assert any(name.startswith("eval/") for name in kind(config).fit().metrics)
+    assert any(name.startswith("eval/") for name in TRAINERS[trainer](config).fit().metrics)
 
 
 @pytest.mark.slow
@@ -90,3 +88,5 @@ def test_a_wheel_carries_the_configs_and_the_demos_data(tmp_path):
     shown = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path / "site", text=True)
     assert shown.split() == [str(tmp_path / "site/rlhf/__init__.py"), "demo:prompts.train.jsonl"]
     assert (tmp_path / "site/rlhf/data/demo/prompts.train.jsonl").exists()
+    for path in ("py.typed", "reporting/page.html", "conf/recipe/grpo/gsm8k.yaml"):
+        assert (tmp_path / "site/rlhf" / path).exists()

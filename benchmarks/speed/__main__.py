@@ -20,9 +20,11 @@ from typing import Any
 
 import torch
 
+from benchmarks.peers import trl_folder
 from benchmarks.speed.workload import WORKLOADS
 
-TRL = {"ppo": "1.12.0", "sft": "1.20.0", "reward": "1.20.0"}  # 1.12 is the last with PPO
+# 1.12 is the last release with PPO.
+TRL = {"ppo": "1.12.0", "grpo": "1.20.0", "sft": "1.20.0", "reward": "1.20.0"}
 
 
 def measure(module: str, *arguments: object, path: Path | None = None) -> dict[str, Any] | None:
@@ -74,18 +76,7 @@ def main() -> None:
         for trainer in options.trainers:
             job, tries = (trainer, options.workload, scratch, options.iterations), {}
             for size in () if options.no_trl else (work.batch, work.batch // 2, work.batch // 4):
-                if not (peer := Path(scratch, TRL[trainer])).exists():
-                    install = [
-                        "install",
-                        "-q",
-                        "--no-deps",
-                        "--target",
-                        peer,
-                        f"trl=={TRL[trainer]}",
-                    ]
-                    subprocess.run(
-                        [sys.executable, "-m", "pip", *install], check=True, capture_output=True
-                    )
+                peer = trl_folder(TRL[trainer], Path(scratch))
                 if found := measure("peer", *job, size, path=peer):
                     tries[size] = found
                     print(f"{trainer:7} TRL, {size:3} rows a pass {_figures(found)}", flush=True)

@@ -7,7 +7,8 @@ import tempfile
 from pathlib import Path
 
 import rlhf
-from benchmarks.speed.workload import WORKLOADS, result
+from benchmarks.speed.workload import GROUP, KL_COEF, WORKLOADS, result
+from rlhf.trainers.api import TRAINERS
 
 
 def main(trainer: str, workload: str, models: str, iterations: str, *settings: str) -> None:
@@ -17,6 +18,16 @@ def main(trainer: str, workload: str, models: str, iterations: str, *settings: s
     own += ["optimizer.lr=1e-6", "checkpoint.every=null", "data.shuffle=false"]
     if trainer == "ppo":
         own += [f"reward.model={models}/rm", f"rollout.max_new_tokens={work.new_tokens}"]
+    if trainer == "grpo":
+        own += [
+            f"train.batch_size={work.batch // GROUP}",
+            f"grpo.samples={GROUP}",
+            f"kl.coef={KL_COEF}",
+        ]
+        own += [
+            "reward.fn=benchmarks.speed.workload:length_reward",
+            f"rollout.max_new_tokens={work.new_tokens}",
+        ]
     with tempfile.TemporaryDirectory() as folder:
         config = rlhf.load_config(trainer, [*own, f"output_dir={folder}", *settings])
         # EOS makes up the responses' length.
@@ -26,15 +37,12 @@ def main(trainer: str, workload: str, models: str, iterations: str, *settings: s
         }
         prompts = work.prompts(config.train.batch_size * int(iterations))
         rows = [{"prompt": decode(ids), **answers} for ids in prompts]
-        kind = {"sft": rlhf.SFTTrainer, "reward": rlhf.RewardTrainer, "ppo": rlhf.PPOTrainer}[
-            trainer
-        ]
-        kind(config, train_data=rows).fit()
+        TRAINERS[trainer](config, train_data=rows).fit()
         lines = list(map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines()))
     phases = {
         phase: round(statistics.median(line[f"time/{phase}"] for line in lines[1:]), 2)
         for phase in ("rollout", "reward", "experience", "update")
-        if trainer == "ppo"
+        if trainer in ("ppo", "grpo")
     }
     print(json.dumps(result([line["time/step"] for line in lines], phases=phases)))
 

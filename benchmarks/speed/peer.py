@@ -15,7 +15,15 @@ import transformers
 import trl
 from datasets import Dataset
 
-from benchmarks.speed.workload import EOS, WORKLOADS, Workload, result
+from benchmarks.speed.workload import (
+    EOS,
+    GROUP,
+    KL_COEF,
+    WORKLOADS,
+    Workload,
+    length_reward,
+    result,
+)
 
 ON_GPU = torch.cuda.is_available()
 
@@ -37,7 +45,7 @@ def build(trainer: str, work: Workload, models: str, steps: int, common: dict[st
     def reward_model() -> Any:
         return transformers.AutoModelForSequenceClassification.from_pretrained(f"{models}/rm")
 
-    side = "left" if trainer == "ppo" else "right"
+    side = "left" if trainer in ("ppo", "grpo") else "right"
     tokenizer = transformers.AutoTokenizer.from_pretrained(f"{models}/lm", padding_side=side)
     prompts = work.prompts(work.batch * steps)
     good, bad = ([word] * (work.new_tokens - 1) + [EOS] for word in (5, 6))
@@ -60,6 +68,20 @@ def build(trainer: str, work: Workload, models: str, steps: int, common: dict[st
         config = trl.RewardConfig(max_steps=steps, **common)
         return trl.RewardTrainer(
             reward_model(), config, train_dataset=pairs, processing_class=tokenizer
+        )
+    if trainer == "grpo":
+        sampling = {"num_generations": GROUP, "max_completion_length": work.new_tokens}
+        config = trl.GRPOConfig(
+            max_steps=steps,
+            beta=KL_COEF,
+            shuffle_dataset=False,
+            model_init_kwargs={"dtype": "auto"},
+            **sampling,
+            **common,
+        )
+        texts = Dataset.from_dict({"prompt": tokenizer.batch_decode(prompts)})
+        return trl.GRPOTrainer(
+            f"{models}/lm", length_reward, config, train_dataset=texts, processing_class=tokenizer
         )
 
     from trl.experimental import ppo

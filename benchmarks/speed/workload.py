@@ -16,6 +16,12 @@ import torch
 import transformers
 
 PAD, BOS, EOS, FIRST_WORD = 0, 1, 2, 30
+# GRPO samples as many responses as PPO, in groups, and has a reference model and a Python reward.
+GROUP, KL_COEF = 8, 0.04
+
+
+def length_reward(completions: list[str], **_: Any) -> list[float]:
+    return [float(len(text) % 7) for text in completions]
 
 
 @dataclass(frozen=True)
@@ -89,14 +95,15 @@ class Workload:
         body = self.layers * self.width * (2 * self.width + 2 * kv + 3 * self.mlp)
         head, prompt = self.width * self.vocabulary, (self.shortest + self.longest) / 2
         row, scored = body * (prompt + self.new_tokens), head * self.new_tokens
-        # A backward pass is two forward passes' work. A pair's prompt counts once.
+        # A backward pass is two forward passes' work. A pair's or a group's prompt counts once.
         products = {
             "sft": 3 * (row + scored),
             "reward": 3 * (row + body * self.new_tokens),
             "ppo": body * prompt + 4 * (row + scored) + 5 * row,
+            "grpo": body * prompt / GROUP + 4 * (row + scored - body * prompt * (1 - 1 / GROUP)),
         }[trainer]
         seconds = 2 * self.batch * products / flops
-        if trainer == "ppo":
+        if trainer in ("ppo", "grpo"):
             size = 2 if torch.cuda.is_available() else 4
             cache = self.batch * 2 * kv * self.layers * (prompt + self.new_tokens / 2)
             decode = max(

@@ -10,7 +10,7 @@ data:
 reward:
   model: distilbert/distilbert-base-uncased-finetuned-sst-2-english
 train:
-  steps: 16
+  steps: 10
   batch_size: 8
 rollout:
   max_new_tokens: 12

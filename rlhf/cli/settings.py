@@ -3,6 +3,7 @@
 import argparse
 import json
 import textwrap
+from collections.abc import Iterator
 from typing import Any
 
 from rlhf.config.fields import descriptions
@@ -42,10 +43,16 @@ def describe_settings(trainer: str) -> str:
     lines += [
         f"  {name}={'|'.join(choices)}" for name, choices in groups(trainer).items() if choices
     ]
-    for key, owner, field in walk(default_config(trainer)):
-        kind: type = type(owner)
-        value, about = getattr(owner, field.name), descriptions(kind)[field.name]
-        shown = value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
-        first = f"  {f'{key}={shown}':42} "
+    for key, default, about in listed_settings(trainer):
+        first = f"  {f'{key}={default}':42} "
         lines.append(textwrap.fill(about, 120, initial_indent=first, subsequent_indent=" " * 45))
     return "\n".join(lines)
+
+
+def listed_settings(trainer: str) -> Iterator[tuple[str, str, str]]:
+    """Each key, with its default as it would be typed, and what it means."""
+    for key, owner, field in walk(default_config(trainer)):
+        kind: type = type(owner)
+        value = getattr(owner, field.name)
+        shown = value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+        yield key, shown, descriptions(kind)[field.name]

@@ -2,6 +2,7 @@
 
 import zlib
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -47,17 +48,15 @@ class NewHead:
         if layer.bias is not None:
             layer.bias = nn.Parameter(torch.zeros(layer.out_features))
 
-    @property
-    def settings(self) -> dict[str, object]:
-        """For the model's config."""
-        names = self.names or [f"LABEL_{index}" for index in range(self.outputs)]
-        labels = {
-            "id2label": dict(enumerate(names)),
-            "label2id": {x: i for i, x in enumerate(names)},
-        }
-        return {
-            **labels,
-            "problem_type": "regression",
-            "score_type": self.role,
-            "score_normalizer": None,
-        }
+    def describe(self, module: Any) -> None:
+        """Have a model's config say what its head now gives."""
+        config, names = module.config, self.names or [f"LABEL_{i}" for i in range(self.outputs)]
+        config.id2label, config.label2id = (
+            dict(enumerate(names)),
+            {x: i for i, x in enumerate(names)},
+        )
+        config.problem_type, config.score_type, config.score_normalizer = (
+            "regression",
+            self.role,
+            None,
+        )

@@ -36,7 +36,6 @@ class Scorer:
             classifier_class(source.config),
             dtype,
             lambda _, name: (is_new or is_foreign) and name.startswith("score."),
-            **(new.settings if new else {}),
         )
         stock = getattr(module, "score", None)
         if not isinstance(stock, nn.Linear):
@@ -51,6 +50,8 @@ class Scorer:
             )
         if is_foreign:
             module.config.score_bias = module.score.bias is not None
+        if new:
+            new.describe(module)
         tune(module, source, options.tuning, ["score"])
         return cls(module, options)
 
@@ -79,7 +80,7 @@ class Classifier:
 
     def __init__(self, module: Any, options: BodyOptions) -> None:
         self.module, self._options = module, options
-        name, last = [item for item in module.named_modules() if type(item[1]) is nn.Linear][-1]
+        name, last = _last_layer(module)
         if last.out_features == module.config.num_labels:
             module.set_submodule(name, ScoreHead(last.weight, last.bias))
 
@@ -98,7 +99,13 @@ class Classifier:
             return True
 
         kind = transformers.AutoModelForSequenceClassification
-        module = source.load(kind, dtype, supply, **(new.settings if new else {}))
+        module = source.load(kind, dtype, supply)
+        if new and not has_head(source, new.outputs):
+            name, last = _last_layer(module)
+            last.out_features = new.outputs
+            new.renew(last, name)
+        if new:
+            new.describe(module)
         tune(module, source, options.tuning, _heads(module))
         return cls(module, options)
 
@@ -148,6 +155,10 @@ def _stored_head(source: Source) -> ScoreHead:
     if "weight" not in parts:
         raise RLHFError(f"{source} lacks trained weights for its score head.")
     return ScoreHead(parts["weight"], parts.get("bias"))
+
+
+def _last_layer(module: Any) -> tuple[str, nn.Linear]:
+    return [item for item in module.named_modules() if type(item[1]) is nn.Linear][-1]
 
 
 def _heads(module: Any) -> list[str]:

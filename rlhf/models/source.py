@@ -131,18 +131,15 @@ class Source:
         cls: Any,
         dtype: torch.dtype | str,
         supply: Callable[[Any, str], bool] = lambda *_: False,
-        **changes: Any,
     ) -> Any:
         """The model, in eval mode for good: no pass ever has dropout.
 
         `supply(model, name)` is asked to take care of each weight that the checkpoint lacks.
         """
-        config = copy.deepcopy(self.config)
-        config.update(changes)
         with _reading(self.setting, self.path, "weights"):
             model, report = cls.from_pretrained(
                 self.path,
-                config=config,
+                config=copy.deepcopy(self.config),
                 dtype=dtype,
                 trust_remote_code=self.trust_remote_code,
                 ignore_mismatched_sizes=True,

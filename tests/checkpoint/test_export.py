@@ -55,7 +55,7 @@ def test_a_reward_export_gives_a_stock_classifier_the_trained_scores(world, tmp_
     ):
         folder = loop.fit().export_dir
         rows = Sequences.of([[6, 7, 8, 9, 0], [6, 3, 0]])
-        trained = rm.scorer.infer(rows, type(rm.scorer.model).scores)
+        trained = rm.scorer.infer(rows, type(rm.scorer.model).outputs)[:, 0]
     stock, tokenizer = (
         load("AutoModelForSequenceClassification", folder),
         transformers.AutoTokenizer.from_pretrained(folder),

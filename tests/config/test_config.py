@@ -31,7 +31,7 @@ OWN = ["model.path=m", "data.train=d.jsonl"]
         ("rollout.temperature=0", "greater than 0"),
         ("rollout.min_length=5", "exactly the distribution that is trained"),
         ("rollout.repetition_penalty=2", "exactly the distribution that is trained"),
-        ("ppo.minibatches=65", "more than the train.batch_size=64"),
+        ("ppo.minibatches=65", "more than the 64 responses"),
         ("kl.horizon=5", "no effect without kl.target"),
         ("wandb.project=x", "no effect without logger=wandb"),
         ("deepspeed.offload_parameters=true", "no effect without deepspeed=zero3"),
@@ -51,7 +51,7 @@ def test_a_mistake_gets_one_line(override, message, capsys):
 
 
 def test_a_setting_of_another_trainer():
-    with pytest.raises(rlhf.RLHFError, match="setting of ppo, not of sft"):
+    with pytest.raises(rlhf.RLHFError, match="setting of ppo, ppo_lag, grpo, not of sft"):
         rlhf.load_config("sft", ["ppo.epochs=2"])
 
 

@@ -33,7 +33,7 @@ encodings = st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-1
 
 
 def read(path):
-    table = open_source("train", DataSource(path=str(path)), {"prompt", "response"})
+    table = open_source("data.train", "train", DataSource(path=str(path)), {"prompt", "response"})
     rows = [{canonical(name): x for name, x in row.fields.items()} for row in table.rows()]
     return [{name: row[name] for name in ("prompt", "response")} for row in rows]
 

@@ -112,7 +112,7 @@ def test_a_signal_to_one_rank_makes_all_save_and_stop(world, tmp_path):
     ("target", "message"),
     [
         ("rlhf.rollout.cache.Cache.write", "rollout phase. Lower rollout.batch_size"),
-        ("rlhf.trainers.ppo.value_loss", "update phase. Lower train.micro_batch_tokens"),
+        ("rlhf.trainers.critic.value_loss", "update phase. Lower train.micro_batch_tokens"),
     ],
 )
 def test_running_out_of_memory_names_the_phase_and_the_setting(

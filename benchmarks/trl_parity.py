@@ -1,0 +1,141 @@
+"""DPO and GRPO beside TRL 1.20: three steps on the same batches of a tiny Llama, in fp32.
+
+    python -m benchmarks.trl_parity
+
+TRL's GRPO is handed the responses that ours sampled. It adds 1e-4 to a group's standard deviation,
+and we add nothing, which is the larger part of the differences that remain.
+"""
+
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from datasets import Dataset
+
+import rlhf
+from benchmarks.peers import trl_folder
+from tests.support import reference, tiny
+
+STEPS, SAMPLES, TOLERANCE = 3, 4, 1e-3
+THEIRS = {"max_steps": STEPS, "learning_rate": 0.1, "adam_epsilon": 1.0, "max_grad_norm": 0.0}
+THEIRS |= {"lr_scheduler_type": "constant", "logging_steps": 1, "save_strategy": "no"}
+THEIRS |= {"use_cpu": True, "bf16": False, "report_to": [], "disable_tqdm": True}
+
+
+def dpo(world: tiny.World, run: Path, loss: str) -> Any:
+    import trl
+
+    own = [*reference.GENTLE, f"dpo.loss={loss}", "dpo.beta=0.4", f"train.steps={STEPS}"]
+    config = rlhf.load_config("dpo", world.settings("dpo", run, *own, "train.batch_size=22"))
+    rlhf.DPOTrainer(config).fit()
+    settings = trl.DPOConfig(
+        str(run / "trl"), loss_type=loss, beta=0.4, per_device_train_batch_size=22, **THEIRS
+    )
+    return trl.DPOTrainer(
+        str(world.model()),
+        args=settings,
+        train_dataset=Dataset.from_list(world.rows["dpo"]),
+        processing_class=tokenizer(),
+    )
+
+
+def grpo(world: tiny.World, run: Path, advantage: str, average: str, loss: str) -> Any:
+    import trl
+
+    prompts, sampled = ["w1 w2", "w3", "w4 w5 w6"], []
+    own = [
+        *reference.GENTLE,
+        f"grpo.advantage={advantage}",
+        f"ppo.average={average}",
+        "kl.coef=0.3",
+    ]
+    own += [
+        f"train.steps={STEPS}",
+        f"grpo.samples={SAMPLES}",
+        "rollout.stop_tokens=[w1,w2,w3,w4,w5]",
+    ]
+    own.append("reward.fn=tests.support.tiny:sum_of_ids")
+    with rlhf.GRPOTrainer(
+        rlhf.load_config("grpo", world.settings("grpo", run, *own))
+    ).drive() as ours:
+        while not ours.done:
+            sampled.append(ours.rollout(prompts))
+            ours.update(sampled[-1])
+
+    def replay(prompts: list[str], *_: Any) -> dict[str, Any]:
+        rollout = sampled.pop(0)
+        assert prompts == rollout.prompts
+        return {
+            "prompt_ids": list(map(tiny.ids_of, prompts)),
+            "completion_ids": rollout.response_ids,
+            "logprobs": None,
+        }
+
+    def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
+        return tiny.sum_of_ids(completion_ids)
+
+    sizes = {"num_generations": SAMPLES, "per_device_train_batch_size": SAMPLES * len(prompts)}
+    method = {
+        "loss_type": loss,
+        "scale_rewards": "group" if advantage == "grpo" else "none",
+        "beta": 0.3,
+    }
+    settings = trl.GRPOConfig(
+        str(run / "trl"),
+        max_completion_length=6,
+        shuffle_dataset=False,
+        **sizes,
+        **method,
+        **THEIRS,
+    )
+    data = Dataset.from_dict({"prompt": prompts})
+    return trl.GRPOTrainer(
+        str(world.model()),
+        reward,
+        settings,
+        train_dataset=data,
+        processing_class=tokenizer(),
+        rollout_func=replay,
+    )
+
+
+def tokenizer() -> Any:
+    words = tiny.word_tokenizer()
+    words.pad_token = "<unk>"
+    return words
+
+
+def main(folder: Path) -> int:
+    sys.path.insert(0, str(trl_folder("1.20.0", folder)))
+    world, lines = tiny.World(folder), []
+    cases = [(dpo, "sigmoid"), (dpo, "ipo"), (grpo, "grpo", "token", "dapo")]
+    cases += [(grpo, "grpo", "sequence", "grpo"), (grpo, "dr_grpo", "constant", "dr_grpo")]
+    for build, *choices in cases:
+        run = folder / "-".join(choices)
+        theirs = build(world, run, *choices)
+        theirs.remove_callback(transformers.PrinterCallback)
+        theirs.train()
+        losses = [line["loss"] for line in theirs.state.log_history if "loss" in line]
+        of_loss = max(abs(x["loss"] - y) for x, y in zip(tiny.metrics_of(run), losses, strict=True))
+        start, ours, trained = (
+            tiny.weights_of(world.model()),
+            tiny.weights_of(run / "hf"),
+            theirs.model.state_dict(),
+        )
+        apart, moved = (
+            torch.cat([(ours[k] - x[k]).flatten() for k in ours]).norm() for x in (trained, start)
+        )
+        lines.append((f"{build.__name__} {' '.join(choices[:2])}", of_loss, (apart / moved).item()))
+    for name, of_loss, of_update in lines:
+        print(
+            f"{name:24} losses differ by {of_loss:.1e}, weights by {of_update:.1e} of their change"
+        )
+    return int(any(not max(line[1:]) < TOLERANCE for line in lines))
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        sys.exit(main(Path(scratch)))

@@ -1,0 +1,99 @@
+import re
+import runpy
+import shlex
+import subprocess
+import sys
+import tomllib
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+import rlhf
+from rlhf.cli import main
+from rlhf.config.schema import SCHEMAS, flatten
+from rlhf.loop import Loop
+from rlhf.run import Run
+from tests.support import tiny
+from tests.support.launching import ROOT
+
+TUTORIAL = ROOT / "docs/tutorial.md"
+PAGES = [TUTORIAL, ROOT / "README.md", *sorted(set(ROOT.glob("docs/*.md")) - {TUTORIAL})]
+
+
+def blocks_of(text):
+    return re.findall(r"```(bash|python)\n(.*?)```", text, re.DOTALL)
+
+
+@pytest.mark.slow
+def test_the_commands_and_snippets_run_at_tiny_size(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    stand_ins = {
+        "HuggingFaceTB/SmolLM2-135M-Instruct": tiny.make_model(vocab_size=261),
+        "distilbert/distilbert-base-uncased-finetuned-sst-2-english": tiny.make_model(
+            classifier=True, vocab_size=261
+        ),
+    }
+    for hub_id, model in stand_ins.items():  # a folder comes before the hub
+        tiny.save_model(hub_id, model, tiny.byte_tokenizer())
+    commands = 0
+    for page in PAGES:
+        names = {}
+        for language, code in blocks_of(page.read_text()):
+            if language == "bash":
+                for line in code.replace("\\\n", "").splitlines():
+                    assert run_line(shlex.split(line, comments=True)) == 0, capsys.readouterr().err
+                    commands += 1
+            elif file := re.match(r"# (\w+\.py)\n", code):
+                Path(file[1]).write_text(code)
+            else:
+                exec(code, names)
+    assert commands > 25 and Path("my-critic/model.safetensors").exists()
+
+
+def run_line(words):
+    if words[0] == "make":  # another test runs the demo's settings
+        return subprocess.run(["make", "--dry-run", "-C", ROOT, *words[1:]]).returncode
+    if words[0] == "python":
+        return subprocess.run([sys.executable, *words[1:]]).returncode
+    assert words[0] == "rlhf"
+    return main([*words[1:], *["train.steps=2"] * (words[1] == "train")])
+
+
+def test_the_trainer_that_contributing_shows(world, tmp_path):
+    ((_, code),), names = blocks_of((ROOT / "CONTRIBUTING.md").read_text()), {}
+    exec(code, names)
+    with ExitStack() as cleanup:
+        settings = world.settings("sft", tmp_path, f"data.eval={world.data['sft']}")
+        run = Run(rlhf.load_config("sft", settings), cleanup)
+        last = Loop(run, names["Humble"](run)).fit().metrics
+    assert last["eval/loss"] < tiny.metrics_of(tmp_path)[0]["eval/loss"]
+
+
+def test_the_configuration_page_is_current():
+    maker = runpy.run_path(str(ROOT / "docs/make_configuration.py"))
+    assert maker["PAGE"].read_text() == maker["page"](), "run python docs/make_configuration.py"
+
+
+def test_links_lead_somewhere_and_settings_exist():
+    keys = {key for schema in SCHEMAS.values() for key in flatten(schema())}
+    sections = "|".join({key.partition(".")[0] for key in keys if "." in key})
+    for page in [*PAGES, ROOT / "CONTRIBUTING.md"]:
+        text = page.read_text()
+        for target, heading in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", text):
+            assert (page.parent / target).exists(), (page, target)
+            if heading:
+                headings = re.findall("(?m)^#+ (.*)", (page.parent / target).read_text())
+                assert heading in [x.lower().replace(" ", "-") for x in headings], (page, heading)
+        for key in re.findall(rf"`((?:{sections})\.[a-z_.0-9]*[a-z])[`=]", text):
+            is_file = key.endswith((".py", ".jsonl"))
+            assert is_file or any(f"{x}.".startswith(f"{key}.") for x in keys), (page, key)
+
+
+def test_the_architecture_page_has_the_layers_that_are_enforced():
+    contract = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"][
+        "contracts"
+    ][0]
+    enforced = [name for layer in reversed(contract["layers"]) for name in layer.split(" | ")]
+    table = (ROOT / "docs/architecture.md").read_text().split("## Layers")[1].split("##")[0]
+    assert re.findall(r"\w+(?=`)", " ".join(re.findall(r"(?m)^\| (`.*?) \|", table))) == enforced
