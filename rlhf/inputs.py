@@ -1,5 +1,7 @@
 """A run's data as its model will see it. Nothing here loads weights or starts DeepSpeed."""
 
+import logging
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +13,8 @@ from rlhf.data.prepare import Data, Needs, prepare
 from rlhf.data.templates import ENCODER, choose_template
 from rlhf.errors import RLHFError
 from rlhf.models.source import Source
+
+log = logging.getLogger(__name__)
 
 DEFAULT_MAX_LENGTH = 2048
 
@@ -26,6 +30,8 @@ def kind_of(config: Config) -> Kind:
 
 def chat_of(config: Config, source: Source) -> Chat:
     tokenizer = source.tokenizer(config.model.tokenizer)
+    if config.model.tokenizer:
+        _compare_with_own(tokenizer, source)
     if not tokenizer.chat_template and source.is_safe_rlhf:
         tokenizer.chat_template = choose_template(tokenizer, "safe_rlhf")
     if not tokenizer.chat_template and source.is_encoder and tokenizer.sep_token:
@@ -51,6 +57,13 @@ def load_ptx_data(config: RLConfig, source: Source, chat: Chat) -> Data:
     return prepare(
         data, chat, Needs(Kind.SFT, limit, source.vocab_size, config.seed, "ptx.data"), {}
     )
+
+
+def _compare_with_own(tokenizer: Any, source: Source) -> None:
+    with suppress(RLHFError):  # it may have none
+        given, own = tokenizer.get_vocab(), source.tokenizer().get_vocab()
+        if any(given.get(token, index) != index for token, index in own.items()):
+            log.warning("model.tokenizer gives tokens other ids than the tokenizer of %s.", source)
 
 
 def _limit(source: Source, setting: str, asked: int | None, new_tokens: int) -> int:

@@ -1,7 +1,6 @@
 """The one training loop: steps, logging, evaluation, saving, resuming and export."""
 
 import logging
-import math
 import random
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -21,7 +20,6 @@ from rlhf.data.prepare import Data
 from rlhf.engine.stopping import Stop, StopRequests
 from rlhf.errors import RLHFError, did_you_mean
 from rlhf.metrics import Clock, prefixed
-from rlhf.objectives.schedule import lr_factor
 from rlhf.run import Run
 from rlhf.tracking.callbacks import Callbacks, info_of
 from rlhf.tracking.health import Health
@@ -107,11 +105,9 @@ class Loop:
 
     def begin_step(self) -> list[int]:
         """Returns the next step's rows of the training data."""
-        settings, step = self._config.optimizer, self.step + 1
-        warmup = math.ceil(settings.warmup * (self.total if settings.warmup < 1 else 1))
-        factor = lr_factor(step, self.total, settings.schedule, warmup, settings.min_lr_ratio)
+        step = self.step + 1
         self._rates = {
-            "lr": self._run.runtime.begin_step(step, self.total, factor),
+            "lr": self._run.runtime.begin_step(step, self.total),
             "epoch": step / self._order.steps_per_epoch,
         }
         self._seed_user_code(step)

@@ -1,5 +1,6 @@
 """The context of a training run, which also has a folder and remembers what it began with."""
 
+import hashlib
 import logging
 import math
 import time
@@ -54,7 +55,10 @@ class Run(Context):
         return source
 
     def load_data(self, source: Source) -> Data:
-        return self.read("data.train", partial(load_data, self.config, source, self._rows))
+        data = self.read("data.train", partial(load_data, self.config, source, self._rows))
+        vocabulary = repr(sorted(data.chat.tokenizer.get_vocab().items()))
+        self._record("model.tokenizer", hashlib.sha256(vocabulary.encode()).hexdigest())
+        return data
 
     def read(self, setting: str, load: Callable[[], Data]) -> Data:
         with self.ranks.together():

@@ -25,7 +25,7 @@ def swaps(world, tmp_path, monkeypatch):
         for x in ("llama", "gptj")
     )
     posts = [
-        {"subreddit": "a", "title": f"b{i}", "post": "long " * 99, "summary": " c"}
+        {"subreddit": "a", "title": f"b{i}", "post": "long " * 99, "summary": "c"}
         for i in range(12)
     ]
     sums = [{"question": f"{i} + 1?", "answer": f"Easy.\n#### {i + 1}"} for i in range(12)]

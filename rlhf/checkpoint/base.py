@@ -58,11 +58,11 @@ def _base_weights(blueprint: Path, moved_to: str | None, trained: set[str]) -> W
         source = find_model("model.path", moved_to or base.path, base.trust_remote_code)
     except RLHFError as error:
         raise RLHFError(f"{error} {advice}") from None
-    if source.digest() != base.digest:
-        raise RLHFError(f"{source.path} is not the model that the run started from. {advice}")
     (architecture,) = json.loads((blueprint / "config.json").read_text("utf-8"))["architectures"]
     is_scorer = architecture.endswith("ForSequenceClassification")
     kind = classifier_class(source.config) if is_scorer else transformers.AutoModelForCausalLM
     # In its stored dtype, so that the weights stay mapped from their files.
     module = source.load(kind, "auto", lambda _, name: name in trained)
+    if source.weights_digest() != base.digest:
+        raise RLHFError(f"{source.path} is not the model that the run started from. {advice}")
     return ((name, x.detach()) for name, x in module.named_parameters() if name not in trained)

@@ -36,8 +36,11 @@ def write_blueprint(
         generation._from_model_config = False  # or a later load would rebuild it from config.json
         # save_pretrained refuses combinations that published checkpoints do contain.
         generation.to_json_file(folder / "generation_config.json")
-    elif hasattr(module, "score"):  # an encoder reads its first token
+    elif hasattr(module, "score"):
         _set_padding(config, tokenizer, chat.stop_ids)
+    else:  # an encoder, which was trained without token types
+        names = [name for name in tokenizer.model_input_names if name != "token_type_ids"]
+        tokenizer.model_input_names = tokenizer.init_kwargs["model_input_names"] = names
     if module.is_remote_code():
         custom_object_save(module, folder, config=config)
     config.save_pretrained(folder)

@@ -42,7 +42,7 @@ def write_export(folder: Path, blueprint: Path, weights: Weights, form: Form) ->
     if form.base and (form.as_adapter or not (blueprint / BASE).exists()):
         raise RLHFError("--base has no effect: this export needs no frozen weights.")
     weights = _checked(weights, json.loads((blueprint / SHAPES).read_text()))
-    left_out = [SHAPES, BASE, ADAPTER_FOLDER, *["config.json"] * form.as_adapter]
+    left_out = [SHAPES, BASE, ADAPTER_FOLDER]
     with publishing(folder) as draft:
         shutil.copytree(
             blueprint, draft, ignore=shutil.ignore_patterns(*left_out), dirs_exist_ok=True
@@ -106,6 +106,8 @@ def converted(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _write_adapter(folder: Path, blueprint: Path, weights: Weights, dtype: torch.dtype) -> None:
+    # It holds a scorer's labels and normalizer. Under its own name, it would stand for weights.
+    (folder / "config.json").rename(folder / "merged_config.json")
     config = Path(shutil.copy(blueprint / ADAPTER_FOLDER / "adapter_config.json", folder))
     tensors = {name: converted(name, x, dtype) for name, x in as_peft_saves(weights, blueprint)}
     save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})

@@ -21,7 +21,7 @@ def main(arguments: list[str]) -> None:
     parser = settings_parser("train", _ABOUT)
     parser.add_argument("--print-config", action="store_true", help="show the config and stop")
     parser.add_argument(
-        "-m", "--multirun", action="store_true", help="a run for each combination, as in seed=0,1"
+        "--multirun", "-m", action="store_true", help="a run for each combination, as in seed=0,1"
     )
     parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # the deepspeed launcher adds it
     options = parser.parse_intermixed_args(arguments)

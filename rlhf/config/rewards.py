@@ -22,7 +22,7 @@ class RewardSpec:
     weight: Number = 1.0
     """What its score is multiplied by."""
     relative_to: Text | None = None
-    """Subtract the score of the reference answer in this column."""
+    """Subtract the score of a reference answer: a column, or a text such as ' {summary}'."""
     label: Text | None = None
     """The classifier's label whose probability is the reward. Default: the second of two."""
     normalize: bool | None = None

@@ -66,6 +66,10 @@ class CriticOptimizerConfig:
     """The critic's own weight decay."""
     max_grad_norm: Positive | None = None
     """The critic's own gradient clipping."""
+    schedule: Literal["constant", "linear", "cosine"] | None = None
+    """The critic's own schedule."""
+    warmup: NonNegative | None = None
+    """The critic's own warm-up."""
 
 
 @section

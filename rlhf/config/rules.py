@@ -49,8 +49,9 @@ def check(config: Config) -> None:
     for one, other in EXCLUSIVE:
         if values[one] is not None and values[other] is not None:
             raise RLHFError(f"Set {one} or {other}, not both.")
-    if config.optimizer.warmup >= 1 and config.optimizer.warmup % 1:
-        raise RLHFError("optimizer.warmup must be a share below 1 or a whole number of steps.")
+    for key, warmup in values.items():
+        if key.endswith("optimizer.warmup") and (warmup or 0) >= 1 and warmup % 1:
+            raise RLHFError(f"{key} must be a share below 1 or a whole number of steps.")
     if config.resume == "auto" and config.output_dir is None:
         raise RLHFError("resume=auto needs output_dir, the folder to look in.")
     if config.checkpoint.best and not re.fullmatch(r"(min|max):.+", config.checkpoint.best):
@@ -203,8 +204,14 @@ def _conditions(config: Config) -> list[tuple[tuple[str, ...], bool, str]]:
             (("loss.margin",), config.loss.kind != "regression", "a loss that ranks pairs"),
         ]
     if isinstance(config, RLConfig):
+        several_updates = config.ppo.epochs * config.ppo.minibatches > 1  # or nothing has moved
         conditions += [
             (("rollout.gather",), stage == 3, "deepspeed=zero3"),
+            (
+                ("ppo.clip", "ppo.value_clip"),
+                several_updates,
+                "ppo.epochs or ppo.minibatches above 1",
+            ),
             (("kl.horizon",), config.kl.target is not None, "kl.target"),
             (("kl.target", "kl.estimator"), config.kl.coef > 0, "a kl.coef above 0"),
             (("ptx.",), config.ptx.coef > 0, "a ptx.coef above 0"),
@@ -214,5 +221,10 @@ def _conditions(config: Config) -> list[tuple[tuple[str, ...], bool, str]]:
         own = ("critic.init", "critic.optimizer")
         conditions.append(
             (own, not config.critic.shared, "a model of its own: critic.shared=false")
+        )
+    if isinstance(config, GRPOConfig):
+        matters = config.grpo.advantage != "grpo" or config.reward.unfinished_penalty > 0
+        conditions.append(
+            (("reward.scale",), matters, "an advantage that keeps the rewards' scale")
         )
     return conditions

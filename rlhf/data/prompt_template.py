@@ -9,15 +9,13 @@ from rlhf.errors import RLHFError
 
 
 class PromptTemplate:
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, setting: str = "data.prompt_template") -> None:
         # A shell passes these two escapes on unread.
         text = re.sub(r"\\([n\\])", lambda found: "\n" if found[1] == "n" else "\\", text)
         try:
             parts = list(string.Formatter().parse(text))
         except ValueError as error:
-            raise RLHFError(
-                f"data.prompt_template: {error}. Write a literal brace twice."
-            ) from None
+            raise RLHFError(f"{setting}: {error}. Write a literal brace twice.") from None
         self.columns, self._literals = list[str](), [""]  # a literal before and after each column
         for literal, name, spec, conversion in parts:
             self._literals[-1] += literal
@@ -25,7 +23,7 @@ class PromptTemplate:
                 self.columns.append("" if spec or conversion else canonical(name))
                 self._literals.append("")
         if not self.columns or not all(self.columns):
-            raise RLHFError("data.prompt_template takes column names in braces, as in {post}.")
+            raise RLHFError(f"{setting} takes column names in braces, as in {{post}}.")
 
     @property
     def frame(self) -> tuple[str, str]:

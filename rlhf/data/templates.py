@@ -53,5 +53,13 @@ def choose_template(tokenizer: Any, choice: str, has_messages: bool = False) -> 
     if tokenizer.eos_token is None:
         raise RLHFError("The tokenizer has no EOS token, so a response could never end.")
     # Rendered chats are tokenized without additions, so a BOS has to come from the template.
-    adds_bos = tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
-    return "{{ bos_token }}" * adds_bos + _NAMED[choice]
+    own = tokenizer("a")["input_ids"]
+    if own[:1] != [tokenizer.bos_token_id]:
+        return _NAMED[choice]
+    # SentencePiece puts a space before a text's first word, but not after a BOS in the text.
+    bare, spaced = (
+        tokenizer(f"{tokenizer.bos_token}{gap}a", add_special_tokens=False)["input_ids"]
+        for gap in ("", " ")
+    )
+    needs_space = own[: len(bare)] != bare and own[: len(spaced)] == spaced
+    return "{{ bos_token }}" + "{{ ' ' }}" * needs_space + _NAMED[choice]

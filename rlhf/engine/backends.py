@@ -247,8 +247,8 @@ def _cast(model: nn.Module, dtype: torch.dtype) -> dict[nn.Parameter, Tensor]:
     Returns the earlier values of the trained parameters that changed.
     """
     changing = [p for p in model.parameters() if p.is_floating_point() and p.dtype != dtype]
-    earlier = {parameter: patches.cast(parameter, dtype) for parameter in changing}
-    return {parameter: value for parameter, value in earlier.items() if parameter.requires_grad}
+    earlier = ((parameter, patches.cast(parameter, dtype)) for parameter in changing)
+    return {parameter: value for parameter, value in earlier if parameter.requires_grad}
 
 
 def _initialize(

@@ -166,8 +166,8 @@ class TrainedEngine(Engine[M]):
             if parameter.requires_grad:
                 parameter.register_hook(partial(_record_norm, self._norms))
 
-    def set_lr(self, factor: float) -> float:
-        return self._backend.optimizer.set_lr(factor)
+    def set_lr(self, step: int, total: int) -> float:
+        return self._backend.optimizer.set_lr(step, total)
 
     def accumulate(self, batch: B, loss: Loss[M, B]) -> tuple[Metrics, bool, bool]:
         """Add the gradient of the batch's mean loss. Also: are the loss and the gradient finite?"""

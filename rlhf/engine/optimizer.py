@@ -1,5 +1,6 @@
 """AdamW with a gate."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import nn
 
 from rlhf.config.sections import OptimizerConfig
 from rlhf.engine.patches import full_shape
+from rlhf.objectives.schedule import lr_factor
 
 
 class GatedAdamW(torch.optim.AdamW):
@@ -33,10 +35,13 @@ class GatedAdamW(torch.optim.AdamW):
         for group, decay in zip(self.param_groups, (config.weight_decay, 0.0), strict=False):
             group.update(lr=config.lr, betas=config.betas, eps=config.eps, weight_decay=decay)
 
-    def set_lr(self, factor: float) -> float:
+    def set_lr(self, step: int, total: int) -> float:
+        config = self._config
+        warmup = math.ceil(config.warmup * (total if config.warmup < 1 else 1))
+        factor = lr_factor(step, total, config.schedule, warmup, config.min_lr_ratio)
         for group in self.param_groups:
-            group["lr"] = self._config.lr * factor
-        return self._config.lr * factor
+            group["lr"] = config.lr * factor
+        return config.lr * factor
 
     def step(self, closure: Any = None) -> Any:
         return super().step(closure) if self.gate() else None

@@ -101,12 +101,12 @@ class Runtime:
             padded = 2 * tokens if engine.model.is_packed else tokens
             engine.limits = Limits(config.train.micro_batch_size, tokens, padded)
 
-    def begin_step(self, step: int, total: int, lr_factor: float) -> float:
+    def begin_step(self, step: int, total: int) -> float:
         """Returns the learning rate of the first model."""
         self.progress = (step, total)
         for engine in self._engines:
             engine.step_number = step
-        rates = [engine.set_lr(lr_factor) for engine in self.trained]
+        rates = [engine.set_lr(step, total) for engine in self.trained]
         return rates[0]
 
     def metrics(self) -> dict[str, float]:

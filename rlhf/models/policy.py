@@ -1,5 +1,6 @@
 """A causal language model that gives fp32 log-probs."""
 
+import gc
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from rlhf.models.body import Body, BodyOptions
 from rlhf.models.head import LanguageHead, Squash, Targets
 from rlhf.models.score_head import NewHead
 from rlhf.models.source import Source
-from rlhf.models.tuning import keep_reference_blocks, tune, untuned
+from rlhf.models.tuning import keep_reference_blocks, top_blocks, tune, untuned
 
 
 class Outputs(NamedTuple):
@@ -51,10 +52,15 @@ class Policy:
     ) -> "Policy":
         """`is_own_reference` prepares a partly trained policy for `reference_logprobs`."""
         load = partial(source.load, transformers.AutoModelForCausalLM, dtype)
+        count = options.tuning.top_layers if is_own_reference and options.tuning else None
+        # Sharded weights can't be copied, so they are loaded twice, one model at a time.
+        copies = top_blocks(load(), count) if count else []
+        if copies:
+            gc.collect()
         module = load()
         tune(module, source, options.tuning)
-        if is_own_reference and options.tuning and options.tuning.top_layers:
-            keep_reference_blocks(module, load(), options.tuning.top_layers)
+        if copies:
+            keep_reference_blocks(module, copies)
         if value_head:
             module.value_head = value_head.make(module.get_output_embeddings().in_features)
         return cls(module, options, temperature)

@@ -77,10 +77,19 @@ class Source:
     def digest(self) -> str:
         """Of the architecture and a sample of the weights: enough to notice another model."""
         shape = self.config.model_type, self.vocab_size, self.config.get_text_config().hidden_size
-        digest = hashlib.sha256(repr(shape).encode())
         if not Path(self.path).is_dir():  # its weights may not be downloaded yet
-            return hashlib.sha256(digest.digest() + self.path.encode()).hexdigest()
-        for file in sorted(Path(self.path).glob("*.safetensors")):
+            return hashlib.sha256(repr((shape, self.path)).encode()).hexdigest()
+        return self.weights_digest(repr(shape))
+
+    def weights_digest(self, salt: str = "") -> str:
+        """Of a sample of the weights' files, wherever they lie. Load a hub model first."""
+        folder, digest = (
+            Path(cached_file(self.path, "config.json")).parent,
+            hashlib.sha256(salt.encode()),
+        )
+        for file in sorted(folder.glob("*.safetensors")) or sorted(
+            folder.glob("pytorch_model*.bin")
+        ):
             with file.open("rb") as content:
                 for place in range(0, size := file.stat().st_size, size // 64 + 1):
                     content.seek(place)

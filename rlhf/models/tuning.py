@@ -48,19 +48,19 @@ def tune(module: Any, source: Source, tuning: Tuning | None, heads: Sequence[str
         return
     module.requires_grad_(False)
     if tuning.top_layers:
-        for block in _top_blocks(module, tuning.top_layers):
+        for block in top_blocks(module, tuning.top_layers):
             block.requires_grad_(True)
     else:
         _add_adapters(module, tuning, heads)
     for name in heads:
         module.get_submodule(name).requires_grad_(True)
     path = str(Path(source.path).resolve()) if Path(source.path).is_dir() else source.path
-    module.frozen_base = Base(path, source.digest(), source.trust_remote_code)
+    module.frozen_base = Base(path, source.weights_digest(), source.trust_remote_code)
 
 
-def keep_reference_blocks(module: Any, second_copy: Any, count: int) -> None:
-    """Take the last blocks of another copy of the model, for `untuned` to put back in place."""
-    kept = nn.ModuleList(_top_blocks(second_copy, count)).requires_grad_(False)
+def keep_reference_blocks(module: Any, copies: list[Any]) -> None:
+    """Hold on to the last blocks of another copy of the model, for `untuned` to put in place."""
+    kept = nn.ModuleList(copies).requires_grad_(False)
     for part in kept.modules():
         if hasattr(part, "config"):  # it holds the choice of attention
             part.config = module.config.get_text_config()
@@ -93,7 +93,7 @@ def adapter_config(module: Any) -> Any:
     return getattr(module, "exported_adapter", None)
 
 
-def _top_blocks(module: Any, count: int) -> list[Any]:
+def top_blocks(module: Any, count: int) -> list[Any]:
     found = blocks(module)
     if count > len(found):
         raise RLHFError(f"model.top_layers={count}, and {module.name_or_path} has {len(found)}.")

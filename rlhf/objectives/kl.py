@@ -36,6 +36,9 @@ class KLController:
     target: float | None
     horizon: int
 
+    def __post_init__(self) -> None:
+        self._start = self.coef
+
     def update(self, kl: float, samples: int) -> None:
         if self.target is not None and math.isfinite(kl):
             error = min(max(kl / self.target - 1, -0.2), 0.2)
@@ -43,7 +46,9 @@ class KLController:
             self.coef *= 1 + error * min(samples / self.horizon, 1)
 
     def state_dict(self) -> dict[str, float]:
-        return {"coef": self.coef}
+        return {"coef": self.coef, "start": self._start}
 
     def load_state_dict(self, state: dict[str, float]) -> None:
-        self.coef = state["coef"]
+        """A β that the settings now fix, or start elsewhere, wins over the saved one."""
+        if self.target is not None and state.get("start", self._start) == self._start:
+            self.coef = state["coef"]

@@ -1,6 +1,7 @@
 """Which charts a report has, as figures for Plotly."""
 
 import html
+import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,15 +21,15 @@ class Chart:
     against: str = "step"
     is_log: bool = False
     is_stacked: bool = False
+    fewest: int = 1  # metrics that make it worth drawing
 
 
-_PART = r"/(?!(mean|std|min|max|shaped)$).+"
 SECTIONS = {
     "Did it learn?": [
         Chart("Reward", "reward/mean|eval/reward"),
         Chart("Reward against KL", "reward/mean|eval/reward", against="kl"),
         Chart("KL, nats a response", "(eval/)?kl"),
-        Chart("Each reward", f"reward{_PART}"),
+        Chart("Each reward", "reward/(?!(mean|std|min|max|shaped)$).+", fewest=2),
         Chart("Evaluation metrics", "eval/metric/.+"),
         Chart("Cost", "cost/mean|eval/cost"),
         Chart("Lagrange multiplier", "lagrange/multiplier"),
@@ -64,52 +65,50 @@ SECTIONS = {
 
 def figure(chart: Chart, runs: Sequence[RunLog], labels: Sequence[str]) -> dict[str, Any] | None:
     """With one run, colours tell the metrics apart. With several, the runs."""
-    found = dict.fromkeys(name for run in runs for line in run.metrics for name in line)
-    names = sorted((x for x in found if re.fullmatch(chart.metrics, x)), key=lambda x: "eval" in x)
-    if chart.title == "Each reward" and len(names) == 1:  # it is the total
-        return None
-    traces = []
-    for number, run in enumerate(runs):
-        for index, name in enumerate(names):
-            is_eval = "eval" in name.split("/")
-            against = (
-                f"eval/{chart.against}" if is_eval and chart.against != "step" else chart.against
-            )
-            x, y = run.series(name, against)
-            if not x:
-                continue
-            colour, dash = (number, index) if len(runs) > 1 else (index, 0)
-            line = {"color": COLOURS[colour % len(COLOURS)], "dash": _DASHES[dash % len(_DASHES)]}
-            label = name.removeprefix("precision/").removeprefix("time/")
-            label = f"{labels[number]}: {label}" if len(runs) > 1 else label
-            is_sparse = is_eval or len(x) == 1
-            trace = {"x": _rounded(x), "y": _rounded(y), "line": line | {"width": 1.6}}
-            trace |= {
-                "name": html.escape(label, quote=False),
-                "marker": {"size": 7 if is_eval else 4},
-            }
-            trace["mode"] = "lines+markers" if is_sparse or against != "step" else "lines"
+    found = dict.fromkeys(name for run in runs for name in run.names)
+    names = sorted((x for x in found if re.fullmatch(chart.metrics, x)), key=_is_eval)
+    traces, several = [], len(runs) > 1
+    for (number, run), (index, name) in itertools.product(enumerate(runs), enumerate(names)):
+        against = "eval/" * (_is_eval(name) and chart.against != "step") + chart.against
+        x, y = run.series(name, against)
+        colour, dash = (number, index) if several else (index, 0)
+        label = f"{labels[number]}: " * several + re.sub("^(precision|time)/", "", name)
+        trace = {
+            "x": _rounded(x),
+            "y": _rounded(y),
+            "name": html.escape(label, quote=False),  # Plotly reads tags
+            "mode": "markers" if len(x) < 3 else "lines+markers" if _is_eval(name) else "lines",
+            "line": {"color": COLOURS[colour % len(COLOURS)], "dash": _DASHES[dash % len(_DASHES)]},
+            "marker": {"size": 8},
+        }
+        if x:
             traces.append(
-                trace | ({"stackgroup": "all"} if chart.is_stacked and len(runs) == 1 else {})
+                trace | ({"stackgroup": "all"} if chart.is_stacked and not several else {})
             )
-    if not traces:
+    if len(names) < chart.fewest or not traces:
         return None
-    axis = {
-        "gridcolor": "#e8e8e8",
-        "zeroline": False,
-        "automargin": True,
-        "exponentformat": "power",
-    }
-    layout = {
-        "xaxis": axis
-        | {"title": {"text": "step" if chart.against == "step" else "KL", "standoff": 4}},
-        "yaxis": axis | {"type": "log" if chart.is_log else "linear"},
+    return {"data": traces, "layout": _layout(chart, traces)}
+
+
+def _layout(chart: Chart, traces: list[dict[str, Any]]) -> dict[str, Any]:
+    axis = {"gridcolor": "#e8e8e8", "zeroline": False, "automargin": True, "exponentformat": "e"}
+    y_axis = axis | {"type": "log" if chart.is_log else "linear"}
+    values = {y for trace in traces for y in trace["y"] if y is not None}
+    if len(values) == 1 and not chart.is_log:  # Plotly would show a rate of 1e-5 between -1 and 1
+        top = 2 * values.pop() or 1
+        y_axis["range"] = sorted([-0.05 * top, top])
+    return {
+        "xaxis": axis | {"title": {"text": chart.against.replace("kl", "KL"), "standoff": 4}},
+        "yaxis": y_axis,
         "legend": {"orientation": "h", "x": 0, "y": 1.02, "yanchor": "bottom"},
-        "showlegend": len(traces) > 1,
+        "showlegend": len(traces) > 1 or "+" in chart.metrics,
         "margin": {"l": 8, "r": 8, "t": 8, "b": 8},
         "font": {"family": "system-ui, sans-serif", "size": 12},
     }
-    return {"data": traces, "layout": layout}
+
+
+def _is_eval(name: str) -> bool:
+    return "eval" in name.split("/")
 
 
 def _rounded(values: Sequence[float | None]) -> list[float | None]:

@@ -67,9 +67,7 @@ def _labels(runs: Sequence[RunLog]) -> list[str]:
 
 def _headlines(runs: Sequence[RunLog]) -> dict[str, list[str]]:
     """For each metric and run, the first and the last value."""
-    watched = [
-        x for run in runs for line in run.metrics for x in line if x.startswith("eval/metric/")
-    ]
+    watched = [x for run in runs for x in run.names if x.startswith("eval/metric/")]
     table = {}
     for name in dict.fromkeys([*_HEADLINES, *watched]):
         series = [[x for x in run.series(name)[1] if x is not None] for run in runs]

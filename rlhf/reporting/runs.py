@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,10 @@ class RunLog:
     warnings: list[dict[str, Any]]
     stories: list[Story]
     is_exported: bool
+
+    @cached_property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys(name for line in self.metrics for name in line))
 
     def series(self, name: str, against: str = "step") -> tuple[list[float], list[float | None]]:
         """None stands where the number was not finite."""

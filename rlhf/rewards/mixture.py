@@ -12,6 +12,7 @@ from torch import Tensor
 
 from rlhf.config.rewards import RewardSpec, SignalConfig, single, source_name
 from rlhf.data.chat import Chat
+from rlhf.data.prompt_template import PromptTemplate
 from rlhf.data.rows import canonical
 from rlhf.engine.runtime import Runtime
 from rlhf.errors import RLHFError, did_you_mean
@@ -81,12 +82,13 @@ class Mixture:
         self, parts: list[Part], columns: set[str], chat: Chat | None, runtime: Runtime
     ) -> None:
         self._parts, self._chat, self._runtime = parts, chat, runtime
-        self._columns = {canonical(name): name for name in columns}
         for part in parts:
             spec = part.spec
-            if spec.relative_to and canonical(spec.relative_to) not in self._columns:
-                hint = did_you_mean(spec.relative_to, columns)
-                raise RLHFError(f"relative_to={spec.relative_to} is no data column.{hint}")
+            for name in _template(spec.relative_to).columns if spec.relative_to else ():
+                if name not in map(canonical, columns):
+                    raise RLHFError(
+                        f"relative_to={name} is no data column.{did_you_mean(name, columns)}"
+                    )
             if not isinstance(part.what, Judge):
                 arguments = Arguments(part.name, part.what, spec.args, columns, chat)
                 timeout = None if spec.url else spec.timeout  # an endpoint times each request
@@ -133,17 +135,19 @@ class Mixture:
         scores = part.reward(items)
         if part.spec.relative_to is None:
             return scores
-        column = self._columns[canonical(part.spec.relative_to)]
-        baselines = part.reward([self._reference(item, column) for item in items])
+        template = _template(part.spec.relative_to)
+        baselines = part.reward([self._reference(item, template) for item in items])
         return [_minus(*pair) for pair in zip(scores, baselines, strict=True)]
 
-    def _reference(self, item: Item, column: str) -> Item:
-        text = item.columns.get(column)
-        if not isinstance(text, str):
-            raise RLHFError(
-                f"{item.origin}: field {column!r} must be text, for reward.relative_to."
-            )
-        return replace(item, response=text, ids=ids_of(text, self._chat))
+    def _reference(self, item: Item, template: PromptTemplate) -> Item:
+        def text_of(column: str) -> str:
+            text = {canonical(name): x for name, x in item.columns.items()}.get(column)
+            if not isinstance(text, str):
+                raise RLHFError(f"{item.origin}: field {column!r} must be text, for relative_to.")
+            return text
+
+        response = template.fill(text_of)
+        return replace(item, response=response, ids=ids_of(response, self._chat))
 
 
 def place(
@@ -163,6 +167,12 @@ def logged_means(prefix: str, scored: Sequence[Scored]) -> dict[str, float]:
         )
         for name in names
     }
+
+
+def _template(relative_to: str) -> PromptTemplate:
+    return PromptTemplate(
+        relative_to if "{" in relative_to else f"{{{relative_to}}}", "relative_to"
+    )
 
 
 def _minus(score: Score, baseline: Score) -> Score:

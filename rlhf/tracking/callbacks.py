@@ -40,7 +40,7 @@ class Callback:
         """After each evaluation. That before training is step 0."""
 
     def on_checkpoint(self, info: StepInfo, folder: Path) -> None:
-        """Once a checkpoint is whole."""
+        """Once a checkpoint is whole, which is after the step's evaluation was due."""
 
 
 Listener = Callback | Callable[[StepInfo], object]

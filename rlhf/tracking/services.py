@@ -27,7 +27,7 @@ class Wandb:
                 mode=config.wandb.mode,
                 id=run_id,
                 resume="allow",
-                dir=folder,
+                dir=folder.resolve(),  # its service may run in another directory
                 config={"trainer": config.trainer, **asdict(config)},
                 settings=wandb.Settings(console="off"),
             )

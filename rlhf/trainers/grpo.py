@@ -21,6 +21,8 @@ class GRPO:
     def __init__(self, run: Run, config: GRPOConfig, actor: Actor) -> None:
         self._samples, self._kind = config.grpo.samples, config.grpo.advantage
         self._kl_in_loss = self._kind in ("grpo", "dr_grpo")
+        # With equal rewards, that would blow the sampler's rounding up to full-size advantages.
+        self._whitens_kl = self._kind == "reinforce_pp" and config.kl.coef > 0
         actor.load(with_reference=bool(config.kl.coef or config.kl.budget))
         self.learner = Learner(run, config, actor, self._kl_in_loss)
         self.state = self.learner.state
@@ -29,7 +31,7 @@ class GRPO:
         learner = self.learner
         plan, shaped = learner.plan(len(rollout.responses), step), learner.shaped(rollout, scores)
         with clock("experience"):
-            past = learner.look_back(rollout, plan)
+            past = learner.look_back(rollout, plan, self._whitens_kl)
             rewards = shaped if self._kl_in_loss else shaped - learner.kl_penalty(past)
             experience = replace(past, advantages=self._advantages(rewards, past.mask))
         with clock("update"):

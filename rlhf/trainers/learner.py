@@ -72,10 +72,17 @@ class Learner:
         """[B, R] the rewards after clipping, scaling and the penalty for being cut off."""
         return self._shape(scores["reward"].by_token, rollout.sequences.mask, rollout.finished)
 
-    def look_back(self, rollout: Rollout, plan: Plan) -> Experience:
-        """The old and the reference log-probs. The advantages are the method's to fill in."""
+    def look_back(self, rollout: Rollout, plan: Plan, exact: bool = False) -> Experience:
+        """The old and the reference log-probs. The advantages are the method's to fill in.
+
+        On policy, the sampler's log-probs stand in for the old ones, unless they must be `exact`.
+        """
         sequences, mask, actor = rollout.sequences, rollout.sequences.mask, self._actor
-        old = rollout.logprobs if self._on_policy else plan.infer(actor.logprobs, sequences)
+        old = (
+            rollout.logprobs
+            if self._on_policy and not exact
+            else plan.infer(actor.logprobs, sequences)
+        )
         reference = plan.infer(actor.reference_logprobs, sequences) if actor.has_reference else None
         zeros = torch.zeros_like(old)
         return Experience(sequences, mask, old, rollout.logprobs, reference, zeros, zeros)

@@ -4,6 +4,7 @@ import shutil
 import pytest
 import torch
 import transformers
+from huggingface_hub import ModelCard
 from safetensors.torch import save_file
 
 import rlhf
@@ -158,3 +159,15 @@ def test_exports_memory_follows_the_shard_and_not_the_checkpoint(world, tmp_path
     peak = peak_bytes(lambda: main(command), ignoring=mapped)
     assert tiny.weights_of(tmp_path / "out").keys() == tiny.weights_of(run / "hf").keys()
     assert 30_000 < peak < sum(p.nbytes for p in model.parameters()) / 4
+
+
+def test_the_model_card_has_the_results_and_a_config_that_runs(world, tmp_path):
+    more = [f"data.eval={world.data['ppo']}", "checkpoint.every=1", "rollout.stop_strings=```"]
+    result = train("ppo", world.settings("ppo", tmp_path / "run", *more))
+    card = ModelCard.load(result.export_dir / "README.md")
+    assert card.data.tags == ["rlhf", "ppo"] and "tiny:count_good" in card.text
+    assert f"eval/kl: {result.metrics['eval/kl']:.4g}" in card.text
+    (tmp_path / "again.yaml").write_text(card.text.split("````yaml")[1].split("````")[0])
+    assert rlhf.load_config("ppo", file=tmp_path / "again.yaml").rollout.stop_strings == ["```"]
+    assert main(["export", str(tmp_path / "run/checkpoints/step-1"), str(tmp_path / "one")]) == 0
+    assert "Results at step 1" in (tmp_path / "one/README.md").read_text()

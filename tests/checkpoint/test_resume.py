@@ -28,7 +28,13 @@ def settings_of(world, trainer, run, *more):
         "cost": tracked,
         "ppo": STATEFUL,
         "ppo_lag": [*STATEFUL, "lagrange.window=9", "cost.scale=first"],
-        "grpo": [*STATEFUL, "kl.coef=0.1", "ptx.coef=0.1", f"ptx.data={world.data['sft']}"],
+        "grpo": [
+            *STATEFUL,
+            "kl.coef=0.1",
+            "grpo.advantage=rloo",
+            "ptx.coef=0.1",
+            f"ptx.data={world.data['sft']}",
+        ],
     }.get(trainer, [])
     return world.settings(trainer, run, *LONG, *own, f"data.eval={world.data[trainer]}", *more)
 
@@ -161,14 +167,17 @@ def test_what_breaks_the_continuation_is_named(world, finished, tmp_path, notes)
     run = copy_cut_short(finished, tmp_path / "run")
     other_model = tiny.save_model(tmp_path / "m", tiny.make_model(seed=9))
     other_data = tiny.write_rows(tmp_path / "d.jsonl", world.rows["sft"][::-1])
+    tiny.word_tokenizer(tiny.WORDS[::-1]).save_pretrained(tmp_path / "words")
     for change in (
         "seed=1",
         "train.batch_size=5",
         f"model.path={other_model}",
         f"data.train={other_data}",
+        f"model.tokenizer={tmp_path / 'words'}",
     ):
         message = error_of(train, "sft", settings_of(world, "sft", run, "resume=auto", change))
         assert "Cannot resume" in message and change.split("=")[0] in message
+    assert any("gives tokens other ids" in note for note in notes)
     assert "from a sft run" in error_of(
         train, "reward", settings_of(world, "reward", run, "resume=auto")
     )
@@ -257,3 +266,13 @@ def test_runs_leave_no_files_open(world, tmp_path):
         return psutil.Process(os.getpid()).num_fds()
 
     assert after_a_run("first") >= after_a_run("second")
+
+
+@pytest.mark.parametrize("target", ["null", "1"])
+def test_a_changed_kl_coefficient_holds_from_there_on(world, tmp_path, target):
+    for more in (["train.steps=1"], ["kl.coef=0.5"]):
+        settings = world.settings(
+            "ppo", tmp_path, "checkpoint.every=1", "resume=auto", f"kl.target={target}", *more
+        )
+        train("ppo", settings)
+    assert [line["kl_coef"] for line in tiny.metrics_of(tmp_path)] == [0.05, 0.5]

@@ -7,6 +7,7 @@ import rlhf
 from rlhf.cli import main
 from rlhf.config.load import default_config, to_yaml
 from rlhf.config.schema import SCHEMAS, flatten
+from rlhf.config.sweep import combinations
 
 OWN = ["model.path=m", "data.train=d.jsonl"]
 
@@ -152,3 +153,35 @@ def test_help_lists_every_setting(trainer, capsys):
 def test_a_rewards_argument_is_text_unless_it_is_a_number(text):
     config = rlhf.load_config("ppo", [*OWN, f"reward.args.pattern={text}", "reward.args.n=0.5"])
     assert config.reward.args == {"pattern": text, "n": 0.5}
+
+
+def test_a_sweep_has_every_combination():
+    found = combinations(
+        ["seed=range(2)", "optimizer.betas=[0,0.9],[0.5,0.9]", "data.train=é (1).csv"]
+    )
+    configs = [rlhf.load_config("sft", settings) for settings in found]
+    assert [(x.seed, x.optimizer.betas[0]) for x in configs] == [(0, 0), (0, 0.5), (1, 0), (1, 0.5)]
+    assert {x.data.train for x in configs} == {"é (1).csv"}
+
+
+@pytest.mark.parametrize(
+    ("trainer", "settings", "message"),
+    [
+        ("grpo", "grpo.samples=1", "raise grpo.samples"),
+        ("grpo", "ppo.lam=0.9", "setting of ppo, ppo_lag, not of grpo"),
+        ("grpo", "grpo.epochs=2", "Did you mean"),
+        ("grpo", "ppo.clip_high=0.3", "ppo.minibatches above 1"),
+        ("grpo", "reward.scale=2", "keeps the rewards' scale"),
+        ("ppo", "ptx.coef=1", "without ptx.data"),
+        ("ppo", "critic.shared=true critic.optimizer.lr=1", "critic.shared=false"),
+        ("ppo", "recipe=gsm8k", "choose from summarize"),
+        ("ppo_lag", "lagrange.init=9", "above lagrange.max"),
+        ("reward", "normalizer.kind=running normalizer.momentum=0.5", "moving_average"),
+        ("reward", "loss.kind=regression loss.margin=1", "ranks pairs"),
+        ("cost", "loss.kind=regression", "train a reward model"),
+        ("sft", "eval.every=1 eval.epochs=1", "not both"),
+    ],
+)
+def test_settings_of_the_methods_that_do_not_go_together(trainer, settings, message):
+    with pytest.raises(rlhf.RLHFError, match=message):
+        rlhf.load_config(trainer, settings.split())

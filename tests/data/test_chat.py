@@ -1,4 +1,5 @@
 import pytest
+import transformers
 
 import rlhf
 from rlhf.data.chat import Chat, with_response
@@ -103,3 +104,12 @@ def test_what_closes_a_turn_is_a_stop_token():
 def test_what_a_template_would_leave_out_is_refused(content, messages, lost):
     with pytest.raises(rlhf.RLHFError, match=f"leaves out {lost}"):
         encode(TAGGED.replace("CONTENT", content), messages)
+
+
+def test_a_sentencepiece_tokenizer_keeps_the_space_before_its_first_word():
+    vocabulary = {x: i for i, x in enumerate(["<unk>", "<s>", "</s>", "▁", "a", "b", "▁a"])}
+    tokenizer = transformers.LlamaTokenizer(
+        vocab=vocabulary, merges=[("▁", "a")], add_bos_token=True
+    )
+    tokenizer.chat_template = choose_template(tokenizer, "plain")
+    assert Chat(tokenizer).prompt_ids("ab") == tokenizer("ab")["input_ids"] == [1, 6, 5]

@@ -240,3 +240,8 @@ def test_verls_own_columns_and_defaults_and_trlxs_metrics(score):
     rewards = {"verl": gsm8k, "trlx": lambda samples: {"size": [len(samples)]}}
     logged = score(rewards, items=[replace(ITEMS[0], columns=columns)]).logged
     assert logged == {"verl": [1], "trlx/size": [1]}
+
+
+def test_a_reference_answer_can_be_a_template(score):
+    scored = score(lambda responses: list(map(len, responses)), "reward.relative_to=12{answer}")
+    assert scored.totals.tolist() == [3, -2]

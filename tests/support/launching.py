@@ -12,7 +12,7 @@ ENVIRONMENT["PATH"] = f"{BIN}{os.pathsep}{os.environ['PATH']}"
 
 
 def start(*command, cwd=None, **variables):
-    inherited = {k: x for k, x in os.environ.items() if k != "LOCAL_RANK"}
+    inherited = {k: x for k, x in os.environ.items() if k not in ("LOCAL_RANK", "WANDB_SERVICE")}
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "cwd": cwd}
     return subprocess.Popen(
         list(map(str, command)), env=inherited | ENVIRONMENT | variables, **options

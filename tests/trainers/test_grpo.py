@@ -26,7 +26,11 @@ def test_each_advantage_matches_the_reference(world, tmp_path, kind, average, ep
         f"ppo.average={average}",
         "kl.coef=0.3",
     ]
-    more += [f"ppo.epochs={epochs}", "ppo.clip=0.05", "ppo.clip_high=0.1", "grpo.samples=3"]
+    more += [
+        f"ppo.epochs={epochs}",
+        "grpo.samples=3",
+        *["ppo.clip=0.05", "ppo.clip_high=0.1"] * (epochs > 1),
+    ]
     more += ["train.batch_size=3", "train.micro_batch_size=4"]
     policy, start = (reference.prepare(tiny.weights_of(world.model())) for _ in range(2))
     step = reference.gentle_optimizer(policy)
@@ -74,3 +78,9 @@ def test_ptx_adds_the_language_model_loss_at_temperature_1(world, tmp_path):
         step(0.5 * reference.sft(policy, rows)[0])
     assert result.metrics["loss"] == pytest.approx(0.5 * result.metrics["ptx/loss"])
     reference.assert_close(tiny.weights_of(result.export_dir), policy)
+
+
+@pytest.mark.parametrize("kind", ["grpo", "reinforce_pp"])
+def test_equal_rewards_move_nothing(world, tmp_path, kind):
+    more = [f"grpo.advantage={kind}", "kl.coef=0.05", "reward.weight=0"]
+    assert train("grpo", world.settings("grpo", tmp_path, *more)).metrics["grad_norm"] == 0

@@ -216,3 +216,11 @@ def test_a_reward_model_object_is_a_reward_and_a_critic_also_under_zero3(world, 
     given = rlhf.PPOTrainer(config, rlhf.RewardModel.from_pretrained(scorer)).fit()
     assert given.metrics["loss"] == pytest.approx(named.metrics["loss"], abs=1e-5)
     assert notes.count("The critic starts from the reward model.") == 2
+
+
+def test_the_critic_has_a_schedule_of_its_own(world, tmp_path):
+    scorer = world.model(classifier=True)
+    more = [f"critic.init={scorer}", "critic.optimizer.warmup=10", "train.steps=1"]
+    assert train("ppo", world.settings("ppo", tmp_path, *more)).metrics["lr"] == 1e-3
+    before, after = (tiny.weights_of(x)["score.weight"] for x in (scorer, tmp_path / "hf_critic"))
+    assert (after - before).abs().max().item() == pytest.approx(1e-4, rel=1e-2)

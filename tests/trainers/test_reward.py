@@ -6,6 +6,7 @@ import transformers
 from safetensors.torch import save_file
 
 import rlhf
+from rlhf.models.source import find_model
 from tests.support import reference, tiny
 from tests.support.ranks import error_of, on_ranks, train, train_all
 
@@ -278,6 +279,13 @@ def test_one_of_safe_rlhfs_checkpoints_trains_on_and_keeps_its_bias(world, tmp_p
     )
 
 
+def test_pickled_weights_are_told_apart(tmp_path):
+    save_as_safe_rlhf(tmp_path)
+    before = find_model("m", str(tmp_path), False).digest()
+    torch.save({}, tmp_path / "pytorch_model.bin")
+    assert find_model("m", str(tmp_path), False).digest() != before
+
+
 def test_code_in_a_pickle_is_not_run(tmp_path):
     class Touch:
         def __reduce__(self):
@@ -287,3 +295,17 @@ def test_code_in_a_pickle_is_not_run(tmp_path):
     torch.save({"score_head.weight": Touch()}, tmp_path / "pytorch_model.bin")
     assert "never run" in error_of(rlhf.RewardModel.from_pretrained, tmp_path)
     assert not (tmp_path / "ran").exists()
+
+
+def test_an_exported_bert_gives_a_stock_text_pair_our_score(world, tmp_path):
+    job = encoder_job(world, tmp_path / "run", "bert", "train.steps=1")
+    words = {
+        x: i for i, x in enumerate(["[SEP]", "[CLS]", "[PAD]", "[UNK]", "[MASK]", *tiny.WORDS[5:]])
+    }
+    transformers.BertTokenizer(vocab=words).save_pretrained(tmp_path / "run-start")
+    export = train(*job).export_dir
+    pair = transformers.AutoTokenizer.from_pretrained(export)("w1 w2", "w3", return_tensors="pt")
+    stock = transformers.AutoModelForSequenceClassification.from_pretrained(export)(**pair).logits
+    assert rlhf.RewardModel.from_pretrained(export).score(["w1 w2"], ["w3"]) == pytest.approx(
+        [stock.item()], abs=1e-6
+    )

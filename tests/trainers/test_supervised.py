@@ -3,6 +3,7 @@ import torch
 import transformers
 
 import rlhf
+from rlhf.cli import main
 from rlhf.data.order import Order
 from tests.support import tiny
 from tests.support.ranks import error_of, on_ranks, train, train_all
@@ -157,3 +158,14 @@ def test_remote_code_runs_only_when_asked_for_and_is_exported(world, tmp_path):
         result.export_dir, trust_remote_code=True
     )
     assert type(loaded).__name__ == "Own"
+
+
+def test_a_sweep_makes_a_run_for_each_value_and_compares_them(world, tmp_path):
+    settings = world.settings("sft", tmp_path, "optimizer.lr=0,1e-2")
+    assert main(["train", "sft", "--multirun", *settings, "seed=0,x"]) == 1
+    assert not list(tmp_path.iterdir())
+    assert main(["train", "sft", "--multirun", *settings]) == 0
+    assert [tiny.metrics_of(tmp_path / x)[0]["lr"] for x in "01"] == [0, 1e-2]
+    assert (
+        "<th>optimizer.lr</th><td>0.0</td><td>0.01</td>" in (tmp_path / "report.html").read_text()
+    )

@@ -13,7 +13,7 @@ data:
   truncate_prompt: right
 reward:
   model: runs/summarize/reward/hf  # from the summarize recipe of reward
-  relative_to: summary
+  relative_to: ' {summary}'  # the policy's own responses start with a space
   clip: 10
 rollout:
   max_new_tokens: 50
@@ -42,7 +42,9 @@ optimizer:
   weight_decay: 0.01
   schedule: cosine
   min_lr_ratio: 0.1
+# A step here is 32 optimizer steps, so these are about every 200 and 1,000 of those.
 eval:
-  every: 200
+  every: 6
 checkpoint:
-  every: 1000
+  every: 30
+  keep: 2

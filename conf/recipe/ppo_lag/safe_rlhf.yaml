@@ -32,13 +32,12 @@ optimizer:
   warmup: 0.03
   weight_decay: 0.01
 critic:
-  optimizer: {lr: 5e-6, weight_decay: 0}
+  optimizer: {lr: 5e-6, weight_decay: 0, schedule: constant}
 cost_critic:
-  optimizer: {lr: 5e-6, weight_decay: 0}
+  optimizer: {lr: 5e-6, weight_decay: 0, schedule: constant}
 kl:
   coef: 0.01
 ppo:
-  value_clip: 5
   whiten_advantages: false
 lagrange:
   window: 1024
