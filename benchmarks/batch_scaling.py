@@ -1,11 +1,15 @@
 """What ten times the rollout batch costs in time, and in the update's memory. On a CPU.
 
-python -m benchmarks.batch_scaling
+python -m benchmarks.batch_scaling [TOKENS]
+
+With TOKENS, every prompt has that length, so both batches are cut into passes of the same shape.
 """
 
 import statistics
+import sys
 import tempfile
 import time
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -15,8 +19,9 @@ from tests.support.allocations import peak_bytes
 from tests.support.ranks import opened
 
 
-def main(folder: Path) -> None:
+def main(folder: Path, tokens: str | None = None) -> None:
     work = WORKLOADS["cpu"]
+    work = replace(work, shortest=int(tokens), longest=int(tokens)) if tokens else work
     work.save(folder)
     rows = [
         {"prompt": text} for text in work.tokenizer().batch_decode(work.prompts(10 * work.batch))
@@ -41,4 +46,4 @@ def main(folder: Path) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch))
+        main(Path(scratch), *sys.argv[1:])

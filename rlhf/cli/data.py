@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 from rlhf.cli.settings import config_from, settings_parser
-from rlhf.config import rules
+from rlhf.config.completeness import check_inputs
 
 _COLOUR, _BRACKETS = ("\x1b[1;32m", "\x1b[0m"), ("⟦", "⟧")
 
@@ -16,7 +16,7 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--rows", type=int, default=3, help="how many to show (default: 3)")
     options = parser.parse_intermixed_args(arguments)
     config = config_from(parser, options, options.settings)
-    rules.check_inputs(config, optional=("reward", "cost"))
+    check_inputs(config, optional=("reward", "cost"))
 
     from rlhf.inputs import kind_of, load_data
     from rlhf.models.source import find_model, set_verbosity

@@ -25,17 +25,16 @@ def main(arguments: list[str]) -> None:
     parser.add_argument(
         "--limit", type=using.count, metavar="N", help="only the first N prompts or pairs"
     )
+    parser.add_argument(
+        "--label", help="of a reward model with several outputs, the one to rank by"
+    )
     parser.add_argument("--json", action="store_true", help="print JSON")
     options = parser.parse_intermixed_args(arguments)
     models, settings = using.split_settings(options.words)
     if not models:
         parser.error("name a MODEL")
     using.require_honoured(settings, _HONOURED, "rlhf eval")
-    # It picks the output of a classifier that is itself evaluated.
-    labels = [] if options.reward else [x for x in settings if x.startswith("reward.label=")]
-    is_named = any(x.startswith(("reward.model=", "reward.mix=")) for x in settings)
-    rewards = models[:1] if labels and not is_named else options.reward
-    config = using.using_config([f"data.eval={options.data}"], settings, rewards)
+    config = using.using_config([f"data.eval={options.data}"], settings, options.reward)
 
     from rlhf.inference import tables
     from rlhf.inference.compare import compare
@@ -48,14 +47,13 @@ def main(arguments: list[str]) -> None:
             raise RLHFError("Name language models or reward models. A judge goes after --reward.")
         if sources[0].is_classifier:
             unused = settings + ["--reward"] * len(options.reward)
-            using.require_honoured(
-                unused, (*using.RUNNING, "reward.label"), "a reward model's eval"
-            )
+            using.require_honoured(unused, using.RUNNING, "a reward model's eval")
             findings, as_table = (
-                judge(context, config, sources, options.limit),
+                judge(context, config, sources, options.label, options.limit),
                 tables.of_reward_models,
             )
         else:
+            using.require_honoured(["--label"] * bool(options.label), (), "a language model's eval")
             findings, as_table = (
                 compare(context, config, sources, options.limit),
                 tables.of_language_models,

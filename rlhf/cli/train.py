@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rlhf.cli.settings import config_from, settings_parser
-from rlhf.config import rules
+from rlhf.config.completeness import check_inputs
 from rlhf.config.load import to_yaml
 from rlhf.config.sweep import combinations
 from rlhf.errors import RLHFError
@@ -31,7 +31,7 @@ def main(arguments: list[str]) -> None:
         print("---\n".join(map(to_yaml, configs)), end="")
         return
     for config in configs:  # before the seconds that importing torch takes
-        rules.check_inputs(config)
+        check_inputs(config)
     if options.multirun:
         _sweep(configs, each)
         return

@@ -7,6 +7,8 @@ from pydantic import Field
 
 from rlhf.config.fields import Count, Positive, Text, Texts, section
 
+DEMO_PREFIX = "demo:"  # of a file that ships in the package
+
 
 @section
 class Columns:

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from typing import Any
 
 from rlhf.batch import Messages
@@ -48,10 +49,8 @@ class Fields:
         return _number(self[part], self._columns[part])
 
     def numbers(self, part: str) -> list[float]:
-        values = as_list(self[part], self._columns[part])
-        if not all(isinstance(x, int | float) and abs(x) < _LARGEST for x in values):
-            raise BadRow(f"field {self._columns[part]!r} must hold only finite numbers")
-        return values
+        name = self._columns[part]
+        return [_number(value, name) for value in as_list(self[part], name)]
 
     def vector(self, part: str) -> list[float]:
         """A number, or a list of them."""
@@ -76,10 +75,21 @@ def text_or_messages(value: Any, field: str) -> str | Messages:
 
 def _number(value: Any, field: str) -> float:
     """A table's cell holds a number as text."""
+    plain = _with_a_point(value, field) if isinstance(value, str) else value
     try:
-        number = math.nan if isinstance(value, bool) else float(value)
+        number = math.nan if isinstance(value, bool) else float(plain)
     except (TypeError, ValueError, OverflowError):
         number = math.nan
     if not abs(number) < _LARGEST:
         raise BadRow(f"field {field!r} must be a finite number, not {describe(value)}")
     return number
+
+
+def _with_a_point(text: str, field: str) -> str:
+    """Spreadsheets write 0,5 or 1,200.5, as their language has it."""
+    text = unicodedata.normalize("NFKC", text).strip().replace("−", "-")
+    if re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", text):
+        raise BadRow(f"field {field!r} has {text}, whose comma may mark thousands or decimals")
+    if re.fullmatch(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?", text):
+        return text.replace(",", "")
+    return text.replace(",", ".")

@@ -16,8 +16,7 @@ import datasets
 import pyarrow
 import pyarrow.parquet
 
-from rlhf.config.data import DataSource
-from rlhf.config.rules import DEMO_PREFIX
+from rlhf.config.data import DEMO_PREFIX, DataSource
 from rlhf.data.json_rows import json_rows
 from rlhf.data.rows import Row, make_row, too_large
 from rlhf.data.tables import delimited_rows, excel_rows

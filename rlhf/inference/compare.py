@@ -14,7 +14,8 @@ from rlhf.inference.parts import Speaker, find_rewards, load_rewards
 from rlhf.models.policy import Policy
 from rlhf.models.source import Source
 from rlhf.objectives.kl import kl_estimate
-from rlhf.rewards.mixture import Mixture, Part
+from rlhf.rewards.mixture import Mixture
+from rlhf.rewards.parts import Part
 from rlhf.rewards.scores import items_of
 
 log = logging.getLogger(__name__)

@@ -14,7 +14,7 @@ from rlhf.errors import RLHFError
 from rlhf.inference import statistics
 from rlhf.models.normalizer import is_cost_model
 from rlhf.models.source import Source
-from rlhf.rewards.model import Judge
+from rlhf.rewards.judge import Judge
 from rlhf.tracking.terminal import progress
 
 log = logging.getLogger(__name__)
@@ -23,12 +23,12 @@ _ROWS = 256  # between two moves of the bar
 
 
 def judge(
-    context: Context, config: RLConfig, sources: list[Source], limit: int | None
+    context: Context, config: RLConfig, sources: list[Source], label: str | None, limit: int | None
 ) -> dict[str, Any]:
     """Scores are raw, since a margin is a logit only before normalizing."""
     if len(set(map(is_cost_model, sources))) > 1:
         raise RLHFError("Cost models and reward models rank by different labels. Name one kind.")
-    judges = [Judge(source, config.reward.label, normalize=False) for source in sources]
+    judges = [Judge(source, label, normalize=False) for source in sources]
     for one in judges:
         one.require_one_score()
     with context.ranks.together():

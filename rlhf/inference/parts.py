@@ -14,7 +14,8 @@ from rlhf.data.examples import Examples
 from rlhf.inputs import load_data
 from rlhf.models.policy import Policy, require_policy
 from rlhf.models.source import Source
-from rlhf.rewards.mixture import Mixture, Part, find_parts, specs_of
+from rlhf.rewards.mixture import Mixture
+from rlhf.rewards.parts import Part, find_parts, specs_of
 from rlhf.rollout.rollouts import Rollouts, make_rules
 from rlhf.tracking.terminal import progress
 

@@ -4,16 +4,14 @@ from dataclasses import dataclass
 
 from rlhf.errors import RLHFError
 from rlhf.models.source import Source
+from rlhf.objectives.scores import Moments
 
 
-@dataclass(frozen=True)
-class Normalizer:
+@dataclass
+class Normalizer(Moments):
     """An export has this in its config, as `score_normalizer`."""
 
-    apply: bool
-    count: float
-    mean: float
-    var: float
+    apply: bool = True
 
 
 def stored_normalizer(source: Source) -> Normalizer | None:
@@ -25,7 +23,8 @@ def stored_normalizer(source: Source) -> Normalizer | None:
     parts = [tensors.get(f"normalizer.{name}") for name in ("count", "mean", "var")]
     numbers = [part.item() for part in parts if part is not None and part.numel() == 1]
     if len(numbers) == len(parts):
-        return Normalizer(apply, *numbers)
+        count, mean, var = numbers
+        return Normalizer(count, mean, var, apply)
     if apply:
         raise RLHFError(f"{source} is set to normalize, and holds no statistics of a single score.")
     return None

@@ -1,16 +1,13 @@
 """The rewards of a run, added up with their weights."""
 
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from rlhf.config.rewards import RewardSpec, SignalConfig, single, source_name
 from rlhf.data.chat import Chat
 from rlhf.data.prompt_template import PromptTemplate
 from rlhf.data.rows import canonical
@@ -20,24 +17,11 @@ from rlhf.models.body import BodyOptions
 from rlhf.models.source import Source
 from rlhf.rewards.answers import naming
 from rlhf.rewards.arguments import Arguments
-from rlhf.rewards.endpoint import Endpoint
 from rlhf.rewards.function import FunctionReward
-from rlhf.rewards.loading import find_function
-from rlhf.rewards.model import Judge, ModelReward, source_of
-from rlhf.rewards.scores import Item, Reward, Score, ids_of
-
-# Under reward/ these are statistics of the total.
-_TAKEN = ("mean", "std", "min", "max", "shaped")
-
-
-@dataclass
-class Part:
-    """One reward, found and checked. `Mixture.load` gives it its weights or its processes."""
-
-    name: str
-    spec: RewardSpec
-    what: Judge | Callable[..., Any]
-    reward: Reward | None = None
+from rlhf.rewards.judge import Judge, ModelReward
+from rlhf.rewards.model import source_of
+from rlhf.rewards.parts import Part
+from rlhf.rewards.scores import Item, Score, ids_of
 
 
 @dataclass(frozen=True)
@@ -49,32 +33,6 @@ class Scored:
     @property
     def totals(self) -> Tensor:
         return self.by_token.sum(1)
-
-
-def find_parts(
-    key: str, specs: Sequence[RewardSpec], given: Any, find_model: Callable[[str, str], Source]
-) -> list[Part]:
-    """`key` is the config's section, "reward" or "cost".
-
-    `given`, from a program: a callable, a (callable, weight), or a list or dict of those.
-    """
-    parts: list[Part] = []
-    for spec, what in _pair_up(specs, given):
-        if spec.model:
-            what = Judge(find_model(f"{key}.model", spec.model), spec.label, spec.normalize)
-            what.require_one_score()
-        elif spec.url or spec.fn:
-            what = find_function(f"{key}.fn", spec.fn) if spec.fn else Endpoint(spec)
-        name = spec.name or _default_name(what)
-        taken = [*_TAKEN, *(part.name for part in parts)]
-        if name in taken and spec.name:
-            raise RLHFError(f"The reward name {name!r} is taken. Choose another.")
-        parts.append(Part(f"{name}_{len(parts) + 1}" if name in taken else name, spec, what))
-    return parts
-
-
-def specs_of(config: SignalConfig) -> list[RewardSpec]:
-    return config.mix or [single(config)]
 
 
 class Mixture:
@@ -182,34 +140,3 @@ def _minus(score: Score, baseline: Score) -> Score:
     if isinstance(score.value, list):
         return replace(score, value=[*score.value[:-1], score.value[-1] - base])
     return replace(score, value=score.value - base)
-
-
-def _pair_up(specs: Sequence[RewardSpec], given: Any) -> list[tuple[RewardSpec, Any]]:
-    """A spec without a source holds the options for what the program gave."""
-    paired: list[tuple[RewardSpec, Any]] = [(spec, None) for spec in specs if source_name(spec)]
-    options = next((spec for spec in specs if not source_name(spec)), RewardSpec())
-    if isinstance(given, Mapping):
-        entries = list(given.items())
-    else:
-        many = isinstance(given, list | tuple) and not _is_weighted(given)
-        entries = [(options.name, x) for x in (given if many else [] if given is None else [given])]
-    if given is not None and not entries:
-        raise RLHFError("The list of rewards is empty.")
-    for name, entry in entries:
-        what, weight = entry if _is_weighted(entry) else (entry, 1.0)
-        if not callable(what):
-            raise RLHFError(f"A reward is a function or a RewardModel, not {type(what).__name__}.")
-        paired.append((replace(options, name=name, weight=options.weight * weight), what))
-    return paired
-
-
-def _is_weighted(entry: Any) -> bool:
-    return isinstance(entry, tuple) and len(entry) == 2 and isinstance(entry[1], int | float)
-
-
-def _default_name(what: Any) -> str:
-    if source := source_of(what):
-        path = Path(source.path)
-        return (path.parent.name if path.name == "hf" else path.name) or "model"
-    what = what.func if isinstance(what, partial) else what
-    return getattr(what, "__name__", type(what).__name__.lower()).strip("<>")

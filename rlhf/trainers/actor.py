@@ -16,7 +16,8 @@ from rlhf.metrics import measure, spread
 from rlhf.models.policy import Policy, require_policy
 from rlhf.models.score_head import NewHead
 from rlhf.objectives.kl import kl_estimate
-from rlhf.rewards.mixture import Mixture, Scored, find_parts, logged_means, specs_of
+from rlhf.rewards.mixture import Mixture, Scored, logged_means
+from rlhf.rewards.parts import find_parts, specs_of
 from rlhf.rewards.scores import items_of
 from rlhf.rollout.rollouts import Rollouts, make_rules
 from rlhf.run import Run

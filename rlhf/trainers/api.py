@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, ClassVar
 
 from rlhf.config import rules
+from rlhf.config.completeness import check_inputs
 from rlhf.config.schema import Config
 from rlhf.engine.memory import explaining_shortage
 from rlhf.errors import RLHFError
@@ -79,7 +80,7 @@ class _Fit:
     def _check(self, optional: Sequence[str]) -> None:
         rules.check(self.config)
         rows = self._rows["train"], self._rows["eval"]
-        rules.check_inputs(self.config, *rows, optional=optional, **self._given)
+        check_inputs(self.config, *rows, optional=optional, **self._given)
 
 
 class SFTTrainer(_Fit):

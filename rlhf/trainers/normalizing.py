@@ -6,7 +6,6 @@ from typing import Any
 
 from rlhf.config.supervised import NormalizerConfig
 from rlhf.models.normalizer import Normalizer
-from rlhf.objectives.scores import Moments
 from rlhf.precision import Stats
 
 
@@ -14,7 +13,8 @@ class Normalizing:
     """It keeps the model's config up to date, so every checkpoint and export has the statistics."""
 
     def __init__(self, config: NormalizerConfig, model_config: Any) -> None:
-        self._config, self._model_config, self._moments = config, model_config, Moments()
+        self._config, self._model_config = config, model_config
+        self._moments = Normalizer(apply=config.apply)
 
     def update(self, scores: Stats) -> dict[str, float]:
         """`scores` are a whole step's, of all ranks. Returns what is to be logged."""
@@ -36,5 +36,4 @@ class Normalizing:
 
     def _publish(self) -> None:
         if self._config.kind is not None:
-            stored = Normalizer(self._config.apply, **asdict(self._moments))
-            self._model_config.score_normalizer = asdict(stored)
+            self._model_config.score_normalizer = asdict(self._moments)

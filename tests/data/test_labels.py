@@ -74,3 +74,15 @@ def test_dpo_marks_only_the_last_answer_and_drops_a_pair_without_one(load):
     shown = views.marked(data.chat.tokenizer, rejected.ids.tolist(), rejected.response.tolist())
     assert shown == "User: a\n\nAssistant: b<eos>\n\nUser: c\n\nAssistant:« no<eos>»"
     assert "1: prompt too long" in data.summary
+
+
+def test_numbers_as_spreadsheets_write_them(load, tmp_path):
+    cells = {"0,5": 0.5, "0,125": 0.125, "−2": -2, "1,200.5": 1200.5, "1200,25": 1200.25, " 3 ": 3}
+    (tmp_path / "d.csv").write_text(
+        "prompt;response;score\n" + "".join(f"Q;a;{x}\n" for x in cells)
+    )
+    labels = load(tmp_path / "d.csv", kind="regression").train.labelled(range(6)).labels
+    assert labels.flatten().tolist() == list(cells.values())
+    for cell, cause in {"1,200": "thousands or decimals", "1.200,5": "must be a finite"}.items():
+        rows = [{"prompt": "Q", "response": "a", "score": cell}]
+        assert cause in error_of(lambda rows=rows: load(rows, kind="regression"))

@@ -9,7 +9,8 @@ from rlhf.engine.ranks import join
 from rlhf.engine.runtime import Runtime
 from rlhf.models.body import BodyOptions
 from rlhf.models.source import find_model
-from rlhf.rewards.mixture import Mixture, find_parts, specs_of
+from rlhf.rewards.mixture import Mixture
+from rlhf.rewards.parts import find_parts, specs_of
 from rlhf.rewards.scores import Item
 from tests.support import tiny
 

@@ -1,0 +1,119 @@
+"""Reward models and stock classifiers. Each reads text, through its own template and tokenizer."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlhf.batch import Prompt, Sequences
+from rlhf.data.chat import Chat, as_messages, with_response
+from rlhf.data.templates import choose_template
+from rlhf.errors import RLHFError
+from rlhf.models.body import BodyOptions
+from rlhf.models.normalizer import is_cost_model, stored_normalizer
+from rlhf.models.scorer import Classifier, Scorer, load_scorer
+from rlhf.models.source import Source
+from rlhf.objectives.scores import Moments
+from rlhf.rewards.scores import Item, Score
+
+log = logging.getLogger(__name__)
+
+
+class Judge:
+    """Everything about a reward model but its weights: what it reads, and which output counts."""
+
+    def __init__(self, source: Source, label: str | None, normalize: bool | None = None) -> None:
+        if not source.is_classifier:
+            raise RLHFError(
+                f"{source} has no trained score head. Train one first: rlhf train reward"
+            )
+        self.source, self._chat = source, Chat(source.tokenizer())
+        if source.is_safe_rlhf and not self._chat.tokenizer.chat_template:
+            self._chat.tokenizer.chat_template = choose_template(self._chat.tokenizer, "safe_rlhf")
+        self._names = [source.config.id2label[index] for index in range(source.config.num_labels)]
+        # Or else it is a classifier, and gives probabilities.
+        self.gives_logits = len(self._names) == 1 or source.config.problem_type == "regression"
+        self._label, self._moments = self._label_index(label), _normalizing(source, normalize)
+        self._limit = min(source.context or 2**31, self._chat.tokenizer.model_max_length)
+        self._has_warned = False
+
+    def load(self, options: BodyOptions, dtype: torch.dtype) -> Scorer | Classifier:
+        return load_scorer(self.source, options, dtype)
+
+    def require_one_score(self) -> None:
+        if self._label is None:
+            raise RLHFError(f"{self.source}: set its label to one of {', '.join(self._names)}.")
+
+    def encode(
+        self, prompts: Sequence[Prompt], responses: Sequence[str], origins: Sequence[str] = ()
+    ) -> Sequences:
+        rows = [self._ids(*row) for row in zip(prompts, responses, strict=True)]
+        if not all(rows):
+            raise RLHFError(f"{self.source} cannot score an empty text.")
+        return Sequences.of(rows, origins=origins)
+
+    def read(self, model: Scorer | Classifier, sequences: Sequences) -> Tensor:
+        """[B] the chosen one of `read_all`."""
+        return self.read_all(model, sequences)[:, self._label]
+
+    def read_all(self, model: Scorer | Classifier, sequences: Sequences) -> Tensor:
+        """[B, labels] a scorer's outputs, or a classifier's probabilities."""
+        outputs = model.outputs(sequences).float()
+        if self.gives_logits:
+            return (outputs - self._moments.mean) / self._moments.std
+        independent = self.source.config.problem_type == "multi_label_classification"
+        return outputs.sigmoid() if independent else outputs.softmax(1)
+
+    def _label_index(self, label: str | None) -> int | None:
+        names = self._names
+        if label is None:
+            return (
+                0 if len(names) == 1 else 1 if len(names) == 2 and not self.gives_logits else None
+            )
+        if len(names) == 1:
+            raise RLHFError(f"{self.source} has one output, so its label has no effect.")
+        for index, name in enumerate(names):
+            if str(label).casefold() in (name.casefold(), str(index)):
+                return index
+        raise RLHFError(f"{self.source}: set its label to one of {', '.join(names)}.")
+
+    def _ids(self, prompt: Prompt, response: str) -> list[int]:
+        tokenizer = self._chat.tokenizer
+        if tokenizer.chat_template:
+            ids = self._chat.whole_ids(with_response(prompt, response))
+        else:
+            turns = [message["content"] for message in as_messages(prompt)]
+            text = prompt + response if isinstance(prompt, str) else "\n".join([*turns, response])
+            ids = tokenizer(text)["input_ids"]
+        if len(ids) <= self._limit:
+            return ids
+        if not self._has_warned:
+            log.warning("%s reads only the last %d tokens of a text.", self.source, self._limit)
+            self._has_warned = True
+        opening = ids[:1] if ids[0] in tokenizer.all_special_ids else []  # BOS or CLS
+        return opening + ids[len(opening) - self._limit :]
+
+
+class ModelReward:
+    """A reward model inside a run, sharded like the run's other models."""
+
+    def __init__(self, judge: Judge, engine: Any) -> None:
+        self._judge, self._engine = judge, engine
+
+    def __call__(self, items: Sequence[Item]) -> list[Score]:
+        rows = zip(*((item.prompt, item.response, item.origin) for item in items), strict=True)
+        scores = self._engine.infer(self._judge.encode(*rows), self._judge.read)
+        return [Score(value) for value in scores.tolist()]
+
+
+def _normalizing(source: Source, wanted: bool | None) -> Moments:
+    """What scores are standardized by. A cost is only divided, which keeps its sign."""
+    stored = stored_normalizer(source)
+    if wanted and stored is None:
+        raise RLHFError(f"{source} has no normalizer to apply. It is trained with normalizer.kind.")
+    if stored is None or not (stored.apply if wanted is None else wanted):
+        return Moments()
+    return replace(stored, mean=0) if is_cost_model(source) else stored
