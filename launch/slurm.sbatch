@@ -25,4 +25,4 @@ srun --kill-on-bad-exit=1 bash -c 'exec torchrun --node-rank "$SLURM_NODEID" "$@
     "output_dir=$output_dir" resume=auto "train.max_minutes=${MINUTES:-225}" "$@"
 
 # A failure has ended the script above. Success without an export means that time ran out.
-[ -d "$output_dir/hf" ] || scontrol requeue "$SLURM_JOB_ID"
+[ -d "$output_dir/hf" ] || [ -d "$output_dir/adapter" ] || scontrol requeue "$SLURM_JOB_ID"
