@@ -20,7 +20,7 @@ _METHODS = {
     "ppo_lag": "PPO-Lagrangian (Dai et al., 2023)",
     "grpo": "policy optimization without a critic (GRPO and its kin)",
 }
-_RESULTS = ("loss", "accuracy", "reward/mean", "cost/mean", "kl", "precision/skipped_steps")
+_RESULTS = ("accuracy", "reward/mean", "cost/mean", "kl", "precision/skipped_steps")
 
 
 def model_card(config: Config, model: str, step: int, metrics: Mapping[str, float]) -> str:
@@ -37,8 +37,9 @@ def model_card(config: Config, model: str, step: int, metrics: Mapping[str, floa
     }
     for name, signal in config.signals.items() if isinstance(config, RLConfig) else ():
         inputs[name] = [source_name(x) or "from a program" for x in signal.mix or [signal]]
+    shown = _RESULTS if isinstance(config, RLConfig) else ("loss", *_RESULTS)
     results = {
-        k: float(f"{x:.4g}") for k, x in metrics.items() if k in _RESULTS or k.startswith("eval/")
+        k: float(f"{x:.4g}") for k, x in metrics.items() if k in shown or k.startswith("eval/")
     }
     return "\n\n".join(
         [

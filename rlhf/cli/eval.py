@@ -1,6 +1,7 @@
 """`rlhf eval`."""
 
 import json
+from pathlib import Path
 
 from rlhf.cli import using
 from rlhf.errors import RLHFError
@@ -28,6 +29,9 @@ def main(arguments: list[str]) -> None:
     parser.add_argument(
         "--label", help="of a reward model with several outputs, the one to rank by"
     )
+    parser.add_argument(
+        "--out", type=Path, metavar="FILE", help="a new JSONL file, for every response and score"
+    )
     parser.add_argument("--json", action="store_true", help="print JSON")
     options = parser.parse_intermixed_args(arguments)
     models, settings = using.split_settings(options.words)
@@ -35,6 +39,7 @@ def main(arguments: list[str]) -> None:
         parser.error("name a MODEL")
     using.require_honoured(settings, _HONOURED, "rlhf eval")
     config = using.using_config([f"data.eval={options.data}"], settings, options.reward)
+    using.require_new(options.out)
 
     from rlhf.inference import tables
     from rlhf.inference.compare import compare
@@ -46,17 +51,15 @@ def main(arguments: list[str]) -> None:
         if len({source.is_classifier for source in sources}) > 1:
             raise RLHFError("Name language models or reward models. A judge goes after --reward.")
         if sources[0].is_classifier:
-            unused = settings + ["--reward"] * len(options.reward)
-            using.require_honoured(unused, using.RUNNING, "a reward model's eval")
-            findings, as_table = (
-                judge(context, config, sources, options.label, options.limit),
-                tables.of_reward_models,
-            )
+            flags = ["--reward"] * len(options.reward) + ["--out"] * bool(options.out)
+            using.require_honoured(settings + flags, using.RUNNING, "a reward model's eval")
+            findings = judge(context, config, sources, options.label, options.limit)
+            table = tables.of_reward_models(findings)
         else:
             using.require_honoured(["--label"] * bool(options.label), (), "a language model's eval")
-            findings, as_table = (
-                compare(context, config, sources, options.limit),
-                tables.of_language_models,
-            )
+            findings, answered = compare(context, config, sources, options.limit)
+            table = tables.of_language_models(findings)
+            if options.out:
+                using.write_rows(context, answered, options.out)
     if context.ranks.is_main:
-        say(json.dumps(findings, indent=2) if options.json else as_table(findings))
+        say(json.dumps(findings, indent=2) if options.json else table)

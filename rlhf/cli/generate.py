@@ -12,9 +12,8 @@ _HONOURED = (*using.RUNNING, *using.SAMPLING, *using.REWARDS)
 
 def main(arguments: list[str]) -> None:
     parser = using.using_parser("generate", _ABOUT, _HONOURED)
-    parser.add_argument(
-        "words", nargs="+", metavar="MODEL", help="folder or hub id, such as runs/ppo/hf"
-    )
+    parser.add_argument("model", metavar="MODEL", help="folder or hub id, such as runs/ppo/hf")
+    parser.add_argument("settings", nargs="*", metavar="key=value", help="see below")
     prompts = parser.add_mutually_exclusive_group(required=True)
     prompts.add_argument("--prompt", action="append", help="a typed prompt; may be repeated")
     prompts.add_argument("--data", help="prompts, in the forms of data.train")
@@ -31,11 +30,11 @@ def main(arguments: list[str]) -> None:
         "--out", type=Path, metavar="FILE", help="a new JSONL file (default: print)"
     )
     options = parser.parse_intermixed_args(arguments)
-    models, settings = using.split_settings(options.words)
-    if len(models) != 1:
+    others, settings = using.split_settings(options.settings)
+    if others:
         parser.error("name one MODEL")
     using.require_honoured(settings, _HONOURED, "rlhf generate")
-    own = [f"model.path={models[0]}", f"data.train={options.data or 'null'}"]
+    own = [f"model.path={options.model}", f"data.train={options.data or 'null'}"]
     config = using.using_config(own, settings, options.reward)
     if options.min_reward is not None and not using.has_reward(config):
         parser.error("--min-reward needs --reward")

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 from rlhf.config import rules
 from rlhf.config.load import load_config
 from rlhf.config.rewards import RewardSpec, source_name
-from rlhf.config.schema import RLConfig
-from rlhf.errors import RLHFError
+from rlhf.config.rl import RolloutConfig
+from rlhf.config.schema import PPOConfig, RLConfig, flatten
+from rlhf.errors import RLHFError, did_you_mean
 
 if TYPE_CHECKING:
     from rlhf.context import Context
@@ -23,7 +24,8 @@ RUNNING = (
     *("data.columns", "data.prompt_template", "data.skip_bad_rows"),
 )
 SAMPLING = (
-    *("rollout", "seed", "train.batch_size", "model.tokenizer"),
+    *(f"rollout.{name}" for name in RolloutConfig.__annotations__),
+    *("seed", "train.batch_size", "model.tokenizer"),
     *("data.template", "data.max_length", "data.truncate_prompt"),
 )
 REWARDS = (*(f"reward.{name}" for name in RewardSpec.__annotations__), "reward.mix")
@@ -58,7 +60,10 @@ def split_settings(words: Sequence[str]) -> tuple[list[str], list[str]]:
 def require_honoured(settings: Sequence[str], honoured: Sequence[str], job: str) -> None:
     for key in (text.partition("=")[0].lstrip("+") for text in settings):
         if not key.startswith(tuple(honoured)):
-            raise RLHFError(f"{key} is no setting of {job}: see its --help.")
+            known = [name for name in flatten(PPOConfig()) if name.startswith(tuple(honoured))]
+            ends_alike = [f" Did you mean {name}?" for name in known if name.endswith(f".{key}")]
+            hint = "".join(ends_alike[:1]) or did_you_mean(key, known) or " See its --help."
+            raise RLHFError(f"{key} is no setting of {job}.{hint}")
 
 
 def using_config(own: Sequence[str], settings: Sequence[str], rewards: Sequence[str]) -> RLConfig:

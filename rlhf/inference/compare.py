@@ -25,16 +25,30 @@ Columns = dict[str, np.ndarray]  # a number for each prompt
 
 def compare(
     context: Context, config: RLConfig, sources: list[Source], limit: int | None
-) -> dict[str, Any]:
-    """The first model is the baseline, for win rates and KL. It and one other are in memory."""
+) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    """The findings, and each prompt with its responses.
+
+    The first model is the baseline, for win rates and KL. It and one other are in memory.
+    """
     parts = find_rewards(context, config)
     speakers = [Speaker(context, config, source) for source in sources]
     rows = _common_rows(speakers, limit)
+    for summary in dict.fromkeys(speaker.summary for speaker in speakers):
+        log.info("%s", summary)
     first, measured = speakers[0], []
+    answered: list[dict[str, Any]] = [
+        {"prompt": x, "responses": []} for x in first.examples.prompts(rows[0]).prompts
+    ]
     for speaker, own in zip(speakers, rows, strict=True):
         judges = _judges(context, parts, speaker)
         speaker.load()
-        measured.append(_measure(speaker, own, judges, first))
+        columns, responses = _measure(speaker, own, judges, first)
+        measured.append(columns)
+        for row, response in enumerate(responses):
+            scores = {name: columns[f"reward/{name}"][row] for name in judges}
+            rewards = {name: None if np.isnan(x) else x for name, x in scores.items()}
+            entry = {"model": speaker.source.path, "response": response, "rewards": rewards}
+            answered[row]["responses"].append(entry)
         if speaker is not first:
             speaker.release()
     models = [
@@ -44,7 +58,11 @@ def compare(
     sampling = {
         x: getattr(config.rollout, x) for x in ("max_new_tokens", "temperature", "top_k", "top_p")
     }
-    return {"prompts": len(rows[0]), "sampling": sampling | {"seed": config.seed}, "models": models}
+    return {
+        "prompts": len(rows[0]),
+        "sampling": sampling | {"seed": config.seed},
+        "models": models,
+    }, answered
 
 
 def _common_rows(speakers: list[Speaker], limit: int | None) -> list[list[int]]:
@@ -66,11 +84,13 @@ def _judges(context: Context, parts: list[Part], speaker: Speaker) -> dict[str, 
 
 def _measure(
     speaker: Speaker, rows: list[int], judges: dict[str, Mixture], first: Speaker
-) -> Columns:
+) -> tuple[Columns, list[str]]:
     shares_tokens = speaker.chat.tokenizer.get_vocab() == first.chat.tokenizer.get_vocab()
     shares_tokens &= speaker.source.vocab_size == first.source.vocab_size
     columns: dict[str, list[float]] = defaultdict(list)
+    responses = []
     for rollout in speaker.answer(rows):
+        responses += rollout.responses
         items, sequences = items_of(rollout), rollout.sequences
         for name, judge in judges.items():
             scored = judge(items, required=False)
@@ -84,11 +104,11 @@ def _measure(
         columns["repetition"] += [statistics.repetition(item.ids) for item in items]
         columns["finished"] += rollout.finished.tolist()
         columns["characters"] += map(len, rollout.responses)
-    return {name: np.array(values, dtype=float) for name, values in columns.items()}
+    return {name: np.array(values, dtype=float) for name, values in columns.items()}, responses
 
 
 def _summary(own: Columns, baseline: Columns, names: list[str]) -> dict[str, Any]:
-    rewards = {}
+    rewards: dict[str, dict[str, Any]] = {}
     for name in names:
         scores, theirs = own[f"reward/{name}"], baseline[f"reward/{name}"]
         both = ~np.isnan(scores - theirs)  # a reward may return None for some rows
@@ -96,7 +116,10 @@ def _summary(own: Columns, baseline: Columns, names: list[str]) -> dict[str, Any
         if own is not baseline:
             won = statistics.wins(scores[both], theirs[both])
             longer_by = (own["characters"] - baseline["characters"])[both]
-            rewards[name]["win_rate"] = statistics.mean(won)
+            outcomes = {"wins": 1, "ties": 0.5, "losses": 0}
+            rewards[name] |= {word: int((won == x).sum()) for word, x in outcomes.items()}
+            rewards[name]["gain"] = statistics.mean((scores - theirs)[both])
+            rewards[name]["win_rate"] = statistics.win_rate(won)
             rewards[name]["win_rate_at_equal_length"] = statistics.win_rate_at_equal_length(
                 won, longer_by
             )

@@ -12,6 +12,8 @@ from rlhf.rewards.scores import Item, items_of
 
 log = logging.getLogger(__name__)
 
+_CUT_OFF = "of the kept responses were cut off by rollout.max_new_tokens"
+
 
 def generate(
     context: Context,
@@ -23,6 +25,8 @@ def generate(
     """A row for each response; or with a reward and several samples, a pair for each prompt."""
     parts = find_rewards(context, config)
     speaker = Speaker(context, config, context.find_model("MODEL", config.model.path), typed)
+    if not typed:
+        log.info("%s", speaker.summary)
     reward = load_rewards(context, parts, speaker.examples.columns, speaker.chat)
     speaker.load()
     counts: Counter[str] = Counter()
@@ -44,7 +48,9 @@ def generate(
                 counts["prompts have equal rewards, and teach DPO nothing"] += worst == best
                 row = {"chosen": items[best].response, "rejected": items[worst].response}
                 row |= {"reward": scores[best], "rejected_reward": scores[worst]}
-            counts["kept responses were cut off by rollout.max_new_tokens"] += not finished[best]
+                row["rejected_finished"] = finished[worst]
+                counts[_CUT_OFF] += worst != best and not finished[worst]
+            counts[_CUT_OFF] += not finished[best]
             yield _with_prompt(items[best], row | {"finished": finished[best]})
     for what, count in (+counts).items():
         log.info("Note: %d %s.", count, what)

@@ -39,7 +39,7 @@ def judge(
         scores = _scores(context, one, sides)
         margins = scores[0::2] - scores[1::2]
         models.append({"model": one.source.path} | _summary(margins, longer_by, one.gives_logits))
-    prefers_longer = statistics.mean((longer_by > 0)[longer_by != 0])
+    prefers_longer = statistics.share((longer_by > 0)[longer_by != 0])
     return {"pairs": len(longer_by), "labels_prefer_longer": prefers_longer, "models": models}
 
 
@@ -75,9 +75,9 @@ def _scores(context: Context, one: Judge, sides: list[tuple[Any, str, str]]) -> 
 def _summary(margins: np.ndarray, longer_by: np.ndarray, are_logits: bool) -> dict[str, Any]:
     right = margins > 0
     return {
-        "accuracy": statistics.mean(right),
+        "accuracy": statistics.share(right),
         "calibration": statistics.calibration(margins) if are_logits else None,
-        "prefers_longer": statistics.mean((margins * longer_by > 0)[longer_by != 0]),
-        "accuracy_when_longer_wins": statistics.mean(right[longer_by > 0]),
-        "accuracy_when_shorter_wins": statistics.mean(right[longer_by < 0]),
+        "prefers_longer": statistics.share((margins * longer_by > 0)[longer_by != 0]),
+        "accuracy_when_longer_wins": statistics.share(right[longer_by > 0]),
+        "accuracy_when_shorter_wins": statistics.share(right[longer_by < 0]),
     }

@@ -1,6 +1,5 @@
 """What the commands are made from: a model that answers prompts, and rewards."""
 
-import logging
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -19,8 +18,6 @@ from rlhf.rewards.parts import Part, find_parts, specs_of
 from rlhf.rollout.rollouts import Rollouts, make_rules
 from rlhf.tracking.terminal import progress
 
-log = logging.getLogger(__name__)
-
 
 class Speaker:
     """A language model, with the prompts as its own template and tokenizer render them."""
@@ -33,8 +30,7 @@ class Speaker:
         self._context, self._config, self.source = context, config, source
         with context.ranks.together():
             data = load_data(config, source, {"train": rows}, setting="--data")
-        if rows is None:
-            log.info("%s", data.summary)
+        self.summary = data.summary
         self.chat, self._rules = data.chat, make_rules(config.rollout, data.chat)
         self.examples: Examples = data.eval or data.train
 

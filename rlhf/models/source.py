@@ -20,7 +20,7 @@ from transformers.models.auto.modeling_auto import (
 )
 from transformers.utils import cached_file
 
-from rlhf.errors import RLHFError, first_line
+from rlhf.errors import RLHFError, did_you_mean, first_line
 
 
 @dataclass(frozen=True)
@@ -172,6 +172,9 @@ def find_model(setting: str, path: str, trust_remote_code: bool) -> Source:
         )
     if Path(path).is_dir() and not (Path(path) / "config.json").is_file():
         raise RLHFError(f"{setting}={path}: this folder has no config.json.")
+    if not Path(path).exists() and (path.count("/") > 1 or path.startswith(("/", "."))):
+        hint = did_you_mean(path, map(str, Path(path).parent.glob("*")))
+        raise RLHFError(f"{setting}={path}: no such folder.{hint}")
     with _reading(setting, path, "config"):
         config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=trust_remote_code)
     source = Source(setting, path, config, trust_remote_code)

@@ -21,15 +21,17 @@ class Chart:
     against: str = "step"
     is_log: bool = False
     is_stacked: bool = False
+    note: str = ""
     fewest: int = 1  # metrics that make it worth drawing
 
 
+_POLICY_LOSS = "With one update a rollout the policy loss is about 0, though its gradient is not."
 SECTIONS = {
     "Did it learn?": [
         Chart("Reward", "reward/mean|eval/reward"),
         Chart("Reward against KL", "reward/mean|eval/reward", against="kl"),
         Chart("KL, nats a response", "(eval/)?kl"),
-        Chart("Each reward", "reward/(?!(mean|std|min|max|shaped)$).+", fewest=2),
+        Chart("Each reward", "(eval/)?reward/(?!(mean|std|min|max|shaped)$).+", fewest=2),
         Chart("Evaluation metrics", "eval/metric/.+"),
         Chart("Cost", "cost/mean|eval/cost"),
         Chart("Lagrange multiplier", "lagrange/multiplier"),
@@ -42,7 +44,7 @@ SECTIONS = {
     ],
     "Losses": [
         Chart("Loss", "(eval/)?loss"),
-        Chart("Parts of the loss", r"\w+/(policy_|value_)loss|ptx/loss"),
+        Chart("Parts of the loss", r"\w+/(policy_|value_)loss|ptx/loss", note=_POLICY_LOSS),
         Chart("Explained variance", r"\w+/explained_variance"),
         Chart("Share clipped", r"\w+/clip_fraction"),
         Chart("Gradient norm", r"(\w+/)?grad_norm", is_log=True),
@@ -77,27 +79,32 @@ def figure(chart: Chart, runs: Sequence[RunLog], labels: Sequence[str]) -> dict[
             "x": _rounded(x),
             "y": _rounded(y),
             "name": html.escape(label, quote=False),  # Plotly reads tags
-            "mode": "markers" if len(x) < 3 else "lines+markers" if _is_eval(name) else "lines",
+            "mode": "markers"
+            if len(x) < 3 or chart.against != "step"
+            else "lines+markers"
+            if _is_eval(name)
+            else "lines",
             "line": {"color": COLOURS[colour % len(COLOURS)], "dash": _DASHES[dash % len(_DASHES)]},
-            "marker": {"size": 8},
+            "marker": {"size": 9 if _is_eval(name) else 5},
         }
         if x:
             traces.append(
                 trace | ({"stackgroup": "all"} if chart.is_stacked and not several else {})
             )
-    if len(names) < chart.fewest or not traces:
+    if len({name.removeprefix("eval/") for name in names}) < chart.fewest or not traces:
         return None
     return {"data": traces, "layout": _layout(chart, traces)}
 
 
 def _layout(chart: Chart, traces: list[dict[str, Any]]) -> dict[str, Any]:
     axis = {"gridcolor": "#e8e8e8", "zeroline": False, "automargin": True, "exponentformat": "e"}
-    y_axis = axis | {"type": "log" if chart.is_log else "linear"}
+    y_axis = axis | {"type": "log" if chart.is_log else "linear", "minorloglabels": "complete"}
     values = {y for trace in traces for y in trace["y"] if y is not None}
     if len(values) == 1 and not chart.is_log:  # Plotly would show a rate of 1e-5 between -1 and 1
         top = 2 * values.pop() or 1
         y_axis["range"] = sorted([-0.05 * top, top])
     return {
+        "height": 250 + 18 * max(len(traces) - 3, 0),  # the legend takes its room from the plot
         "xaxis": axis | {"title": {"text": chart.against.replace("kl", "KL"), "standoff": 4}},
         "yaxis": y_axis,
         "legend": {"orientation": "h", "x": 0, "y": 1.02, "yanchor": "bottom"},

@@ -27,11 +27,11 @@ def write_page(folders: Sequence[Path], path: Path) -> None:
     runs = [read_run(folder) for folder in folders]
     labels = _labels(runs)
     sections = {
-        heading: [(x.title, drawn) for x in charts if (drawn := figure(x, runs, labels))]
+        heading: [(x, drawn) for x in charts if (drawn := figure(x, runs, labels))]
         for heading, charts in SECTIONS.items()
     }
     keys = dict.fromkeys(key for run in runs for key in run.settings if key != "output_dir")
-    settings = {key: [_shown(run.settings.get(key)) for run in runs] for key in keys}
+    settings = {key: [_shown(run.settings.get(key, "")) for run in runs] for key in keys}
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -44,7 +44,7 @@ def write_page(folders: Sequence[Path], path: Path) -> None:
         headlines=_headlines(runs),
         sections={heading: charts for heading, charts in sections.items() if charts},
         settings=settings,
-        differing={key: values for key, values in settings.items() if len(set(values)) > 1},
+        differing={key: values for key, values in settings.items() if len(set(values) - {""}) > 1},
         plotly=get_plotlyjs(),
     )
     draft = path.with_name(f".{path.name}.{os.getpid()}")
@@ -71,7 +71,8 @@ def _headlines(runs: Sequence[RunLog]) -> dict[str, list[str]]:
     table = {}
     for name in dict.fromkeys([*_HEADLINES, *watched]):
         series = [[x for x in run.series(name)[1] if x is not None] for run in runs]
-        if any(series):
+        is_rl_loss = name == "loss" and all("reward/mean" in run.names for run in runs)
+        if any(series) and not is_rl_loss:
             table[name] = [f"{x[0]:.3g} → {x[-1]:.3g}" if x else "" for x in series]
     return table
 

@@ -11,7 +11,7 @@ import yaml
 
 from rlhf.errors import RLHFError
 
-PROMPTS_SHOWN, STEPS_SHOWN = 8, 4
+PROMPTS_SHOWN, STEPS_SHOWN = 6, 4
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,8 @@ class RunLog:
 def read_run(folder: Path) -> RunLog:
     if not (folder / "metrics.jsonl").is_file():
         problem = "has no metrics.jsonl yet" if folder.is_dir() else "is no folder"
-        raise RLHFError(f"{folder} {problem}. Name a run's output_dir.")
+        above = f", such as {folder.parent}" * (folder.parent / "metrics.jsonl").is_file()
+        raise RLHFError(f"{folder} {problem}. Name a run's output_dir{above}.")
     try:
         settings = _flat(yaml.safe_load((folder / "config.yaml").read_text(encoding="utf-8")))
     except (OSError, UnicodeError, yaml.YAMLError, AttributeError):

@@ -81,6 +81,7 @@ def _is_weighted(entry: Any) -> bool:
 def _default_name(what: Any) -> str:
     if source := source_of(what):
         path = Path(source.path)
-        return (path.parent.name if path.name == "hf" else path.name) or "model"
+        name = (path.parent.name if path.name == "hf" else path.name) or "model"
+        return f"{name}_model" if name in ("reward", "cost") else name
     what = what.func if isinstance(what, partial) else what
     return getattr(what, "__name__", type(what).__name__.lower()).strip("<>")

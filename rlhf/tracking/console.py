@@ -73,7 +73,9 @@ class Console:
 
 def _summary(report: Report, names: tuple[str, ...]) -> str:
     metrics = report.metrics
-    parts = [f"{name} {metrics[name]:.4g}" for name in names if name in metrics]
+    # In RL the loss says little: its target moves with every rollout.
+    shown = [x for x in names if x in metrics and not (x == "loss" and "reward/mean" in metrics)]
+    parts = [f"{name} {metrics[name]:.4g}" for name in shown]
     if names is _HEADLINES and metrics.get("precision/skipped_steps"):
         parts.append(f"skipped {metrics['precision/skipped_steps']}")
     return ", ".join(parts)

@@ -30,7 +30,7 @@ def rows_of(text):
     return list(map(json.loads, text.splitlines()))
 
 
-def test_eval_agrees_with_the_responses_that_generate_gives(world, tuned, rlhf_says):
+def test_eval_agrees_with_the_responses_that_generate_gives(world, tuned, tmp_path, rlhf_says):
     base, scorer, data = (
         world.model(),
         world.model(classifier=True),
@@ -51,6 +51,9 @@ def test_eval_agrees_with_the_responses_that_generate_gives(world, tuned, rlhf_s
         found["win_rate"]["value"] == pytest.approx(sum(wins) / 22)
         and found["win_rate"]["low"] > 0.5
     )
+    assert found["gain"]["value"] == pytest.approx(
+        found["mean"]["value"] - sum(x["reward"] for x in before) / 22
+    )
     assert second["finished"] == pytest.approx(sum(x["finished"] for x in after) / 22)
     assert second["repetition"] > first["repetition"] and len(second["rewards"]) == 2
     weights, kl = [reference.prepare(tiny.weights_of(x)) for x in (tuned, base)], 0
@@ -61,10 +64,12 @@ def test_eval_agrees_with_the_responses_that_generate_gives(world, tuned, rlhf_s
             - reference.token_scores(weights[1], *row)[0]
         ).sum().item() / 22
     assert second["kl"] == pytest.approx(kl, rel=0.02)  # decoding leaves special tokens out
-    assert same["kl"] == 0 and same["rewards"]["count_good"]["win_rate"] == dict.fromkeys(
-        ("value", "low", "high"), 0.5
-    )
-    table = rlhf_says(*command, "--limit", 7)
+    assert same["kl"] == 0 and same["rewards"]["count_good"]["ties"] == 22
+    table = rlhf_says(*command, "--limit", 7, "--out", tmp_path / "all.jsonl")
+    kept = [row["responses"][1] for row in tiny.read_rows(tmp_path / "all.jsonl")]
+    assert [(x["response"], x["rewards"]["count_good"]) for x in kept] == [
+        (x["response"], x["reward"]) for x in after[:7]
+    ]
     assert "win rate at equal length" in table and "7 prompts; max_new_tokens=6" in table
 
 
@@ -161,6 +166,8 @@ def test_score_keeps_each_row_and_adds_its_rewards(world, rlhf_says):
         ("eval {rm} --data {ppo}", "expected the fields prompt, chosen and rejected"),
         ("generate {lm} --data missing.jsonl", "--data=missing.jsonl: no such file"),
         ("generate {lm} --prompt w1 reward.weight=2", "no effect without a reward"),
+        ("generate {lm} --prompt w1 max_new_tokens=8", "Did you mean rollout.max_new_tokens?"),
+        ("generate {lm}x --prompt w1", "no such folder. Did you mean"),
         ("generate {rm} --prompt w1", "not a language model"),
         ("score {lm} --data {sft}", "has no trained score head"),
         ("score nothing.py --data {sft}", "write path/to/file.py:name"),

@@ -8,8 +8,16 @@ chance = np.random.default_rng(0)
 
 def test_the_interval_of_a_mean_is_two_standard_errors():
     found = statistics.mean(np.arange(400) % 2)
-    assert found == pytest.approx({"value": 0.5, "low": 0.451, "high": 0.549}, abs=0.006)
-    assert statistics.wins(np.array([1, 0, 2]), np.ones(3)).tolist() == [0.5, 0, 1]
+    assert found == pytest.approx(
+        {"value": 0.5, "low": 0.451, "high": 0.549, "count": 400}, abs=0.006
+    )
+    assert statistics.wins(np.array([1.0001, 0, 2]), np.ones(3)).tolist() == [0.5, 0, 1]
+
+
+def test_a_share_of_all_or_none_is_still_uncertain():
+    assert statistics.win_rate(np.ones(24))["low"] == pytest.approx(0.862, abs=1e-3)
+    found = statistics.share(np.arange(10) < 2)
+    assert (found["low"], found["high"]) == pytest.approx((0.0567, 0.5098), abs=1e-4)
 
 
 @pytest.mark.parametrize("merit", [0, 1])
