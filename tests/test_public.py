@@ -66,6 +66,7 @@ def test_the_example_with_its_own_rewards(world, tmp_path, monkeypatch, capsys):
     assert "Right in the last step" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trainer", SCHEMAS)
 def test_the_demos_settings_and_data_work(world, tmp_path, trainer):
     config = rlhf.load_config(trainer, ["train.steps=1", f"output_dir={tmp_path}"])

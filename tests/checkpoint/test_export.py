@@ -22,6 +22,7 @@ def load(kind, folder):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "opt", "gemma2", "mixtral"])
 def test_a_zero3_export_is_the_model_that_was_trained(world, tmp_path, family):
     with opened("sft", world.settings("sft", tmp_path, *tiny.ALL_SHARDED, family=family)) as (
@@ -148,6 +149,7 @@ def test_dtypes_and_refusals(world, tmp_path, every, capsys):
     assert not list(tmp_path.glob("*fp16*"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("group", ["zero0", "zero2", "zero3"])
 def test_exports_memory_follows_the_shard_and_not_the_checkpoint(world, tmp_path, group):
     model = tiny.make_model(num_hidden_layers=16)

@@ -65,6 +65,7 @@ def test_two_zero3_ranks_resume_bit_for_bit(world, tmp_path, precision, others):
         assert_same_run(copy, tmp_path / trainer)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("group", "precision"),
     [("zero0", "fp16"), ("zero1", "bf16"), ("zero2", "fp32"), ("zero3_offload", "bf16")],
@@ -145,6 +146,7 @@ def finished(world, tmp_path_factory):
     return train("sft", settings_of(world, "sft", run, "checkpoint.every=2")).output_dir
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", ["flipped byte", "missing file", "no manifest"])
 def test_a_damaged_checkpoint_is_passed_over(world, finished, tmp_path, damage, notes):
     run = copy_cut_short(finished, tmp_path / "run")
@@ -268,6 +270,7 @@ def test_runs_leave_no_files_open(world, tmp_path):
     assert after_a_run("first") >= after_a_run("second")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["null", "1"])
 def test_a_changed_kl_coefficient_holds_from_there_on(world, tmp_path, target):
     for more in (["train.steps=1"], ["kl.coef=0.5"]):

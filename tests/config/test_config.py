@@ -87,6 +87,7 @@ def test_the_demo_takes_other_settings():
     assert config.model.path == "distilbert/distilgpt2"
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(st.text("aé ()=,\\'\"0:#${}\n", min_size=1))
 def test_any_text_survives_the_saved_config(tmp_path_factory, text):

@@ -82,6 +82,7 @@ def test_under_zero3_all_four_models_load_sharded_and_stay_so(world, tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", range(4))
 def test_a_finished_run_frees_its_models(world, tmp_path, stage):
     def run():
@@ -97,6 +98,7 @@ def test_a_finished_run_frees_its_models(world, tmp_path, stage):
     assert not any(weight() is not None for weight in weights)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it counts the CPU's allocations")
 def test_an_updates_memory_follows_the_settings_and_not_the_batch(world, tmp_path):
     model = tiny.save_model(tmp_path / "m", tiny.make_model(num_hidden_layers=6))

@@ -32,6 +32,7 @@ def masters(engine):
     return torch.cat([weight.flatten() for _, weight in engine.saver.weights()])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trainer", ["sft", "reward", "ppo"])
 def test_the_layer_is_named_and_the_model_trains_in_bf16(world, overflowing, tmp_path, trainer):
     settings = [f"model.path={overflowing}", "train.steps=3", "numerics.max_skipped_steps=2"]
@@ -63,6 +64,7 @@ def test_a_nan_on_one_rank_is_a_clear_error_on_all(world, tmp_path, trainer):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 @pytest.mark.parametrize("stage", range(4))
 def test_non_finite_gradients_stop_the_run_with_the_weights_intact(
@@ -81,6 +83,7 @@ def test_non_finite_gradients_stop_the_run_with_the_weights_intact(
     assert [line["precision/skipped_steps"] for line in tiny.metrics_of(tmp_path)] == [1, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", range(4))
 def test_policy_and_critic_skip_together_and_then_go_on(world, tmp_path, stage):
     settings = world.settings("ppo", tmp_path, f"deepspeed=zero{stage}", "precision=bf16")
@@ -97,6 +100,7 @@ def test_policy_and_critic_skip_together_and_then_go_on(world, tmp_path, stage):
             assert 0 < (masters(engine) - old).abs().max() < 2e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("group", ["zero0", "zero1", "zero2", "zero3", "zero3_offload"])
 def test_finding_a_loss_scale_wastes_no_data(world, tmp_path, group):
     def run(name, scale):

@@ -30,6 +30,7 @@ def rows_of(text):
     return list(map(json.loads, text.splitlines()))
 
 
+@pytest.mark.slow
 def test_eval_agrees_with_the_responses_that_generate_gives(world, tuned, tmp_path, rlhf_says):
     base, scorer, data = (
         world.model(),

@@ -50,6 +50,7 @@ def variety(responses):
     return [len(set(response.split())) for response in responses]
 
 
+@pytest.mark.slow
 def test_a_reward_that_is_hacked_raises_warnings_and_a_resume_repeats_none(world, tmp_path, notes):
     more = [
         "train.batch_size=22",

@@ -47,6 +47,7 @@ def test_in_bf16_it_starts_at_ln_2_and_learns(world, tmp_path):
     assert [line["step"] for line in lines if "eval/loss" in line] == [0, 4, 8, 12]
 
 
+@pytest.mark.slow
 def test_reference_logprobs_are_computed_once_and_only_where_needed(world, tmp_path, notes):
     for more in (["train.steps=2"], ["train.steps=3"], ["train.steps=9"], ["train.steps=10"]):
         train("dpo", world.settings("dpo", tmp_path, "checkpoint.every=1", "resume=auto", *more))

@@ -9,6 +9,7 @@ from tests.support.ranks import opened, train
 VARIED = ["reward.fn=tests.support.tiny:sum_of_ids", "rollout.stop_tokens=[w1,w2,w3,w4,w5,w6,w7]"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "average", "epochs"),
     [

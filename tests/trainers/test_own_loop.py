@@ -13,6 +13,7 @@ def config_of(world, trainer, folder, *more):
     return rlhf.load_config(trainer, world.settings(trainer, folder, *more))
 
 
+@pytest.mark.slow
 def test_driving_is_fit_also_across_a_break(world, tmp_path):
     more = ["train.steps=3", "checkpoint.every=5", "resume=auto", f"data.eval={world.data['ppo']}"]
     train("ppo", world.settings("ppo", tmp_path / "fit", *more))

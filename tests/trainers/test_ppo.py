@@ -13,6 +13,7 @@ from tests.support.ranks import error_of, on_ranks, opened, train, train_all
 SEVERAL_UPDATES = ["ppo.epochs=2", "ppo.minibatches=2", "train.micro_batch_size=2"]
 
 
+@pytest.mark.slow
 def test_it_raises_a_toy_reward_and_logs_what_it_should(world, tmp_path):
     more = ["train.steps=25", "train.batch_size=22", "optimizer.lr=1e-2", "kl.coef=0.01"]
     more += [f"data.eval={world.data['ppo']}", "deepspeed=zero0", "kl.target=0.5", "kl.horizon=220"]
@@ -77,6 +78,7 @@ def test_several_clipped_updates_match_the_reference(world, tmp_path):
             torch.testing.assert_close(found, weights, atol=2e-5, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 @pytest.mark.parametrize("more", [[], [*SEVERAL_UPDATES, "rollout.top_p=0.9", *tiny.ALL_SHARDED]])
 def test_before_any_update_the_ratio_is_1_and_the_kl_is_0(world, tmp_path, precision, more):
@@ -93,6 +95,7 @@ def test_before_any_update_the_ratio_is_1_and_the_kl_is_0(world, tmp_path, preci
     assert logged["precision/sampler_gap"] < {"fp32": 1e-5, "fp16": 0.01, "bf16": 0.08}[precision]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize("family", tiny.ARCHITECTURES)
 def test_a_16_bit_step_on_every_architecture(world, tmp_path, family, precision):
@@ -205,6 +208,7 @@ def test_a_reward_model_with_another_vocabulary_reads_text_and_is_no_critic(worl
         assert sample["reward"] == pytest.approx(model(**ids).logits.item(), abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_reward_model_object_is_a_reward_and_a_critic_also_under_zero3(world, tmp_path, notes):
     scorer = world.model(classifier=True)
     named = train(

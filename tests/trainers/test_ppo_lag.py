@@ -5,6 +5,7 @@ from tests.support import reference, tiny
 from tests.support.ranks import error_of, train
 
 
+@pytest.mark.slow
 def test_it_holds_a_cost_that_the_reward_would_raise(world, tmp_path):
     more = ["train.steps=40", "train.batch_size=22", "optimizer.lr=5e-3", "kl.coef=0.01"]
     more += ["deepspeed=zero0", "reward.fn=null", "cost.fn=null", f"data.eval={world.data['ppo']}"]

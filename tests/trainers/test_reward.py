@@ -29,6 +29,7 @@ def stock_outputs(folder, prompt, response):
     return model(input_ids=ids["input_ids"]).logits[0].tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trainer", ["reward", "cost"])
 @pytest.mark.parametrize("kind", ["sequence", "token"])
 def test_ranking_losses_match_the_reference(world, tmp_path, trainer, kind):
@@ -64,6 +65,7 @@ def test_ranking_losses_match_the_reference(world, tmp_path, trainer, kind):
     reference.assert_close(tiny.weights_of(result.export_dir), w)
 
 
+@pytest.mark.slow
 def test_a_cost_model_learns_signs_and_its_normalizer_keeps_them(world, tmp_path):
     more = [*WHOLE, "train.steps=25", "optimizer.lr=5e-3", "normalizer.kind=running"]
     result = train("cost", world.settings("cost", tmp_path, *more))
@@ -73,7 +75,8 @@ def test_a_cost_model_learns_signs_and_its_normalizer_keeps_them(world, tmp_path
     assert raw > 0 and normalized == pytest.approx(raw / result.metrics["normalizer/std"], rel=1e-4)
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2])
 def test_normalizers_are_of_all_ranks_and_stay_in_the_export(world, tmp_path, ranks):
     ways = {"running": [], "moving_average": ["normalizer.momentum=0.75", "normalizer.apply=false"]}
     common = ["train.steps=4", f"model.path={world.model(classifier=True)}"]
@@ -168,6 +171,7 @@ def assert_it_learned(result):
     assert ours[:1] == pytest.approx(stock_outputs(result.export_dir, "w1", " w4"), abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "more"),
     [

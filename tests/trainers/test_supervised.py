@@ -45,7 +45,8 @@ def plain_torch(world, trainer):
     return [loss.item() for loss in losses]
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("trainer", ["sft", "reward"])
 def test_any_split_gives_plain_torchs_losses(world, tmp_path, trainer, ranks):
     ways = [

@@ -23,6 +23,7 @@ def stock(folder, trainer, **more):
     return getattr(transformers, f"AutoModelFor{kind}").from_pretrained(folder, **more)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("trainer", "family", "more"),
     [
@@ -154,6 +155,7 @@ def test_on_two_zero3_ranks_it_learns_the_same_and_resumes(world, tmp_path):
             )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "more", [["deepspeed=zero0"], ["deepspeed=zero0", "precision=bf16"], ["deepspeed=zero2"]]
 )
