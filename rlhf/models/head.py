@@ -143,7 +143,10 @@ def _entropy(logprobs: Tensor) -> Tensor:
 
 
 def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, squash: Squash) -> Tensor:
-    logits = matmul_fp32(hidden, weight.T)
+    if hidden.is_cpu and len(hidden) <= 32:  # a decode step's product is faster this way round
+        logits = matmul_fp32(weight, hidden.T).T.contiguous()
+    else:
+        logits = matmul_fp32(hidden, weight.T)
     return squash.apply_(logits if bias is None else logits.add_(bias))
 
 
