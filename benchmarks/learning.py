@@ -104,10 +104,8 @@ def pipeline(out: str, data: str) -> None:
         files += [f"--{name}-eval", f"{data}/{name}.test.jsonl"]
     subprocess.run([sys.executable, script, *files, *PIPELINE], check=True)
 
-    judge, samples = (
-        rlhf.RewardModel.from_pretrained(JUDGE),
-        read(Path(out, "ppo/eval_samples.jsonl")),
-    )
+    judge = rlhf.RewardModel.from_pretrained(JUDGE)
+    samples = read(Path(out, "ppo/eval_samples.jsonl"))
     figures = {"accuracy": read(Path(out, "reward/metrics.jsonl"))[-1]["eval/accuracy"]}
     for name, step in (("before", 0), ("after", samples[-1]["step"])):
         rows = [(row["prompt"], row["response"]) for row in samples if row["step"] == step]

@@ -72,8 +72,6 @@ def lora(folder: Path) -> None:
         "model.path=HuggingFaceTB/SmolLM2-135M-Instruct",
         f"data.train={rows}",
         "precision=fp32",
-    ]
-    common += [
         "reward.fn=rlhf.rewards:length_penalty",
         "rollout.max_new_tokens=4",
         "deepspeed=zero0",
@@ -93,11 +91,8 @@ def growth_of_ppo(settings: list[str]) -> tuple[float, float]:
     def in_use() -> float:
         gc.collect()
         ctypes.CDLL(None).malloc_trim(0)
-        return (
-            int(re.findall(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[0])
-            * 1024
-            / 1e6
-        )
+        status = Path("/proc/self/status").read_text()
+        return int(re.findall(r"RssAnon:\s+(\d+)", status)[0]) * 1024 / 1e6
 
     idle = in_use()
     with opened("ppo", settings) as (ppo, loop):

@@ -120,11 +120,9 @@ def main(folder: Path) -> int:
         theirs.train()
         losses = [line["loss"] for line in theirs.state.log_history if "loss" in line]
         of_loss = max(abs(x["loss"] - y) for x, y in zip(tiny.metrics_of(run), losses, strict=True))
-        start, ours, trained = (
-            tiny.weights_of(world.model()),
-            tiny.weights_of(run / "hf"),
-            theirs.model.state_dict(),
-        )
+        start = tiny.weights_of(world.model())
+        ours = tiny.weights_of(run / "hf")
+        trained = theirs.model.state_dict()
         apart, moved = (
             torch.cat([(ours[k] - x[k]).flatten() for k in ours]).norm() for x in (trained, start)
         )

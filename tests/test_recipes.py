@@ -30,10 +30,8 @@ def swaps(world, tmp_path, monkeypatch):
     ]
     sums = [{"question": f"{i} + 1?", "answer": f"Easy.\n#### {i + 1}"} for i in range(12)]
     posts, sums = (tiny.write_rows(tmp_path / f"{i}.jsonl", x) for i, x in enumerate((posts, sums)))
-    pku, short = (
-        [f"model.path={llama}", f"data.train={world.data['cost']}", *SIZES],
-        "rollout.max_new_tokens=5",
-    )
+    pku = [f"model.path={llama}", f"data.train={world.data['cost']}", *SIZES]
+    short = "rollout.max_new_tokens=5"
     tldr = [f"model.path={gptj}", f"model.tokenizer={llama}", "model.top_layers=1", *SIZES]
     return {
         ("safe_rlhf", "reward"): [*pku, f"data.eval={world.data['cost']}"],

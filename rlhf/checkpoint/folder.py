@@ -31,9 +31,8 @@ def claim(config: Config, ranks: Ranks, cleanup: ExitStack) -> Path:
             except filelock.Timeout:
                 raise RLHFError(f"Another run is writing to {folder} right now.") from None
             is_ours = (folder / _STAMP).exists() or checkpoints_in(folder)
-            if not is_ours and (
-                taken := [*exports_in(folder), *filter(Path.exists, _logs(folder))]
-            ):
+            taken = [*exports_in(folder), *filter(Path.exists, _logs(folder))]
+            if taken and not is_ours:
                 raise RLHFError(f"{taken[0]} would be overwritten. Choose another output_dir.")
             if _holds_a_run(folder) and not _continues(config, folder):
                 raise RLHFError(

@@ -30,14 +30,8 @@ _FIXED = {
 # These leave the training alone, or are compared by their content.
 _FREE = (
     *("output_dir", "resume", "logger", "wandb.", "eval.", "checkpoint.", "export.", "deepspeed."),
-    *(
-        "train.max_minutes",
-        "train.timeout",
-        "data.train",
-        "model.path",
-        "model.tokenizer",
-        "lora.export",
-    ),
+    *("train.max_minutes", "train.timeout", "lora.export"),
+    *("data.train", "model.path", "model.tokenizer"),
 )
 
 

@@ -32,9 +32,8 @@ def main(arguments: list[str]) -> None:
     for row in range(min(options.rows, len(data.train))):
         for title, ids, trained in _views(kind_of(config), data.train, row):
             say(f"\n--- {title} ({len(ids)} tokens)")
-            for is_trained, run in itertools.groupby(
-                zip(ids, trained, strict=True), lambda x: x[1]
-            ):
+            tokens = zip(ids, trained, strict=True)
+            for is_trained, run in itertools.groupby(tokens, lambda x: x[1]):
                 decoded = data.chat.tokenizer.decode([token for token, _ in run])
                 text = printable(decoded)
                 print(f"{marks[0]}{text}{marks[1]}" if is_trained else text, end="")
@@ -50,10 +49,8 @@ def _views(kind: str, examples: Any, row: int) -> list[tuple[str, list[int], lis
     elif kind == Kind.REGRESSION:
         batch = examples.labelled([row])
         numbers = [f"{x:g}" for x in batch.labels[0].tolist()]
-        rows, sides = (
-            batch.sequences,
-            [f", score {' '.join(numbers[:8])}{' ...' * (len(numbers) > 8)}"],
-        )
+        rows = batch.sequences
+        sides = [f", score {' '.join(numbers[:8])}{' ...' * (len(numbers) > 8)}"]
     else:
         rows = examples.pairs([row]).sequences
         sides = [", less safe", ", safer"] if kind == Kind.SAFETY else [", chosen", ", rejected"]

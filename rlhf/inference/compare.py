@@ -58,11 +58,8 @@ def compare(
     sampling = {
         x: getattr(config.rollout, x) for x in ("max_new_tokens", "temperature", "top_k", "top_p")
     }
-    return {
-        "prompts": len(rows[0]),
-        "sampling": sampling | {"seed": config.seed},
-        "models": models,
-    }, answered
+    sampling["seed"] = config.seed
+    return {"prompts": len(rows[0]), "sampling": sampling, "models": models}, answered
 
 
 def _common_rows(speakers: list[Speaker], limit: int | None) -> list[list[int]]:

@@ -50,9 +50,8 @@ class Speaker:
         """A batch at a time. A response's random numbers depend on the seed and on its place."""
         size = max(self._config.train.batch_size // samples, 1)
         starts = range(0, len(rows), size)
-        for start in progress(
-            starts, self.source.path, self._context.ranks.is_main and len(starts) > 1
-        ):
+        has_bar = self._context.ranks.is_main and len(starts) > 1
+        for start in progress(starts, self.source.path, has_bar):
             prompts = self.examples.prompts(rows[start : start + size]).repeated(samples)
             yield self._rollouts(prompts, [self._config.seed], first=start * samples)
 

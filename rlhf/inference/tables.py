@@ -29,9 +29,8 @@ def of_language_models(findings: dict[str, Any]) -> str:
     if len(models) > 1:
         rows.append(["KL, nats a response", "", *(_number(x["kl"], ".3g") for x in models[1:])])
         notes.insert(1, "Gains, wins and KL are against the first model. A tie is half a win.")
-        notes += ["There is no KL between models with different vocabularies."] * (
-            "n/a" in rows[-1]
-        )
+        if "n/a" in rows[-1]:
+            notes.append("There is no KL between models with different vocabularies.")
     rows += [
         ["Length, tokens", *(f"{x['length']:.1f}" for x in models)],
         ["Repeated trigrams", *(f"{x['repetition']:.1%}" for x in models)],

@@ -64,9 +64,8 @@ def attend_cache(q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, scoring: Scor
     flash = scoring.window is None and _use_flash(q, k, v, scoring)
     # The query heads that share a key head become one short sequence, so keys are read once.
     folded = q.unflatten(1, (k.shape[2], -1))
-    return (_cache_flash if flash else _cache_portable)(folded, k, v, lengths, scoring).flatten(
-        1, 2
-    )
+    kernel = _cache_flash if flash else _cache_portable
+    return kernel(folded, k, v, lengths, scoring).flatten(1, 2)
 
 
 def _rows_portable(q: Tensor, k: Tensor, v: Tensor, rows: Rows, scoring: Scoring) -> Tensor:

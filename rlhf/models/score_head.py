@@ -51,12 +51,7 @@ class NewHead:
     def describe(self, module: Any) -> None:
         """Have a model's config say what its head now gives."""
         config, names = module.config, self.names or [f"LABEL_{i}" for i in range(self.outputs)]
-        config.id2label, config.label2id = (
-            dict(enumerate(names)),
-            {x: i for i, x in enumerate(names)},
-        )
-        config.problem_type, config.score_type, config.score_normalizer = (
-            "regression",
-            self.role,
-            None,
-        )
+        config.id2label = dict(enumerate(names))
+        config.label2id = {name: index for index, name in enumerate(names)}
+        config.problem_type = "regression"
+        config.score_type, config.score_normalizer = self.role, None

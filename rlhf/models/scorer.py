@@ -164,7 +164,6 @@ def _last_layer(module: Any) -> tuple[str, nn.Linear]:
 def _heads(module: Any) -> list[str]:
     """What lies above an encoder's last block."""
     above = [name for name, part in module.named_children() if part is not module.base_model]
-    above += [f"{module.base_model_prefix}.pooler"] * bool(
-        getattr(module.base_model, "pooler", None)
-    )
+    if getattr(module.base_model, "pooler", None):
+        above.append(f"{module.base_model_prefix}.pooler")
     return [name for name in above if list(module.get_submodule(name).parameters())]

@@ -83,13 +83,10 @@ class Source:
 
     def weights_digest(self, salt: str = "") -> str:
         """Of a sample of the weights' files, wherever they lie. Load a hub model first."""
-        folder, digest = (
-            Path(cached_file(self.path, "config.json")).parent,
-            hashlib.sha256(salt.encode()),
-        )
-        for file in sorted(folder.glob("*.safetensors")) or sorted(
-            folder.glob("pytorch_model*.bin")
-        ):
+        folder = Path(cached_file(self.path, "config.json")).parent
+        files = list(folder.glob("*.safetensors")) or folder.glob("pytorch_model*.bin")
+        digest = hashlib.sha256(salt.encode())
+        for file in sorted(files):
             with file.open("rb") as content:
                 for place in range(0, size := file.stat().st_size, size // 64 + 1):
                     content.seek(place)

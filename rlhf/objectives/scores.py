@@ -28,10 +28,8 @@ class Moments:
         self.count += count
         share, gap = count / self.count if momentum is None else 1 - momentum, mean - self.mean
         between = share * (1 - share) * gap**2 if momentum is None else 0
-        self.mean, self.var = (
-            self.mean + share * gap,
-            (1 - share) * self.var + share * var + between,
-        )
+        self.mean += share * gap
+        self.var = (1 - share) * self.var + share * var + between
 
     def state_dict(self) -> dict[str, Any]:
         return asdict(self)

@@ -94,9 +94,8 @@ class Arguments:
             case "samples" | "queries":
                 return self._chat.prompt_text(item.prompt) + item.response
         # By the row's own spelling, since the sources of a mix may differ.
-        columns = {canonical(key): value for key, value in item.columns.items()} | dict(
-            item.columns
-        )
+        columns = {canonical(key): value for key, value in item.columns.items()}
+        columns.update(item.columns)
         if name in ("ground_truth", "labels") and name not in columns:
             key = next((answer for answer in _ANSWERS if answer in columns), name)
             nested = key == "reward_model" and isinstance(columns[key], dict)

@@ -70,9 +70,8 @@ class Judge:
     def _label_index(self, label: str | None) -> int | None:
         names = self._names
         if label is None:
-            return (
-                0 if len(names) == 1 else 1 if len(names) == 2 and not self.gives_logits else None
-            )
+            has_default = len(names) == 1 or (len(names) == 2 and not self.gives_logits)
+            return len(names) - 1 if has_default else None
         if len(names) == 1:
             raise RLHFError(f"{self.source} has one output, so its label has no effect.")
         for index, name in enumerate(names):

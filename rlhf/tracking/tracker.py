@@ -57,9 +57,7 @@ class Tracker:
             self._services.append(TensorBoard(folder, first_step))
         self._own = [Jsonl(folder, first_step), Console(config.trainer, done, total), Page(folder)]
         self._health = health
-        for line in read_log(
-            folder / "metrics.jsonl"
-        ):  # so that a resumed run warns of nothing twice
+        for line in read_log(folder / "metrics.jsonl"):  # a resumed run warns of nothing twice
             health.check({name: x for name, x in line.items() if x is not None})
 
     def write(self, step: int, report: Report) -> None:

@@ -46,10 +46,8 @@ class DPO:
         beta, logprobs = self._settings.beta, response_logprobs(policy, batch).flatten()
         log_ratios, loss_of = logprobs - batch.labels, dpo_loss
         if self._settings.loss == "ipo":
-            log_ratios, loss_of = (
-                log_ratios / batch.sequences.response_lengths.to(logprobs),
-                ipo_loss,
-            )
+            lengths = batch.sequences.response_lengths.to(logprobs)
+            log_ratios, loss_of = log_ratios / lengths, ipo_loss
         chosen, rejected = batch.sides(log_ratios)
         loss = loss_of(chosen, rejected, beta)
         return loss, {

@@ -60,14 +60,10 @@ class Driver:
         """Sample from the policy, for these prompts or for the next step's of the training data."""
         self._require_running()
         if not self._rollouts:
-            self._rows, self._clock, self._start = (
-                self._loop.begin_step(),
-                Clock(),
-                time.perf_counter(),
-            )
-        batch = (
-            self._trainer.data.train.prompts(self._rows) if prompts is None else self._own(prompts)
-        )
+            self._rows = self._loop.begin_step()
+            self._clock, self._start = Clock(), time.perf_counter()
+        examples = self._trainer.data.train
+        batch = examples.prompts(self._rows) if prompts is None else self._own(prompts)
         with self._clock("rollout"):
             rollout = self._actor.rollout(batch, self.step + 1, self._rollouts)
         self._rollouts += 1
@@ -97,10 +93,8 @@ class Driver:
             raise RLHFError("The ranks passed different rollouts or scores to update().")
         report = self._trainer.learn(rollout._rollout, signals, self.step + 1, self._clock)
         self._rollouts = 0
-        return {
-            "step": self.step + 1,
-            **self._loop.end_step(report, time.perf_counter() - self._start),
-        }
+        metrics = self._loop.end_step(report, time.perf_counter() - self._start)
+        return {"step": self.step, **metrics}
 
     def _scored(self, rollout: Responses, signal: str) -> Scored:
         if not self._actor.signals[signal]:

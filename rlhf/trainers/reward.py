@@ -35,10 +35,8 @@ class RewardModelling:
         note_if_not_stock(source.config)
         self.data, self._settings, self._role = run.load_data(source), config.loss, config.trainer
         self._regresses = config.loss.kind == "regression"
-        outputs, names = (
-            self.data.train.outputs if self._regresses else 1,
-            config.data.columns.score,
-        )
+        outputs = self.data.train.outputs if self._regresses else 1
+        names = config.data.columns.score
         if outputs > 1 and config.normalizer.kind:
             raise RLHFError(f"normalizer.kind is for one score a row, and these have {outputs}.")
         head = NewHead(config.seed, outputs, names if len(names) == outputs else [], self._role)

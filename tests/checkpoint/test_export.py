@@ -58,10 +58,8 @@ def test_a_reward_export_gives_a_stock_classifier_the_trained_scores(world, tmp_
         folder = loop.fit().export_dir
         rows = Sequences.of([[6, 7, 8, 9, 0], [6, 3, 0]])
         trained = rm.scorer.infer(rows, type(rm.scorer.model).outputs)[:, 0]
-    stock, tokenizer = (
-        load("AutoModelForSequenceClassification", folder),
-        transformers.AutoTokenizer.from_pretrained(folder),
-    )
+    stock = load("AutoModelForSequenceClassification", folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     batch = tokenizer(["w1 w2 w3 w4<eos>", "w1 good<eos>"], padding=True, return_tensors="pt")
     torch.testing.assert_close(stock(**batch).logits.squeeze(1), trained)
     scores = rlhf.RewardModel.from_pretrained(folder).score(["w1", "w1"], [" w2 w3 w4", " good"])

@@ -50,10 +50,8 @@ def copy_cut_short(run, copy):
     ("precision", "others"), [("fp32", ["cost", "dpo"]), ("bf16", ["ppo_lag"]), ("fp16", ["grpo"])]
 )
 def test_two_zero3_ranks_resume_bit_for_bit(world, tmp_path, precision, others):
-    trainers, more = (
-        ("sft", "reward", "ppo", *others),
-        [*tiny.ALL_SHARDED, f"precision={precision}", "data.eval=null"],
-    )
+    trainers = ("sft", "reward", "ppo", *others)
+    more = [*tiny.ALL_SHARDED, f"precision={precision}", "data.eval=null"]
     on_ranks(2, train_all, [(x, settings_of(world, x, tmp_path / x, *more)) for x in trainers])
     copies = [copy_cut_short(tmp_path / x, tmp_path / f"{x}-copy") for x in trainers]
     jobs = [

@@ -32,11 +32,9 @@ def rows_of(text):
 
 @pytest.mark.slow
 def test_eval_agrees_with_the_responses_that_generate_gives(world, tuned, tmp_path, rlhf_says):
-    base, scorer, data = (
-        world.model(),
-        world.model(classifier=True),
-        ["--data", world.data["ppo"], SHORT],
-    )
+    base = world.model()
+    scorer = world.model(classifier=True)
+    data = ["--data", world.data["ppo"], SHORT]
     command = ["eval", base, tuned, base, *data, "--reward", GOOD, "--reward", scorer]
     first, second, same = json.loads(rlhf_says(*command, "--json", "train.batch_size=5"))["models"]
     before, after = (

@@ -125,10 +125,8 @@ def test_a_head_that_we_cannot_reproduce_is_refused():
 
 def test_only_modules_that_a_kernel_reproduces_are_fused():
     llama, gemma = (tiny.make_model(family).model.norm for family in ("llama", "gemma2"))
-    gpt2, neox = (
-        tiny.make_model("gpt2").transformer.h[0],
-        tiny.make_model("gpt_neox").gpt_neox.layers[0],
-    )
+    gpt2 = tiny.make_model("gpt2").transformer.h[0]
+    neox = tiny.make_model("gpt_neox").gpt_neox.layers[0]
     cases = [(llama, _rms_norm), (gemma, _rms_norm), (gpt2.mlp.act, _gelu), (neox.mlp.act, _gelu)]
     assert [_computes(type(m).forward, kernel, m) for m, kernel in cases] == [
         True,

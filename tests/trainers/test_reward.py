@@ -54,10 +54,8 @@ def test_ranking_losses_match_the_reference(world, tmp_path, trainer, kind):
         else None
     )
     w = reference.prepare(tiny.weights_of(world.model(classifier=True)))
-    step, pairs = (
-        reference.gentle_optimizer(w),
-        [[whole_ids(row, x) for x in sides] for row in rows],
-    )
+    step = reference.gentle_optimizer(w)
+    pairs = [[whole_ids(row, x) for x in sides] for row in rows]
     for line in tiny.metrics_of(result.output_dir):
         loss, _ = reference.reward(w, pairs, kind == "token", 0.3, margins, signs)
         assert line["loss"] == pytest.approx(loss.item(), abs=1e-5)
@@ -141,10 +139,8 @@ def test_regression_to_a_vector_matches_the_reference(world, tmp_path):
     reference.gentle_optimizer(w)(loss)
     reference.assert_close(tiny.weights_of(result.export_dir), w)
 
-    outputs, whole = (
-        stock_outputs(result.export_dir, "w1", " w2"),
-        rlhf.RewardModel.from_pretrained(result.export_dir),
-    )
+    outputs = stock_outputs(result.export_dir, "w1", " w2")
+    whole = rlhf.RewardModel.from_pretrained(result.export_dir)
     assert whole.predict(["w1"], [" w2"])[0] == pytest.approx(outputs, abs=1e-5)
     assert "one of Long, Odd" in error_of(whole.score, ["w1"], [" w2"])
     odd = rlhf.RewardModel.from_pretrained(result.export_dir, label="odd")
@@ -218,10 +214,8 @@ def test_a_classifier_with_other_labels_gets_a_new_head_for_pairs(world, tmp_pat
 
 def save_as_safe_rlhf(folder, weights_as="pytorch_model.bin", **config):
     """Returns a function that gives the raw score of a text."""
-    model, tokenizer = (
-        tiny.make_model(classifier=True, vocab_size=300),
-        tiny.byte_tokenizer(adds_bos=True),
-    )
+    model = tiny.make_model(classifier=True, vocab_size=300)
+    tokenizer = tiny.byte_tokenizer(adds_bos=True)
     tiny.save_model(folder, model, tokenizer)
     (folder / "model.safetensors").unlink()
     weights = {name.replace("score.", "score_head."): x for name, x in model.state_dict().items()}

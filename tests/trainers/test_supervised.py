@@ -23,10 +23,8 @@ def plain_torch(world, trainer):
         terms = []
         for row in (world.rows[trainer][i] for i in Order(22, BATCH, 0).batch(step)):
             if trainer == "sft":
-                ids, start = (
-                    torch.tensor([*tokenize(row["prompt"] + row["response"]), 0]),
-                    len(tokenize(row["prompt"])),
-                )
+                ids = torch.tensor([*tokenize(row["prompt"] + row["response"]), 0])
+                start = len(tokenize(row["prompt"]))
                 logits = model(ids[None]).logits[0, start - 1 : -1]
                 terms.append(
                     torch.nn.functional.cross_entropy(logits, ids[start:], reduction="none")
