@@ -61,7 +61,7 @@ class Rules:
         size = logits.shape[-1]
         support = torch.full_like(noise, min(self.top_k or size, size), dtype=torch.long)
         if self.truncates:
-            best = logits.topk(min(self.top_k or size, size)).values
+            best, order = logits.topk(min(self.top_k or size, size))
             if self.top_p is not None:
                 chances = best.softmax(-1)
                 support = (chances.cumsum(-1) - chances < self.top_p).sum(-1).clamp(min=1)
@@ -71,6 +71,8 @@ class Rules:
         # The total is 1 only to rounding. `right` passes over tokens of probability 0.
         tokens = torch.searchsorted(cumulative, noise[:, None] * cumulative[:, -1:], right=True)
         tokens = tokens.clamp_(max=size - 1)
+        if self.truncates:  # a GPU's parallel sum can rise by a rounding at a ruled-out token
+            tokens = torch.where(logprobs.gather(1, tokens).exp() == 0, order[:, :1], tokens)
         return Drawn(tokens.squeeze(1), logprobs.gather(1, tokens).squeeze(1), support)
 
     def at_stop_string(self, response: Response) -> Response:

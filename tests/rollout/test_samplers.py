@@ -75,6 +75,14 @@ def test_frequencies_follow_the_models_distribution(top_k, top_p):
     assert torch.special.gammaincc(torch.tensor((len(expected) - 1) / 2), chi_squared / 2) > 0.01
 
 
+def test_a_ruled_out_token_is_not_drawn_when_the_cumulative_sum_rounds(monkeypatch):
+    rounding = torch.tensor([0, 1e-6, 1e-6, 0])
+    monkeypatch.setattr(torch.Tensor, "cumsum_", lambda x, dim: x.cumsum(dim) + rounding)
+    logits = torch.tensor([[0.25, 0.01, 0.02, 0.75]]).log()
+    drawn = Rules([], decode, top_k=2).draw(logits, torch.tensor([0.2500005]))
+    assert drawn.tokens.item() == 3 and drawn.logprobs.exp().item() == pytest.approx(0.75)
+
+
 @pytest.mark.parametrize("name", SAMPLERS)
 def test_a_response_depends_only_on_its_row_and_any_stop_token_ends_it(name):
     policy = wrap(tiny.make_model("mistral"))
