@@ -1,8 +1,9 @@
 """What ten times the rollout batch costs in time, and in the update's memory. On a CPU.
 
-python -m benchmarks.batch_scaling [TOKENS]
+python -m benchmarks.batch_scaling [mixed]
 
-With TOKENS, every prompt has that length, so both batches are cut into passes of the same shape.
+Every prompt has the workload's greatest length, so that both batches fill whole passes. With
+`mixed` they keep their own lengths, and the small batch never makes the largest pass there can be.
 """
 
 import statistics
@@ -19,9 +20,9 @@ from tests.support.allocations import peak_bytes
 from tests.support.ranks import opened
 
 
-def main(folder: Path, tokens: str | None = None) -> None:
+def main(folder: Path, mixed: bool) -> None:
     work = WORKLOADS["cpu"]
-    work = replace(work, shortest=int(tokens), longest=int(tokens)) if tokens else work
+    work = work if mixed else replace(work, shortest=work.longest)
     work.save(folder)
     rows = [
         {"prompt": text} for text in work.tokenizer().batch_decode(work.prompts(10 * work.batch))
@@ -45,5 +46,7 @@ def main(folder: Path, tokens: str | None = None) -> None:
 
 
 if __name__ == "__main__":
+    if sys.argv[1:] not in ([], ["mixed"]):
+        sys.exit(__doc__)
     with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch), *sys.argv[1:])
+        main(Path(scratch), mixed=len(sys.argv) > 1)
