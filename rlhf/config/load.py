@@ -134,14 +134,9 @@ def _compose(schema: type[Config], saved: dict[str, Any], overrides: list[Overri
 
 
 def _keep_secrets_unresolved(node: Any, in_args: bool = False) -> None:
-    children = (
-        enumerate(node)
-        if isinstance(node, list)
-        else node.items()
-        if isinstance(node, dict)
-        else ()
-    )
-    for key, value in children:
+    if not isinstance(node, list | dict):
+        return
+    for key, value in enumerate(node) if isinstance(node, list) else node.items():
         if in_args and environment_variable(value):
             node[key] = _escaped(value)
         _keep_secrets_unresolved(value, key == "args")

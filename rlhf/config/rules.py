@@ -51,11 +51,7 @@ def check(config: Config) -> None:
         raise RLHFError("resume=auto needs output_dir, the folder to look in.")
     if config.checkpoint.best and not re.fullmatch(r"(min|max):.+", config.checkpoint.best):
         raise RLHFError("checkpoint.best needs a direction: min:eval/loss or max:eval/reward.")
-    if (
-        isinstance(config, RewardConfig)
-        and config.loss.kind == "regression"
-        and config.trainer == "cost"
-    ):
+    if config.trainer == "cost" and values["loss.kind"] == "regression":
         raise RLHFError("A cost model learns from pairs. For regression, train a reward model.")
     if isinstance(config, RLConfig):
         _check_rl(config)
@@ -82,9 +78,8 @@ def _check_rl(config: RLConfig) -> None:
         raise RLHFError(
             f"{config.grpo.advantage} compares a prompt's responses: raise grpo.samples."
         )
-    if isinstance(config, PPOLagConfig) and config.lagrange.init > (
-        config.lagrange.max or math.inf
-    ):
+    lagrange = config.lagrange if isinstance(config, PPOLagConfig) else None
+    if lagrange and lagrange.init > (lagrange.max or math.inf):
         raise RLHFError("lagrange.init is above lagrange.max.")
     for name, signal in config.signals.items():
         _check_signal(name, signal)

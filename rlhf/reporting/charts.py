@@ -75,15 +75,12 @@ def figure(chart: Chart, runs: Sequence[RunLog], labels: Sequence[str]) -> dict[
         x, y = run.series(name, against)
         colour, dash = (number, index) if several else (index, 0)
         label = f"{labels[number]}: " * several + re.sub("^(precision|time)/", "", name)
+        line = "lines+markers" if _is_eval(name) else "lines"
         trace = {
             "x": _rounded(x),
             "y": _rounded(y),
             "name": html.escape(label, quote=False),  # Plotly reads tags
-            "mode": "markers"
-            if len(x) < 3 or chart.against != "step"
-            else "lines+markers"
-            if _is_eval(name)
-            else "lines",
+            "mode": "markers" if len(x) < 3 or chart.against != "step" else line,
             "line": {"color": COLOURS[colour % len(COLOURS)], "dash": _DASHES[dash % len(_DASHES)]},
             "marker": {"size": 9 if _is_eval(name) else 5},
         }
