@@ -103,6 +103,7 @@ def tokenized(table: Table, job: Job, settings: Any) -> tuple[Any, Tally]:
     # One rank of a node does the work, and the others find it done.
     with filelock.FileLock(examples.with_suffix(".lock")):
         if not (record.exists() and examples.exists()):
+            record.unlink(missing_ok=True)  # it vouches for the examples, so it comes after them
             tally = _write(examples, table, job)
             draft = record.with_suffix(".partial")
             draft.write_text(json.dumps(vars(tally) | {"columns": sorted(tally.columns)}))

@@ -175,6 +175,20 @@ def test_a_named_encoding_and_an_option_that_would_do_nothing(load, tmp_path):
         load(f"{{path:{tmp_path}/d.csv,split:test}}")
 
 
+def test_a_kill_while_a_deleted_cache_file_is_made_again(load, tmp_path, monkeypatch):
+    def killed(path, *_):
+        path.write_bytes(b"half of it")
+        raise KeyboardInterrupt
+
+    monkeypatch.setenv("RLHF_CACHE", str(tmp_path))
+    load(["one", "two"], kind="prompts")
+    next(tmp_path.glob("*.arrow")).unlink()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(cache, "_write", killed)
+        load(["one", "two"], kind="prompts")
+    assert prompts(load(["one", "two"], kind="prompts")) == ["one", "two"]
+
+
 def test_workers_keep_the_order_and_the_cache_follows_the_content(load, tmp_path, monkeypatch):
     monkeypatch.setattr(cache, "CHUNK_ROWS", 2)
     file = tiny.write_rows(tmp_path / "d.jsonl", [{"prompt": f"{i}"} for i in range(30)])
