@@ -86,8 +86,9 @@ def test_links_lead_somewhere_and_settings_exist():
                 headings = re.findall("(?m)^#+ (.*)", (page.parent / target).read_text())
                 assert heading in [x.lower().replace(" ", "-") for x in headings], (page, heading)
         for key in re.findall(rf"`((?:{sections})\.[a-z_.0-9]*[a-z])[`=]", text):
-            is_free = key.endswith((".py", ".jsonl")) or ".args." in key
-            assert is_free or any(f"{x}.".startswith(f"{key}.") for x in keys), (page, key)
+            is_file = key.endswith((".py", ".jsonl"))
+            setting = re.sub(r"\.args\..*", ".args", key)  # the names under it are the user's
+            assert is_file or any(f"{x}.".startswith(f"{setting}.") for x in keys), (page, key)
 
 
 def test_the_architecture_page_has_the_layers_that_are_enforced():
