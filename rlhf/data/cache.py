@@ -22,6 +22,7 @@ import filelock
 import pyarrow as pa
 import transformers
 
+from rlhf.cache_folder import cache_folder
 from rlhf.data.columns import Kind
 from rlhf.data.encode import Encoder
 from rlhf.data.layouts import Dropped, RecordReader
@@ -178,17 +179,6 @@ def tokenize_table(table: Table, encode: ChunkEncoder, settings: Any) -> tuple[A
     stored |= {name: Counter(stored[name]) for name in ("dropped", "notes", "marked")}
     stored["columns"] = set(stored["columns"])
     return datasets.Dataset.from_file(str(examples_file)), TableStats(**stored)
-
-
-def cache_folder() -> Path:
-    """The folder for cached files: `RLHF_CACHE`, or rlhf in the user's cache. It is created."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rlhf"
-    folder = Path(os.environ.get("RLHF_CACHE") or default)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise RLHFError(f"Cannot make {folder} ({error.strerror}). Set RLHF_CACHE.") from None
-    return folder
 
 
 def _write_entry(examples_file: Path, stats_file: Path, table: Table, encode: ChunkEncoder) -> None:

@@ -4,7 +4,7 @@ Queries and keys may be in fp32 beside 16-bit values. The result has the dtype o
 
 Each of the two has a portable form. On a GPU in 16 bits, torch's built-in flash attention replaces
 it, once it has given the portable form's results and gradients on this machine. A CPU has
-`tiled_attention`.
+`cpu_attention`.
 """
 
 import logging
@@ -20,7 +20,7 @@ from torch.utils.checkpoint import checkpoint
 
 from rlhf.batch import prefix_mask
 from rlhf.errors import first_line, is_out_of_memory
-from rlhf.models import tiled_attention
+from rlhf.models import cpu_attention
 from rlhf.models.padding import PaddedRows
 from rlhf.precision.dtypes import to_device
 
@@ -140,7 +140,7 @@ def packed_attention(
     if params.kernels:
         return params.kernels.packed_attention(q, k, v, rows, params)
     if q.is_cpu and q.dtype != torch.float64:
-        return tiled_attention.packed_attention(q, k, v, rows, params)
+        return cpu_attention.packed_attention(q, k, v, rows, params)
     kernel = _packed_flash if can_use_flash(q, k, v, params) else _packed_portable
     return kernel(q, k, v, rows, params)
 
@@ -152,7 +152,7 @@ def paged_attention(
     if params.kernels:
         return params.kernels.paged_attention(q, k, v, tables, params)
     if q.is_cpu:
-        return tiled_attention.paged_attention(q, k, v, tables, params)
+        return cpu_attention.paged_attention(q, k, v, tables, params)
     # The query heads that share a key head become one short sequence, so keys are read once.
     grouped = q.unflatten(1, (k.shape[2], -1))
     if can_use_flash(q, k, v, params):

@@ -80,7 +80,7 @@ class Body:
         """Apply the options. It runs forward passes, so the weights must be on their device."""
         use_grouped_products(self.module.config)
         if self.device.type == "cpu":
-            speed_up_cpu_products(self.dtype)
+            speed_up_cpu_products(self.dtype, self._options.fast_paths)
         if self._options.fp32_residual and self.dtype != torch.float32:
             keep_residual_in_fp32(self.module, self.dtype)
         self._require_causal()
@@ -90,7 +90,7 @@ class Body:
         reason: str | None = "model.fast_paths is false"
         if self._options.fast_paths:
             fuse(self.module, self.device)
-            if self.device.type == "cpu" and self.dtype == torch.float32:
+            if self.device.type == "cpu":
                 use_fastest_cpu_products(self.module)
             if reason := self._start_packing():
                 name = self.module.config.model_type

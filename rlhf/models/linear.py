@@ -19,11 +19,11 @@ PackedProduct = Callable[[Tensor], Tensor | None]
 
 
 def stock_matmul(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """The `Matmul` of torch's own kernels."""
-    if dtype != torch.float32:
+    """The `Matmul` of the device's fastest kernel."""
+    if dtype != torch.float32 and (not x.is_cpu or products.cpu_has_native(dtype)):
         return x @ weight.T if bias is None else torch.addmm(bias, x, weight.T)
     product = products.matmul_fp32(x, weight.T)
-    return product if bias is None else product.add_(bias)
+    return (product if bias is None else product.add_(bias)).to(dtype)
 
 
 class Product:
@@ -31,7 +31,7 @@ class Product:
 
     Attributes:
         fp32_result: Whether the result is left in fp32, and not rounded to the weight's dtype.
-        matmul: The kernel of the forward pass. The backward pass always uses torch's.
+        matmul: The kernel of the forward pass. The backward pass always uses the fastest.
         packed: Takes the place of `matmul` while a CPU samples.
     """
 
@@ -63,8 +63,10 @@ def product_of(layer: nn.Module) -> Product:
 
 
 def use_fastest_cpu_products(body: nn.Module) -> None:
-    """For an fp32 model on a CPU. torch already sends 16-bit products to oneDNN."""
-    if products.prefers_onednn(is_thin=True):
+    """For a model on a CPU. torch already sends 16-bit products to oneDNN."""
+    weight = next(body.parameters())
+    is_for_onednn = weight.dtype == torch.float32 and products.prefers_onednn(is_thin=True)
+    if is_for_onednn or products.prefers_compiled(weight):
         for layer in filter(is_large_linear, body.modules()):
             product_of(layer)
 
@@ -110,7 +112,7 @@ class _Linear(torch.autograd.Function):
             grad_x = grad_x.view(*upstream.shape[:-1], grad_x.shape[-1])
         if ctx.needs_input_grad[1]:
             x = x.reshape(-1, x.shape[-1])
-            grad_weight = x.T @ grad if ctx.is_transposed else grad.T @ x
+            grad_weight = products.matmul(*(x.T, grad) if ctx.is_transposed else (grad.T, x))
         if ctx.needs_input_grad[2]:
             grad_bias = grad.sum(0)
         return grad_x, grad_weight, grad_bias, None, None, None

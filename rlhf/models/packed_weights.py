@@ -2,7 +2,7 @@
 
 A decode step multiplies a few rows by every weight, and rearranging a weight takes as long as that
 product. Layers that get the same input are joined into one product, and the head, whose result has
-to be fp32, is cast once and not for every token.
+to be fp32, is cast once and not for every token. Our compiled product needs none of this.
 """
 
 from collections.abc import Iterator, Sequence
@@ -31,8 +31,9 @@ def packed_weights(policy: Policy, ranks: int) -> Iterator[None]:
     body, head = policy.body, policy.module.get_output_embeddings()
     size = sum(x.numel() for x in policy.module.parameters()) * _operands(body.dtype).itemsize
     has_room = size * ranks <= _SHARE_OF_MEMORY * psutil.virtual_memory().total
+    is_for_onednn = body.device.type == "cpu" and body.has_fast_paths and products.has_onednn()
     with ExitStack() as undo:
-        if body.device.type == "cpu" and body.has_fast_paths and products.has_onednn() and has_room:
+        if is_for_onednn and has_room and not products.prefers_compiled(head.weight):
             for layers in _groups(body.module):
                 _pack(layers, body.is_exact, undo)
             if head.weight.numel() >= products.SMALLEST_ONEDNN_WEIGHT:

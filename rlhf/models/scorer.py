@@ -136,7 +136,7 @@ class Classifier:
 
     def calibrate(self) -> None:
         if self._options.device.type == "cpu":
-            speed_up_cpu_products(next(self.module.parameters()).dtype)
+            speed_up_cpu_products(next(self.module.parameters()).dtype, self._options.fast_paths)
         if self._options.fp32_attention is True:  # `auto` measures only causal models
             choose_fp32_attention(self.module.base_model, True, False, self._options.device)
         if self._options.gradient_checkpointing:

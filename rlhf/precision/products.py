@@ -1,4 +1,4 @@
-"""Matrix products: with an fp32 result from 16-bit operands, and by a CPU's fastest library."""
+"""Matrix products: with an fp32 result from 16-bit operands, and by a CPU's fastest kernel."""
 
 import platform
 import warnings
@@ -7,6 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+from rlhf import cpu_kernels
+from rlhf.cpu_kernels.matmul import matmul as compiled_matmul
 
 _16_BIT = (torch.bfloat16, torch.float16)
 _FEW_ROWS = 32  # such a product spends most of its time reading the weight
@@ -25,6 +28,8 @@ _OPERATORS = (
     "_scaled_dot_product_flash_attention_for_cpu_backward",
 )
 
+_may_use_compiled = False  # see `speed_up_cpu_products`
+
 
 def matmul_fp32(left: Tensor, right: Tensor) -> Tensor:
     """`left` [M, K] times `right` [K, N], as an fp32 result that was never rounded to 16 bits.
@@ -33,6 +38,8 @@ def matmul_fp32(left: Tensor, right: Tensor) -> Tensor:
     """
     if left.is_cuda and left.dtype == right.dtype != torch.float32:
         return torch.mm(left, right, out_dtype=torch.float32)
+    if _may_use_compiled and prefers_compiled(left):
+        return compiled_matmul(left, right)
     if left.is_cpu and right.shape[1] > len(right) and right.numel() > _TILE_ELEMENTS:
         return _by_tiles_of_columns(left.float(), right)
     return matmul(left.float(), right.float())
@@ -40,6 +47,8 @@ def matmul_fp32(left: Tensor, right: Tensor) -> Tensor:
 
 def matmul(left: Tensor, right: Tensor) -> Tensor:
     """`left` [M, K] times `right` [K, N], in their dtype. It has no backward pass."""
+    if _may_use_compiled and prefers_compiled(left):
+        return compiled_matmul(left, right).to(left.dtype)
     if not left.is_cpu or left.dtype != torch.float32:
         return torch.mm(left, right)
     if len(left) <= _FEW_ROWS < right.shape[1] and right.T.is_contiguous():
@@ -59,6 +68,20 @@ def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
 
 
+def prefers_compiled(x: Tensor) -> bool:
+    """Whether our own kernel is the one to multiply `x`.
+
+    It is written for AVX2. There it matches the libraries on large products, and beats them on thin
+    ones and in 16 bits. With AVX-512, the libraries have vectors twice as wide.
+    """
+    return not _has_avx512() and cpu_kernels.can_take(x)
+
+
+@cache
+def _has_avx512() -> bool:
+    return bool(torch.cpu.get_capabilities().get("avx512_f"))
+
+
 @cache
 def has_onednn() -> bool:
     """Whether torch has oneDNN's x86 kernels."""
@@ -73,8 +96,8 @@ def prefers_onednn(is_thin: bool) -> bool:
     result has few rows or columns. Timing the two would not do: they round differently, so each
     run has to choose the same.
     """
-    cpu = torch.cpu.get_capabilities()
-    return has_onednn() and "Intel" not in cpu["cpu_name"] and (is_thin or cpu["avx512_f"])
+    is_intel = "Intel" in torch.cpu.get_capabilities()["cpu_name"]
+    return has_onednn() and not is_intel and (is_thin or _has_avx512())
 
 
 @cache
@@ -92,13 +115,18 @@ def cpu_has_native(dtype: torch.dtype) -> bool:
     return torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
-def speed_up_cpu_products(dtype: torch.dtype) -> None:
+def speed_up_cpu_products(dtype: torch.dtype, may_use_compiled: bool = True) -> None:
     """If this CPU lacks `dtype`, compute such products in fp32 from now on, and round the result.
 
     torch's own fallback adds up in fp32 too, but is 7 to 59 times slower. The operands and the
     result keep their dtype, so activations take no more memory, and fp16 still overflows. The
     change lasts as long as the process.
+
+    Args:
+        may_use_compiled: Whether this module's products may use our own kernel from now on.
     """
+    global _may_use_compiled
+    _may_use_compiled = may_use_compiled
     if not cpu_has_native(dtype):
         _replace_cpu_kernels()
 

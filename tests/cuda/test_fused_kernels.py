@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional
 
 from rlhf.models import head
-from rlhf.models.fused import fuse, fused_logit_kernels, usable
+from rlhf.models.fused import fuse, fused_logit_kernels, gate, rotary, usable
 from rlhf.rollout.params import SamplingParams
 from tests.cuda.observing import observe
 from tests.support import tiny
@@ -17,8 +17,8 @@ from tests.support.candidates import LIMITS, awkward_logits, by_sorting
 from tests.support.cuda import counters, on_virtual_gpus
 
 triton_kernels = pytest.importorskip("tests.support.cuda.triton_kernels")
-gate, rotary, sampling = (
-    pytest.importorskip(f"rlhf.models.fused.{name}") for name in ("gate", "rotary", "sampling")
+gpu_rotary, sampling = (
+    pytest.importorskip(f"rlhf.models.fused.{name}") for name in ("gpu_rotary", "sampling")
 )
 
 pytestmark = pytest.mark.slow
@@ -221,7 +221,7 @@ def launch_all(rows):
     for dtype, size, turned in [(BF16, 128, 128), (FP32, 80, 20)]:
         q, k = (leaf(BF16, 1, rows, heads, size).transpose(1, 2) for heads in (28, 4))
         angles = leaf(dtype, 1, rows, turned).detach()
-        torch.cat(rotary.rotate(q, k, angles, angles, dtype), 1).sum().backward()
+        torch.cat(gpu_rotary.rotate(q, k, angles, angles, dtype), 1).sum().backward()
 
     fused, ids = fused_logit_kernels(GPU).fused, torch.zeros(rows, dtype=torch.long, device=GPU)
     logits, numbers = torch.zeros((rows, 50257), device=GPU), torch.zeros(rows, device=GPU)

@@ -123,7 +123,7 @@ def test_a_faulty_kernel_is_not_used_and_one_note_says_so():
 
 
 def _without_triton():
-    for name in ("gate", "rotary", "rows", "distribution", "sampling"):
+    for name in ("gpu_gate", "gpu_rotary", "rows", "distribution", "sampling"):
         sys.modules.pop(f"rlhf.models.fused.{name}", None)
     with mock.patch.dict(sys.modules, triton=None):
         return kernels_of(tiny.make_model(num_hidden_layers=1))

@@ -1,15 +1,19 @@
-"""The CPU's `Kernels`. torch's own already work along a row in a fixed order, one row at a time."""
+"""The CPU's `Kernels`. Those of `rlhf.cpu_kernels` are exact as they are.
+
+Without them, torch's softmax serves: it works along a row in a fixed order, one row at a time.
+"""
 
 from functools import cache, partial
 
 import torch
 from torch import Tensor
 
-from rlhf.models import tiled_attention
+from rlhf.models import cpu_attention, tiled_attention
 from rlhf.models.attention import AttentionParams, BlockTables, RowLengths
 from rlhf.models.candidates import find_candidates
 from rlhf.models.exact.cpu_elementwise import elementwise
 from rlhf.models.exact.cpu_products import batched_matmul, grouped_matmul, matmul
+from rlhf.models.fused.cpu_logits import CPU_LOGITS
 
 __all__ = [
     "cumsum_",
@@ -24,19 +28,19 @@ __all__ = [
 ]
 
 _EXACT = tiled_attention.Arithmetic(batched_matmul, partial(elementwise, torch.tanh))
-fused = None
+fused = CPU_LOGITS
 
 
 def packed_attention(
     q: Tensor, k: Tensor, v: Tensor, rows: RowLengths, params: AttentionParams
 ) -> Tensor:
-    return tiled_attention.packed_attention(q, k, v, rows, params, _EXACT)
+    return cpu_attention.packed_attention(q, k, v, rows, params, _EXACT)
 
 
 def paged_attention(
     q: Tensor, k: Tensor, v: Tensor, tables: BlockTables, params: AttentionParams
 ) -> Tensor:
-    return tiled_attention.paged_attention(q, k, v, tables, params, _EXACT)
+    return cpu_attention.paged_attention(q, k, v, tables, params, _EXACT)
 
 
 def log_softmax_(x: Tensor) -> Tensor:

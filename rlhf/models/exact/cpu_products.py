@@ -15,9 +15,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag, pad
 
+from rlhf.cpu_kernels.matmul import matmul as compiled_matmul
 from rlhf.models.exact import NotExactError
 from rlhf.models.tiled_attention import RUN_LENGTH
-from rlhf.precision.products import cpu_has_native, onednn_linear
+from rlhf.precision.products import cpu_has_native, onednn_linear, prefers_compiled
 
 # A linear layer's product is defined by oneDNN's for this many rows, on one thread. MKL, which
 # torch uses for fp32, changes its order with the rows and the threads.
@@ -34,6 +35,9 @@ _Layout = tuple[tuple[int, ...], tuple[int, ...]]  # a shape and its strides
 
 def matmul(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     """`x` [M, K] times the transpose of `weight` [N, K], plus `bias` [N], as [M, N] in `dtype`."""
+    if prefers_compiled(x):  # which has a fixed order by design
+        product = compiled_matmul(x, weight.T)
+        return (product if bias is None else product.add_(bias)).to(dtype)
     operands = dtype if dtype == x.dtype and cpu_has_native(dtype) else torch.float32
     out, threads = x.new_empty((x.shape[0], weight.shape[0]), dtype=dtype), torch.get_num_threads()
     tiles = [pad_rows(rows) for rows in _split(x.to(operands), _MOST_ROWS)]

@@ -2,7 +2,8 @@
 
 Two things guard each kernel. A probe on the CPU shows that the module it replaces computes the same
 formula, whatever its class is called. And at its first use, a check compares it with fp64 on the
-GPU. `gate`, `rotary`, `distribution` and `sampling` need Triton, so ask `has_triton` first.
+device. `gpu_gate`, `gpu_rotary`, `distribution` and `sampling` need Triton, so ask `has_triton`
+first. A CPU's kernels are in `rlhf.cpu_kernels`.
 """
 
 from functools import partial
@@ -10,8 +11,12 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from rlhf import cpu_kernels
+from rlhf.models.fused.cpu_logits import CPU_LOGITS
+from rlhf.models.fused.gate import fuse_gate
 from rlhf.models.fused.norm import fuse_norm
 from rlhf.models.fused.probing import agree, stand_in_for
+from rlhf.models.fused.rotary import fuse_rotary
 from rlhf.models.fused.usable import has_triton
 from rlhf.models.head import STOCK_KERNELS, FusedLogits, LogitKernels, StockKernels
 
@@ -19,12 +24,11 @@ from rlhf.models.head import STOCK_KERNELS, FusedLogits, LogitKernels, StockKern
 def fuse(body: nn.Module, device: torch.device) -> None:
     """Only this model changes. For the memory plan, the meta device stands for a GPU."""
     swaps = [_fuse_gelu]
-    if device.type != "cpu":
+    has_kernels = cpu_kernels.are_usable() if device.type == "cpu" else has_triton(device)
+    if has_kernels or device.type != "cpu":
         swaps.append(fuse_norm)
-        if has_triton(device):
-            from rlhf.models.fused import gate, rotary
-
-            swaps += [gate.fuse_gate, rotary.fuse_rotary]
+    if has_kernels:
+        swaps += [fuse_gate, fuse_rotary]
     for module in body.modules():
         for swap in swaps:
             swap(module)
@@ -35,7 +39,7 @@ def fused_logit_kernels(device: torch.device) -> LogitKernels:
         from rlhf.models.fused import distribution, sampling
 
         return StockKernels(FusedLogits(distribution.normalize, sampling.draw))
-    return STOCK_KERNELS
+    return StockKernels(CPU_LOGITS) if device.type == "cpu" else STOCK_KERNELS
 
 
 def _fuse_gelu(module: nn.Module) -> None:

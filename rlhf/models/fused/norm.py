@@ -1,4 +1,4 @@
-"""RMS norm, by torch's own fused kernel. A CPU has none."""
+"""RMS norm, by torch's own fused kernel on a GPU, and by ours on a CPU."""
 
 from functools import partial
 from typing import Any
@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rlhf import cpu_kernels
+from rlhf.cpu_kernels import layers
 from rlhf.models.fused.probing import agree, stand_in_for
 from rlhf.models.fused.usable import passes
 from rlhf.models.kernel_checks import in_fp64, random_tensors, require_close
@@ -22,8 +24,10 @@ def fuse_norm(module: nn.Module) -> None:
             module.forward = partial(_forward, module)
 
 
-def _forward(norm: nn.Module, x: Tensor) -> Tensor:
-    is_usable = passes(_NAME, _check, x.device, x.dtype, x.shape[-1])
+def _forward(norm: Any, x: Tensor) -> Tensor:
+    if cpu_kernels.can_take(x) and norm.weight.shape == x.shape[-1:]:
+        return layers.rms_norm(x, norm.weight, norm.variance_epsilon)
+    is_usable = not x.is_cpu and passes(_NAME, _check, x.device, x.dtype, x.shape[-1])
     return _normalize(norm, x) if is_usable else type(norm).forward(norm, x)
 
 

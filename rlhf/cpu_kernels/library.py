@@ -1,0 +1,83 @@
+"""Compile the C files of this folder, once for each version of them, and load the result."""
+
+import ctypes
+import hashlib
+import os
+import platform
+import shlex
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rlhf.cache_folder import cache_folder
+
+DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # as in vectors.h
+
+# The instructions are named, and the compiler fuses no operations of its own accord. So every
+# processor gets the same bits, and machines can share a cache. torch has loaded OpenMP already, so
+# the kernels run on its threads.
+_FLAGS = "-O2 -mavx2 -mfma -mf16c -ffp-contract=off -fopenmp -shared -fPIC -lm"
+# For each function: how many pointers and integers it takes, and how many floats follow those.
+_ARGUMENTS = {
+    "matmul": (12, 0),
+    "attention": (2, 0),
+    "attention_backward": (5, 0),
+    "rms_norm": (7, 1),
+    "rms_norm_backward": (10, 1),
+    "rotate": (14, 0),
+    "gate": (9, 0),
+    "gate_backward": (11, 0),
+    "summarize": (6, 0),
+    "logit_gradient": (10, 2),
+    "draw": (7, 0),
+}
+
+
+class BuildError(Exception):
+    """The compiler refused the source."""
+
+
+def suits_this_machine() -> bool:
+    if sys.platform != "linux" or platform.machine() != "x86_64":
+        return False
+    return all(torch.cpu.get_capabilities()[name] for name in ("avx2", "fma3", "f16c"))
+
+
+@cache
+def library() -> Any:
+    """The compiled functions. They check no argument: that is the job of this folder's Python."""
+    compiler = shlex.split(os.environ.get("CC") or "cc")
+    files = sorted(Path(__file__).parent.glob("*.[ch]"))
+    recipe = [compiler, _FLAGS, platform.libc_ver(), *(file.read_bytes() for file in files)]
+    path = cache_folder() / f"kernels-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:32]}.so"
+    if not path.exists():
+        _compile(compiler, [file for file in files if file.suffix == ".c"], path)
+    loaded = ctypes.CDLL(str(path))
+    for name, (integers, floats) in _ARGUMENTS.items():
+        function = getattr(loaded, name)
+        function.argtypes = [ctypes.c_long] * integers + [ctypes.c_double] * floats
+        function.restype = _raise_if_out_of_memory
+    return loaded
+
+
+def _compile(compiler: Sequence[str], sources: Sequence[Path], path: Path) -> None:
+    """Several ranks may do this at once, so the file gets its name only when it is whole."""
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        draft = Path(scratch, path.name)
+        command = [*compiler, *map(str, sources), *_FLAGS.split(), "-o", str(draft)]
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        if done.returncode:
+            errors = [line for line in done.stderr.splitlines() if "error" in line]
+            raise BuildError(errors[0] if errors else f"{compiler[0]} failed")
+        draft.replace(path)
+
+
+def _raise_if_out_of_memory(status: int) -> None:
+    if status:
+        raise MemoryError("a CPU kernel could not allocate its working memory")

@@ -1,0 +1,29 @@
+"""The product of matmul.c."""
+
+import torch
+from torch import Tensor
+
+from rlhf.cpu_kernels.library import DTYPES, library
+
+
+def matmul(left: Tensor, right: Tensor) -> Tensor:
+    """`left` [M, K] times `right` [K, N] in fp32. Either may be in 16 bits, or be transposed.
+
+    A row of the result is the same bits whatever the other rows and the number of threads.
+    """
+    (rows, terms), (right_terms, columns) = left.shape, right.shape
+    if terms != right_terms:
+        raise RuntimeError(f"cannot multiply {tuple(left.shape)} by {tuple(right.shape)}")
+    if not (rows and terms and columns):
+        return torch.zeros(rows, columns, dtype=torch.float32)
+    if 1 not in left.stride():
+        left = left.clone(memory_format=torch.contiguous_format)
+    if 1 not in right.stride():
+        right = right.clone(memory_format=torch.contiguous_format)
+    out = torch.empty(rows, columns, dtype=torch.float32)
+    library().matmul(
+        *(left.data_ptr(), DTYPES[left.dtype], *left.stride()),
+        *(right.data_ptr(), DTYPES[right.dtype], *right.stride()),
+        *(out.data_ptr(), rows, terms, columns),
+    )
+    return out
