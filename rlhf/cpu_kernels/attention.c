@@ -1,31 +1,9 @@
-// Causal attention, on packed rows or on a paged cache, and its gradients.
-//
-// The queries of a row that share a key head are taken a panel at a time, one in each lane. No sum
-// goes across lanes, and a key that a query doesn't see has a weight of exactly 0. So a query's
-// result is the same bits in any panel, and in decoding as in a whole row.
+// Causal attention over rows that lie end to end, and its gradients.
 
-#include <omp.h>
+#include "attention.h"
 
-#include "tiles.h"
-
-#define PANEL TILE_COLUMNS
 #define TASK_TOKENS 256  // of a row's queries, so that several threads can share a long row
-#define RUN_KEYS 64  // values are added up in runs, which start at multiples of this position
-// Weights below e to the power of this become 0. They change no sum, and would lead to subnormal
-// numbers, on which some processors are slow.
-#define NEGLIGIBLE -60
-
-// As `_Problem` of attention.py. The tensors are contiguous.
-typedef struct {
-    elements q, k, v;  // [queries, heads, size], [slots, key_heads, size], [slots, key_heads, value_size]
-    long rows, heads, key_heads, size, value_size;
-    const long *lengths;  // [rows] how many keys each has
-    const long *first_keys, *first_queries;  // [rows], [rows + 1] for packed rows; else NULL
-    const long *blocks;  // [rows, table_width] for a paged cache, where a row has one query; else NULL
-    long table_width, block_size;
-    long window;  // 0 if there is none
-    double scale;
-} problem;
+#define KEYS_AT_ONCE 64  // their values stay in a core's first cache
 
 // One key head of one row, and a thread's fp32 memory for it. Lines are padded to whole vectors.
 typedef struct {
@@ -43,21 +21,12 @@ typedef struct {
     long first, count, first_key, end_key;
 } panel;
 
-static long group_size(const problem *p) { return p->heads / p->key_heads; }
-
-static long count_queries(const problem *p, long row) {
-    return p->blocks ? 1 : p->first_queries[row + 1] - p->first_queries[row];
-}
-
-static long first_seen(const problem *p, long position) {
-    return p->window ? max(position + 1 - p->window, 0) : 0;
-}
+static long count_queries(const problem *p, long row) { return p->first_queries[row + 1] - p->first_queries[row]; }
 
 // Its `keys` are NULL if there is no memory. Otherwise they have to be freed.
 static task allocate_task(const problem *p, int is_backward) {
     task t = {p, .key_line = round_up(p->size, LANES), .value_line = round_up(p->value_size, LANES)};
-    long longest = 0, line = max(t.key_line, t.value_line);
-    for (long row = 0; row < p->rows; row++) longest = max(longest, p->lengths[row]);
+    long longest = longest_row(p), line = max(t.key_line, t.value_line);
     long for_keys = longest * (t.key_line + t.value_line + PANEL);
     if (!(t.keys = allocate((1 + is_backward) * for_keys + 3 * PANEL * line))) return t;
     t.values = t.keys + longest * t.key_line;
@@ -76,28 +45,17 @@ static task allocate_task(const problem *p, int is_backward) {
 static void start_task(task *t, long row, long key_head) {
     const problem *p = t->p;
     t->row = row, t->key_head = key_head, t->length = p->lengths[row];
-    t->first_query = p->blocks ? row : p->first_queries[row];
+    t->first_query = p->first_queries[row];
     t->first_position = t->length - count_queries(p, row);
 }
 
-static void load_keys_and_values(const task *t, long position, long end) {
+static void load_keys_and_values(const task *t, long first, long end) {
     const problem *p = t->p;
-    while (position < end) {
-        long slot, count = end - position;
-        if (p->blocks) {
-            long offset = position % p->block_size;
-            slot = p->blocks[t->row * p->table_width + position / p->block_size] * p->block_size + offset;
-            count = min(count, p->block_size - offset);
-        } else {
-            slot = p->first_keys[t->row] + position;
-        }
-        long index = slot * p->key_heads + t->key_head;
-        matrix keys = {skip(p->k, index * p->size), p->key_heads * p->size, 1};
-        matrix values = {skip(p->v, index * p->value_size), p->key_heads * p->value_size, 1};
-        copy_to_fp32(keys, count, p->size, t->keys + position * t->key_line, t->key_line);
-        copy_to_fp32(values, count, p->value_size, t->values + position * t->value_line, t->value_line);
-        position += count;
-    }
+    long index = (p->first_keys[t->row] + first) * p->key_heads + t->key_head;
+    matrix keys = {skip(p->k, index * p->size), p->key_heads * p->size, 1};
+    matrix values = {skip(p->v, index * p->value_size), p->key_heads * p->value_size, 1};
+    copy_to_fp32(keys, end - first, p->size, t->keys + first * t->key_line, t->key_line);
+    copy_to_fp32(values, end - first, p->value_size, t->values + first * t->value_line, t->value_line);
 }
 
 static long position_of(const task *t, long query) { return t->first_position + query / group_size(t->p); }
@@ -133,22 +91,10 @@ static void store_panel(const task *t, panel q, elements x, long size, float fac
     }
 }
 
-// A tile with any number of rows, and `columns` rounded up to whole vectors.
-static void multiply(tile whole, long columns) {
-    for (long i = 0; i < whole.rows; i += TILE_ROWS)
-        for (long j = 0; j < columns; j += TILE_COLUMNS) {
-            tile t = whole;
-            t.rows = min(TILE_ROWS, whole.rows - i), t.upcoming = NULL;
-            t.left += i * t.left_row_stride, t.right += j, t.out += i * t.out_stride + j;
-            if (columns - j > LANES) multiply_tile(t, 2);
-            else multiply_tile(t, 1);
-        }
-}
-
 // out [positions, PANEL] = the product of each position's line with each lane of `turned`.
 static void multiply_with_lanes(const task *t, panel q, const float *lines, long size, float *out) {
     long line = round_up(size, LANES), from = q.first_key;
-    multiply((tile){q.end_key - from, size, lines + from * line, line, 1, t->turned, PANEL,
+    multiply_tiles((tile){q.end_key - from, size, lines + from * line, line, 1, t->turned, PANEL,
                     out + from * PANEL, PANEL}, q.count);
 }
 
@@ -156,17 +102,17 @@ static void multiply_with_lanes(const task *t, panel q, const float *lines, long
 static void sum_over_positions(const task *t, panel q, const float *lines, long size, const float *weights) {
     long line = round_up(size, LANES);
     for (long from = q.first_key, end; from < q.end_key; from = end) {
-        end = min(round_up(from + 1, RUN_KEYS), q.end_key);
-        multiply((tile){size, end - from, lines + from * line, 1, line, weights + from * PANEL, PANEL,
-                        t->turned, PANEL, from > q.first_key}, q.count);
+        end = min(from + KEYS_AT_ONCE, q.end_key);
+        multiply_tiles((tile){size, end - from, lines + from * line, 1, line, weights + from * PANEL, PANEL,
+                        t->turned, PANEL, from > q.first_key ? CONTINUE : REPLACE}, q.count);
     }
 }
 
 // Add the sum of the queries' lines, by a position's `weights`, to that position's line of `totals`.
 static void add_over_queries(panel q, const float *lines, long size, const float *weights, float *totals) {
     long line = round_up(size, LANES), from = q.first_key;
-    multiply((tile){q.end_key - from, q.count, weights + from * PANEL, PANEL, 1, lines, line,
-                    totals + from * line, line, 1}, size);
+    multiply_tiles((tile){q.end_key - from, q.count, weights + from * PANEL, PANEL, 1, lines, line,
+                    totals + from * line, line, ADD}, size);
 }
 
 // Fill `weights` with the softmax of the panel's scores, and `query_lines` with its scaled queries.
@@ -175,23 +121,17 @@ static void compute_weights(const task *t, panel q) {
     load_panel(t, q, p->q, p->size, p->scale, t->query_lines);
     multiply_with_lanes(t, q, t->keys, p->size, t->weights);
     for (long lane = 0; lane < q.count; lane += LANES) {
-        vec *weights = (vec *)(t->weights + lane), first, last, top = splat(-INFINITY), total = splat(0);
+        vec first, last;  // the keys that each lane sees
         for (int i = 0; i < LANES; i++) {
             long position = position_of(t, q.first + min(lane + i, q.count - 1));
             first[i] = first_seen(p, position), last[i] = position;
         }
         for (long key = q.first_key; key < q.end_key; key++) {
+            vec *score = (vec *)(t->weights + key * PANEL + lane);
             vec is_unseen = _mm256_or_ps(is_less(splat(key), first), is_less(last, splat(key)));
-            weights[2 * key] = where(is_unseen, splat(-INFINITY), weights[2 * key]);
-            top = _mm256_max_ps(weights[2 * key], top);
+            *score = where(is_unseen, splat(-INFINITY), *score);
         }
-        for (long key = q.first_key; key < q.end_key; key++) {
-            vec below_top = weights[2 * key] - top;
-            weights[2 * key] = exponential(where(is_less(below_top, splat(NEGLIGIBLE)), splat(-100), below_top));
-            total += weights[2 * key];
-        }
-        vec share = 1 / total;
-        for (long key = q.first_key; key < q.end_key; key++) weights[2 * key] *= share;
+        softmax(t->weights + lane, q.first_key, q.end_key);
     }
 }
 
@@ -199,17 +139,17 @@ static void compute_weights(const task *t, panel q) {
 int attention(const problem *p, char *out) {
     long most_queries = 0, group = group_size(p);
     for (long row = 0; row < p->rows; row++) most_queries = max(most_queries, count_queries(p, row));
-    int has_failed = 0;
-#pragma omp parallel reduction(| : has_failed)
+    int status = DONE;
+#pragma omp parallel reduction(max : status)
     {
         task t = allocate_task(p, 0);
-        has_failed = !t.keys;
+        status = t.keys ? DONE : NO_MEMORY;
 #pragma omp for collapse(3) schedule(dynamic) nowait
         for (long row = 0; row < p->rows; row++)
             for (long key_head = 0; key_head < p->key_heads; key_head++)
                 for (long token = 0; token < most_queries; token += TASK_TOKENS) {
                     long end = min(token + TASK_TOKENS, count_queries(p, row));
-                    if (token >= end || has_failed) continue;
+                    if (token >= end || !t.keys) continue;
                     start_task(&t, row, key_head);
                     load_keys_and_values(&t, first_seen(p, t.first_position + token), t.first_position + end);
                     for (long query = token * group; query < end * group; query += PANEL) {
@@ -221,7 +161,7 @@ int attention(const problem *p, char *out) {
                 }
         free(t.keys);
     }
-    return has_failed;
+    return status;
 }
 
 // From the gradients of the weights to those of the scores, in place.
@@ -229,10 +169,9 @@ static void softmax_backward(const task *t, panel q) {
     for (long lane = 0; lane < q.count; lane += LANES) {
         vec *weights = (vec *)(t->weights + lane), *gradients = (vec *)(t->score_gradients + lane);
         vec mean = splat(0);
-        for (long key = q.first_key; key < q.end_key; key++)
-            mean = multiply_add(weights[2 * key], gradients[2 * key], mean);
-        for (long key = q.first_key; key < q.end_key; key++)
-            gradients[2 * key] = weights[2 * key] * (gradients[2 * key] - mean);
+        long step = PANEL / LANES, first = q.first_key * step, end = q.end_key * step;
+        for (long i = first; i < end; i += step) mean = multiply_add(weights[i], gradients[i], mean);
+        for (long i = first; i < end; i += step) gradients[i] = weights[i] * (gradients[i] - mean);
     }
 }
 
@@ -244,18 +183,18 @@ static void store_by_position(const task *t, const float *lines, elements x, lon
     }
 }
 
-// For packed rows. Each gradient has the shape and the dtype of what it is the gradient of. The
+// Each gradient has the shape and the dtype of what it is the gradient of. The
 // weights are computed again, as in flash attention.
 int attention_backward(const problem *p, char *upstream, char *grad_q, char *grad_k, char *grad_v) {
-    int has_failed = 0;
-#pragma omp parallel reduction(| : has_failed)
+    int status = DONE;
+#pragma omp parallel reduction(max : status)
     {
         task t = allocate_task(p, 1);
-        has_failed = !t.keys;
+        status = t.keys ? DONE : NO_MEMORY;
 #pragma omp for collapse(2) schedule(dynamic) nowait
         for (long row = 0; row < p->rows; row++)
             for (long key_head = 0; key_head < p->key_heads; key_head++) {
-                if (has_failed) continue;
+                if (!t.keys) continue;
                 start_task(&t, row, key_head);
                 load_keys_and_values(&t, 0, t.length);
                 memset(t.key_gradients, 0, t.length * t.key_line * sizeof(float));
@@ -277,5 +216,5 @@ int attention_backward(const problem *p, char *upstream, char *grad_q, char *gra
             }
         free(t.keys);
     }
-    return has_failed;
+    return status;
 }

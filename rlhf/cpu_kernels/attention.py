@@ -1,4 +1,4 @@
-"""The attention of attention.c. Tensors are [..., heads, D], each in any dtype."""
+"""The attention of attention.c and decoding.c. Tensors are [..., heads, D], each in any dtype."""
 
 import ctypes
 from typing import Any
@@ -9,7 +9,7 @@ from torch import Tensor
 from rlhf.cpu_kernels.library import DTYPES, library
 
 _INTEGERS = """q q_dtype k k_dtype v v_dtype rows heads key_heads size value_size lengths first_keys
-first_queries blocks table_width block_size window"""
+first_queries blocks table_width block_size total_blocks window"""
 
 
 class _Problem(ctypes.Structure):
@@ -40,9 +40,7 @@ class PagedRows:
             "lengths": lengths.long().contiguous(),
             "blocks": blocks.long().contiguous(),
         }
-        numbers, counts = blocks.numpy(), lengths.numpy()
-        assert numbers.min() >= 0 and 0 < counts.min() <= counts.max() <= width * block_size
-        self.last_block = int(numbers.max())
+        assert lengths.shape == (self.queries,)
         self.fields = {name: x.data_ptr() for name, x in self._tensors.items()}
         self.fields |= {"rows": self.queries, "table_width": width, "block_size": block_size}
 
@@ -59,8 +57,9 @@ def paged_attention(
     q: Tensor, k: Tensor, v: Tensor, rows: PagedRows, scale: float, window: int | None
 ) -> Tensor:
     """The same bits, with `k` and `v` [blocks, block_size, heads, D]. It has no backward pass."""
-    assert k.shape[0] > rows.last_block and k.shape[1:-2] == (rows.block_size,)
-    return _attend(q.contiguous(), k.contiguous(), v.contiguous(), rows, scale, window)
+    assert k.shape[1:-2] == (rows.block_size,)
+    q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
+    return _attend(library().decode, q, k, v, rows, scale, window)
 
 
 class _Packed(torch.autograd.Function):
@@ -68,20 +67,20 @@ class _Packed(torch.autograd.Function):
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Tensor:
         ctx.save_for_backward(q, k, v)
         ctx.options = options
-        return _attend(q, k, v, *options)
+        return _attend(library().attention, q, k, v, *options)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         (q, k, v), upstream = ctx.saved_tensors, upstream.contiguous()
         problem, gradients = _problem(q, k, v, *ctx.options), [*map(torch.empty_like, (q, k, v))]
         addresses = (x.data_ptr() for x in (upstream, *gradients))
-        library().attention_backward(ctypes.addressof(problem), *addresses)
+        library().attention_backward(ctypes.byref(problem), *addresses)
         return *gradients, None, None, None
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Tensor:
+def _attend(kernel: Any, q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Tensor:
     problem, out = _problem(q, k, v, *options), v.new_empty((*q.shape[:2], v.shape[-1]))
-    library().attention(ctypes.addressof(problem), out.data_ptr())
+    kernel(ctypes.byref(problem), out.data_ptr())
     return out
 
 
@@ -98,6 +97,7 @@ def _problem(
         key_heads=key_shape[-2],
         size=size,
         value_size=value_shape[-1],
+        total_blocks=key_shape[0],
         window=window or 0,
         scale=scale,
         **rows.fields,

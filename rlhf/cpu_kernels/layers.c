@@ -19,7 +19,7 @@ int rms_norm(char *input, long dtype, char *weights, long weight_dtype, char *ou
         for (long j = 0; j < width; j += LANES)
             store(out, j, width, load(x, j, width) * scale * load(weight, j, width));
     }
-    return 0;
+    return DONE;
 }
 
 // The weight's gradient is added up for each `part_rows` rows apart, into the zeros of `parts`.
@@ -46,7 +46,7 @@ int rms_norm_backward(char *input, long dtype, char *weights, long weight_dtype,
                 store(grad_x, j, width, (weighted - load(x, j, width) * scale * along) * scale);
             }
         }
-    return 0;
+    return DONE;
 }
 
 // The input is [tokens, heads, size], and the angles' cosines and sines are [tokens, turned].
@@ -75,7 +75,7 @@ int rotate(char *input, long dtype, long token_stride, long head_stride, char *c
             for (long j = turned; j < size; j += LANES) store(out, j, size, load(x, j, size));
         }
     }
-    return 0;
+    return DONE;
 }
 
 // Both activations are x·sigmoid(z). For SiLU z is x, and for GELU's tanh form it is ax + bx³.
@@ -97,7 +97,7 @@ int gate(char *gates, long gate_stride, char *ups, long up_stride, long dtype, c
             store(out, j, width, x * sigmoid_of(x, is_gelu) * load(up, j, width));
         }
     }
-    return 0;
+    return DONE;
 }
 
 int gate_backward(char *gates, long gate_stride, char *ups, long up_stride, long dtype, char *upstream,
@@ -115,5 +115,5 @@ int gate_backward(char *gates, long gate_stride, char *ups, long up_stride, long
             store(skip((elements){grad_ups, dtype}, i * width), j, width, grad * (x * sigmoid));
         }
     }
-    return 0;
+    return DONE;
 }

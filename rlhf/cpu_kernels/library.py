@@ -8,9 +8,12 @@ import shlex
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
-from functools import cache
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -18,15 +21,18 @@ import torch
 from rlhf.cache_folder import cache_folder
 
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # as in vectors.h
+_NO_MEMORY, _OUTSIDE_CACHE = 1, 2
 
 # The instructions are named, and the compiler fuses no operations of its own accord. So every
 # processor gets the same bits, and machines can share a cache. torch has loaded OpenMP already, so
 # the kernels run on its threads.
 _FLAGS = "-O2 -mavx2 -mfma -mf16c -ffp-contract=off -fopenmp -shared -fPIC -lm"
 # For each function: how many pointers and integers it takes, and how many floats follow those.
+# Pointers and integers are passed alike.
 _ARGUMENTS = {
     "matmul": (12, 0),
     "attention": (2, 0),
+    "decode": (2, 0),
     "attention_backward": (5, 0),
     "rms_norm": (7, 1),
     "rms_norm_backward": (10, 1),
@@ -39,6 +45,13 @@ _ARGUMENTS = {
 }
 
 
+class _Thread(threading.local):
+    listened_to: SimpleNamespace | None = None
+
+
+_thread = _Thread()
+
+
 class BuildError(Exception):
     """The compiler refused the source."""
 
@@ -49,9 +62,32 @@ def suits_this_machine() -> bool:
     return all(torch.cpu.get_capabilities()[name] for name in ("avx2", "fma3", "f16c"))
 
 
-@cache
 def library() -> Any:
-    """The compiled functions. They check no argument: that is the job of this folder's Python."""
+    """The compiled functions. They trust their arguments, which this folder's Python checks."""
+    return _thread.listened_to or _load()
+
+
+@contextmanager
+def listening(on_call: Callable[[Callable[[], None]], None]) -> Iterator[None]:
+    """Each call of a kernel on this thread is also handed to `on_call`, which may repeat it later.
+
+    A call has only the addresses of its tensors. It is for `on_call` to keep those alive.
+    """
+
+    def call(function: Any, *args: Any) -> None:
+        function(*args)
+        on_call(partial(function, *args))
+
+    functions = {name: partial(call, getattr(_load(), name)) for name in _ARGUMENTS}
+    _thread.listened_to = SimpleNamespace(**functions)
+    try:
+        yield
+    finally:
+        _thread.listened_to = None
+
+
+@cache
+def _load() -> ctypes.CDLL:
     compiler = shlex.split(os.environ.get("CC") or "cc")
     files = sorted(Path(__file__).parent.glob("*.[ch]"))
     recipe = [compiler, _FLAGS, platform.libc_ver(), *(file.read_bytes() for file in files)]
@@ -61,8 +97,8 @@ def library() -> Any:
     loaded = ctypes.CDLL(str(path))
     for name, (integers, floats) in _ARGUMENTS.items():
         function = getattr(loaded, name)
-        function.argtypes = [ctypes.c_long] * integers + [ctypes.c_double] * floats
-        function.restype = _raise_if_out_of_memory
+        function.argtypes = [ctypes.c_void_p] * integers + [ctypes.c_double] * floats
+        function.restype = _raise_on_failure
     return loaded
 
 
@@ -78,6 +114,8 @@ def _compile(compiler: Sequence[str], sources: Sequence[Path], path: Path) -> No
         draft.replace(path)
 
 
-def _raise_if_out_of_memory(status: int) -> None:
-    if status:
+def _raise_on_failure(status: int) -> None:
+    if status == _NO_MEMORY:
         raise MemoryError("a CPU kernel could not allocate its working memory")
+    if status == _OUTSIDE_CACHE:
+        raise IndexError("a row's tokens lie outside its block table or the cache")

@@ -60,7 +60,7 @@ int summarize(const float *logits, const float *floors, const long *targets, flo
         float found[] = {logprob_of(&d, targets[i]), d.entropy, d.top, d.log_total};
         memcpy(summary + 4 * i, found, sizeof found);
     }
-    return 0;
+    return DONE;
 }
 
 // The gradient of the logits before their transform, cap·tanh(scale·x / cap). Without a cap, `cap`
@@ -84,7 +84,7 @@ int logit_gradient(const float *logits, const float *floors, const long *targets
             store(skip((elements){output, dtype}, i * width), j, width, grad * factor);
         }
     }
-    return 0;
+    return DONE;
 }
 
 // Invert the cumulative distribution: first find the part, then the token. If rounding carries the
@@ -113,5 +113,5 @@ int draw(const float *logits, const float *floors, const float *uniforms, long *
         tokens[i] = token_at(&d, uniforms[i] * d.total);
         logprobs[i] = logprob_of(&d, tokens[i]);
     }
-    return 0;
+    return DONE;
 }

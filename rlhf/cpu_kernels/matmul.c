@@ -1,14 +1,14 @@
 // A matrix product with an fp32 result, from operands of any dtype.
 //
-// Each element is the sum of runs of RUN_TERMS terms, and both the terms and the runs are added in
-// their order. So it is the same bits whatever the other rows, the threads and the method.
+// Each element is the sum of runs of up to RUN_TERMS terms, and both the terms and the runs are added
+// in their order. So it is the same bits whatever the other rows, the threads and the method.
 
 #include <omp.h>
 
 #include "tiles.h"
 
-#define RUN_TERMS 256
-#define BLOCK_COLUMNS 256  // RUN_TERMS times this many floats stay in a core's second cache
+#define RUN_TERMS 288
+#define BLOCK_COLUMNS 768  // RUN_TERMS times this many floats have to stay in the processor's cache
 #define BLOCK_ROWS 48
 #define FEW_ROWS 64
 #define LEFT_STRIDE (RUN_TERMS + 16)  // with a power of two, the rows would compete for cache lines
@@ -18,6 +18,12 @@ typedef struct {
     float *out;
     long rows, terms, columns;
 } product;
+
+// The runs are about equally long, since a short one costs as much to start.
+static long run_length(long terms) {
+    long runs = round_up(terms, RUN_TERMS) / RUN_TERMS;
+    return round_up((terms + runs - 1) / runs, LANES);
+}
 
 // Copy `terms` × `columns` of `right` as panels of [terms, TILE_COLUMNS], one after the other.
 static void copy_to_panels(matrix right, long terms, long columns, float *panels) {
@@ -32,42 +38,40 @@ static void copy_to_panels(matrix right, long terms, long columns, float *panels
 static void multiply_narrow_tile(tile t, long columns) {
     float sums[TILE_ROWS * TILE_COLUMNS];
     tile apart = t;
-    apart.out = sums, apart.out_stride = TILE_COLUMNS, apart.adds = 0, apart.upcoming = NULL;
+    apart.out = sums, apart.out_stride = TILE_COLUMNS, apart.mode = REPLACE, apart.upcoming = NULL;
     if (columns > LANES) multiply_tile(apart, 2);
     else multiply_tile(apart, 1);
     for (long i = 0; i < t.rows; i++)
         for (long j = 0; j < columns; j++) {
             float *out = t.out + i * t.out_stride + j;
-            *out = t.adds ? *out + sums[i * TILE_COLUMNS + j] : sums[i * TILE_COLUMNS + j];
+            *out = t.mode == ADD ? *out + sums[i * TILE_COLUMNS + j] : sums[i * TILE_COLUMNS + j];
         }
 }
 
+// Start to fetch one of `shares` equal shares of a block of the left operand.
+INLINE void prefetch_share(matrix block, long terms, long share, long shares) {
+    long lines = BLOCK_ROWS, width = terms;
+    if (block.column_stride != 1) block = transposed(block), lines = terms, width = BLOCK_ROWS;
+    long count = (lines + shares - 1) / shares, first = share * count;
+    prefetch(part_from(block, first, 0), min(count, lines - first), width);
+}
+
 // All the terms of a part of the result that has at most BLOCK_COLUMNS.
-static void multiply_block(product p, long out_stride) {
-    float panels[RUN_TERMS * BLOCK_COLUMNS] __attribute__((aligned(64)));
+static void multiply_block(product p, long out_stride, float *panels) {
     float left[BLOCK_ROWS * LEFT_STRIDE] __attribute__((aligned(64)));
-    for (long run = 0; run < p.terms; run += RUN_TERMS) {
-        long terms = min(RUN_TERMS, p.terms - run);
+    int tiles = BLOCK_ROWS / TILE_ROWS * round_up(p.columns, TILE_COLUMNS) / TILE_COLUMNS;
+    for (long run = 0, length = run_length(p.terms); run < p.terms; run += length) {
+        long terms = min(length, p.terms - run);
         copy_to_panels(part_from(p.right, run, 0), terms, p.columns, panels);
         for (long block = 0; block < p.rows; block += BLOCK_ROWS) {
-            long rows = min(BLOCK_ROWS, p.rows - block);
+            long rows = min(BLOCK_ROWS, p.rows - block), tiles_done = 0;
             copy_to_fp32(part_from(p.left, block, run), rows, terms, left, LEFT_STRIDE);
-            // While this block of `left` is multiplied, fetch the next one, a few lines a tile.
-            matrix next = part_from(p.left, block + BLOCK_ROWS, run);
-            int is_by_rows = next.column_stride == 1;
-            long lines = is_by_rows ? BLOCK_ROWS : terms, line = 0;
-            long line_bytes = (is_by_rows ? terms : BLOCK_ROWS) * element_size(next.first);
-            long stride = is_by_rows ? next.row_stride : next.column_stride;
-            long tiles = BLOCK_ROWS / TILE_ROWS * round_up(p.columns, TILE_COLUMNS) / TILE_COLUMNS;
-            long lines_a_tile = (lines + tiles - 1) / tiles;
             for (long i = 0; i < rows; i += TILE_ROWS)
                 for (long j = 0; j < p.columns; j += TILE_COLUMNS) {
-                    for (long end = min(line + lines_a_tile, lines); line < end; line++)
-                        for (long byte = 0; byte < line_bytes; byte += 64)
-                            __builtin_prefetch(skip(next.first, line * stride).address + byte, 0, 2);
+                    prefetch_share(part_from(p.left, block + BLOCK_ROWS, run), terms, tiles_done++, tiles);
                     tile t = {min(TILE_ROWS, rows - i), terms, left + i * LEFT_STRIDE, LEFT_STRIDE, 1,
                               panels + j * terms, TILE_COLUMNS,
-                              p.out + (block + i) * out_stride + j, out_stride, run > 0, NULL};
+                              p.out + (block + i) * out_stride + j, out_stride, run ? ADD : REPLACE, NULL};
                     if (p.columns - j >= TILE_COLUMNS) multiply_tile(t, 2);
                     else multiply_narrow_tile(t, p.columns - j);
                 }
@@ -75,20 +79,30 @@ static void multiply_block(product p, long out_stride) {
     }
 }
 
-static void multiply_by_blocks(product p, int threads) {
-    long across = round_up(p.columns, BLOCK_COLUMNS) / BLOCK_COLUMNS;
-    // Cut the rows too, until every thread has as many blocks as the others, or has many.
-    long down = 1;
-    while (across * down % threads && across * down < 8 * threads && p.rows > down * BLOCK_ROWS) down++;
+static int multiply_by_blocks(product p, int threads) {
+    // Cut the longer side of the blocks, until every thread has as many as the others, or has many.
+    long across = round_up(p.columns, BLOCK_COLUMNS) / BLOCK_COLUMNS, down = 1;
+    while (across * down % threads && across * down < 8 * threads) {
+        if (p.rows / down > p.columns / across) down++;
+        else across++;
+    }
     long width = round_up((p.columns + across - 1) / across, TILE_COLUMNS);
     long height = round_up((p.rows + down - 1) / down, TILE_ROWS);
-#pragma omp parallel for collapse(2) schedule(dynamic) num_threads(threads)
-    for (long j = 0; j < p.columns; j += width)
-        for (long i = 0; i < p.rows; i += height) {
-            product block = {part_from(p.left, i, 0), part_from(p.right, 0, j), p.out + i * p.columns + j,
-                             min(height, p.rows - i), p.terms, min(width, p.columns - j)};
-            multiply_block(block, p.columns);
-        }
+    int status = DONE;
+#pragma omp parallel num_threads(threads) reduction(max : status)
+    {
+        float *panels = allocate(run_length(p.terms) * width);
+        status = panels ? DONE : NO_MEMORY;
+#pragma omp for collapse(2) schedule(dynamic) nowait
+        for (long j = 0; j < p.columns; j += width)
+            for (long i = 0; i < p.rows; i += height) {
+                product block = {part_from(p.left, i, 0), part_from(p.right, 0, j), p.out + i * p.columns + j,
+                                 min(height, p.rows - i), p.terms, min(width, p.columns - j)};
+                if (panels) multiply_block(block, p.columns, panels);
+            }
+        free(panels);
+    }
+    return status;
 }
 
 // sums [rows, FEW_ROWS] = `weight` [rows, terms] times `panels` [terms, columns], for one row of tiles.
@@ -96,10 +110,10 @@ static void multiply_weight_rows(matrix weight, long rows, long terms, const flo
                                  float *sums) {
     float widened[TILE_ROWS * LEFT_STRIDE] __attribute__((aligned(64)));
     long size = element_size(weight.first);
-    for (long run = 0; run < terms; run += RUN_TERMS) {
+    for (long run = 0, length = run_length(terms); run < terms; run += length) {
         matrix part = part_from(weight, 0, run);
-        tile t = {rows, min(RUN_TERMS, terms - run), (float *)part.first.address, part.row_stride, 1,
-                  NULL, TILE_COLUMNS, NULL, FEW_ROWS, run > 0,
+        tile t = {rows, min(length, terms - run), (float *)part.first.address, part.row_stride, 1,
+                  NULL, TILE_COLUMNS, NULL, FEW_ROWS, run ? ADD : REPLACE,
                   part_from(weight, TILE_ROWS, 0).first.address + run * TILE_ROWS * size};
         if (part.first.dtype != FP32) {
             copy_to_fp32(part, rows, t.terms, widened, LEFT_STRIDE);
@@ -116,12 +130,12 @@ static void multiply_weight_rows(matrix weight, long rows, long terms, const flo
 // For decoding, where copying the weight would take as long as the product. This computes the
 // result's transpose, for which the weight is the left operand, and is read where it lies.
 static int multiply_few_rows(product p, int threads) {
-    int has_failed = 0;
-#pragma omp parallel num_threads(threads) reduction(| : has_failed)
+    int status = DONE;
+#pragma omp parallel num_threads(threads) reduction(max : status)
     {
         float *panels = allocate(p.terms * round_up(p.rows, TILE_COLUMNS));
         if (panels) copy_to_panels(transposed(p.left), p.terms, p.rows, panels);
-        else has_failed = 1;
+        else status = NO_MEMORY;
 #pragma omp for schedule(static) nowait
         for (long block = 0; block < p.columns; block += BLOCK_ROWS) {
             if (!panels) continue;
@@ -136,7 +150,7 @@ static int multiply_few_rows(product p, int threads) {
         }
         free(panels);
     }
-    return has_failed;
+    return status;
 }
 
 // out [rows, columns] = left [rows, terms] times right [terms, columns]. No size is 0.
@@ -147,6 +161,5 @@ int matmul(char *left, long left_dtype, long left_row_stride, long left_column_s
                  {{right, right_dtype}, right_row_stride, right_column_stride}, out, rows, terms, columns};
     int threads = rows * terms * columns < 8 * PARALLEL_ELEMENTS ? 1 : omp_get_max_threads();
     if (rows <= FEW_ROWS && right_row_stride == 1) return multiply_few_rows(p, threads);
-    multiply_by_blocks(p, threads);
-    return 0;
+    return multiply_by_blocks(p, threads);
 }

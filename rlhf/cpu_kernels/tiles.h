@@ -21,10 +21,21 @@ INLINE matrix part_from(matrix x, long row, long column) {
 
 INLINE matrix transposed(matrix x) { return (matrix){x.first, x.column_stride, x.row_stride}; }
 
+// Start to fetch `rows` × `columns` of `x`, whose column stride is 1, into the cache. They need not exist.
+INLINE void prefetch(matrix x, long rows, long columns) {
+    for (long i = 0; i < rows; i++)
+        for (long byte = 0; byte < columns * element_size(x.first); byte += 64)
+            __builtin_prefetch(part_from(x, i, 0).first.address + byte, 0, 2);
+}
+
 // Copy the first `rows` × `columns` of `x`. Zeros fill each row up to a whole vector.
 void copy_to_fp32(matrix x, long rows, long columns, float *to, long to_stride);
 
-// out[i][j] is set to the sum over t of left[i][t] × right[t][j], or that sum is added to it.
+// What becomes of the numbers in a tile's `out`: the sums replace them, are added to them when they
+// are complete, or start from them.
+enum { REPLACE, ADD, CONTINUE };
+
+// out[i][j] gets the sum over t of left[i][t] × right[t][j].
 // The terms are added one by one, in their order. So the sum is the same bits in any tile, and
 // with the operands swapped, and terms that are 0 leave no trace.
 typedef struct {
@@ -35,8 +46,8 @@ typedef struct {
     long right_stride;
     float *out;
     long out_stride;
-    int adds;
-    const char *upcoming;  // if not NULL, 32 bytes a term are fetched into the cache from here on
+    int mode;
+    const char *upcoming;  // if not NULL, as many bytes as `left` has are fetched into the cache from here
 } tile;
 
 // A tile has up to TILE_ROWS rows, and one or two vectors of columns.
@@ -47,10 +58,13 @@ INLINE void multiply_tile(tile t, const int vectors) {
     for (int i = 0; i < TILE_ROWS; i++) {
         left[i] = t.left + min(i, t.rows - 1) * t.left_row_stride;
         __builtin_prefetch(t.out + i * t.out_stride, 1);
+#pragma GCC unroll 2
+        for (int j = 0; j < vectors; j++)
+            if (t.mode == CONTINUE && i < t.rows) sums[i][j] = _mm256_loadu_ps(t.out + i * t.out_stride + j * LANES);
     }
 #pragma GCC unroll 4
     for (long term = 0; term < t.terms; term++) {
-        if (t.upcoming) __builtin_prefetch(t.upcoming + 32 * term, 0, 2);
+        if (t.upcoming) __builtin_prefetch(t.upcoming + 4 * TILE_ROWS * term, 0, 2);
 #pragma GCC unroll 6
         for (int i = 0; i < TILE_ROWS; i++) {
             vec factor = splat(left[i][term * t.left_term_stride]);
@@ -67,7 +81,7 @@ INLINE void multiply_tile(tile t, const int vectors) {
         for (int j = 0; j < vectors; j++) {
             float *out = t.out + i * t.out_stride + j * LANES;
             if (i >= t.rows) break;
-            if (t.adds) sums[i][j] += _mm256_loadu_ps(out);
+            if (t.mode == ADD) sums[i][j] += _mm256_loadu_ps(out);
             _mm256_storeu_ps(out, sums[i][j]);
         }
     }

@@ -16,6 +16,7 @@
 
 typedef float vec __attribute__((vector_size(4 * LANES)));
 enum { FP32, BF16, FP16 };  // as in `DTYPES` of library.py
+enum { DONE, NO_MEMORY, OUTSIDE_CACHE };  // what a kernel returns
 
 // A tensor's elements, from some element on.
 typedef struct {

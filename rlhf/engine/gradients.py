@@ -18,7 +18,10 @@ class GradientSum:
         """`parameters` are views of `flat_weights`."""
         self.loss_scale = 1.0  # of the backward pass that is running
         self._flat_weights = flat_weights
-        self._sum: Tensor | None = None  # it takes memory only during a step
+        self._sum: Tensor | None = None  # on a GPU, it takes memory only during a step
+        self._memory: Tensor | None = None
+        if flat_weights.is_cpu:  # smaller tensors would split the block, and the heap would grow
+            self._memory = torch.empty_like(flat_weights, dtype=torch.float32)
         self._hooks = [
             parameter.register_post_accumulate_grad_hook(
                 partial(self._add, int(parameter.storage_offset() - flat_weights.storage_offset()))
@@ -50,6 +53,8 @@ class GradientSum:
         place.add_(gradient, alpha=1 / self.loss_scale)
 
     def _allocated(self) -> Tensor:
-        if self._sum is None:
+        if self._sum is None and self._memory is not None:
+            self._sum = self._memory.zero_()
+        elif self._sum is None:
             self._sum = torch.zeros_like(self._flat_weights, dtype=torch.float32)
         return self._sum

@@ -27,6 +27,7 @@ from rlhf.rollout.paged import PagedSampler, why_paging_fails
 from rlhf.rollout.params import SamplingParams
 from rlhf.rollout.play import Player, Start, make_task
 from rlhf.rollout.problems import ProblemLog
+from rlhf.rollout.replays import why_replays_fail
 from rlhf.rollout.sampler import RunPass, Sampler, run_directly
 from rlhf.runtime import Runtime
 
@@ -89,6 +90,9 @@ class Collector:
             self._is_paged = False
         can_capture = self._ranks.device.type == "cuda" and not self._stays_sharded
         self._graphs = Graphs(CudaCapture() if can_capture else None)
+        self._may_replay = (
+            self._ranks.device.type == "cpu" and self._is_paged and self._can_replay()
+        )
 
     @torch.no_grad()
     def collect(
@@ -152,10 +156,19 @@ class Collector:
             starts.append(start)
         return starts
 
+    def _can_replay(self) -> bool:
+        if self._stays_sharded:
+            return False
+        with self._policy.gathered():
+            problem = why_replays_fail(self._policy.model.body)
+        if problem:
+            log.debug("Decode steps are not replayed: %s.", problem)
+        return problem is None
+
     def _make_sampler(self, run_pass: RunPass) -> Sampler:
         model, params, budget = self._policy.model, self._spec.params, self._policy.budget
         if self._is_paged:
-            return PagedSampler(model, params, budget, self._graphs, run_pass)
+            return PagedSampler(model, params, budget, self._graphs, run_pass, self._may_replay)
         return PaddedSampler(model, params, budget, run_pass)
 
     def _close_environments(self) -> None:

@@ -45,6 +45,7 @@ class PagedSampler(Sampler):
         budget: MemoryBudget,
         graphs: Graphs,
         run_pass: RunPass = run_directly,
+        may_replay: bool = False,
     ) -> None:
         body, self._params, self._cache_bytes = policy.body, params, budget.cache_bytes
         block_size, decode_steps = BLOCK_SIZE[body.device.type], DECODE_STEPS[body.device.type]
@@ -56,7 +57,7 @@ class PagedSampler(Sampler):
         self._allocator = BlockAllocator(block_size)
         self._scheduler = Scheduler(self._allocator, limits)
         self._runner: ModelRunner = budget.kept.pop(graphs, None) or ModelRunner(
-            policy, params, PagedCache(block_size, 1), decode_steps, graphs, run_pass
+            policy, params, PagedCache(block_size, 1), decode_steps, graphs, run_pass, may_replay
         )
         self._cache = self._runner.cache
         if self._kept_blocks():  # all at once, since growing would drop the graphs

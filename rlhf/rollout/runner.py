@@ -15,6 +15,7 @@ from rlhf.rollout.active import ActiveRequest
 from rlhf.rollout.cache import SCRATCH_BLOCK, DecodeLayout, PagedCache, PrefillLayout, PrefillRow
 from rlhf.rollout.graphs import DecodeFn, Graphs
 from rlhf.rollout.params import SamplingParams
+from rlhf.rollout.replays import Replays
 from rlhf.rollout.sampler import RunPass, run_directly
 
 
@@ -45,8 +46,14 @@ class ModelRunner:
         decode_steps: int,
         graphs: Graphs,
         run_pass: RunPass,
+        may_replay: bool = False,
     ) -> None:
-        """`decode_steps` is how many tokens one call of `decode` draws for each request."""
+        """
+        Args:
+            decode_steps: How many tokens one call of `decode` draws for each request.
+            may_replay: Whether this is a CPU on which the model passed `why_replays_fail`.
+        """
+        self._replays = Replays(policy.body, cache) if may_replay else None
         self._policy, self.cache = policy, cache
         self._draw = partial(params.draw, kernels=policy.logit_kernels)
         self._decode_steps, self._graphs, self._run_pass = decode_steps, graphs, run_pass
@@ -102,6 +109,8 @@ class ModelRunner:
     def forget_graphs(self) -> None:
         """Call this when the cache's tensors move or go."""
         self._recorded.clear()
+        if self._replays:
+            self._replays.forget()
 
     def _graph_for(self, requests: list[ActiveRequest]) -> tuple[DecodeState, DecodeFn]:
         """A graph has fixed shapes. Rounding them up to powers of two keeps the graphs few."""
@@ -135,8 +144,12 @@ class ModelRunner:
         return DecodeState(*map(torch.from_numpy, arrays))
 
     def _decode_step(self, state: DecodeState) -> None:
-        layout = DecodeLayout(self.cache, state.tokens, state.positions, state.block_tables)
-        logits = self._run_pass(partial(self._logits, layout, slice(None)))
+        inputs = (state.tokens, state.positions, state.block_tables)
+        if self._replays:
+            logits = self._policy.logits(self._replays.hidden(*inputs))
+        else:
+            layout = DecodeLayout(self.cache, *inputs)
+            logits = self._run_pass(partial(self._logits, layout, slice(None)))
         drawn = self._draw(logits, state.uniforms.index_select(0, state.step_index)[0])
         state.drawn.index_copy_(0, state.step_index, drawn.stacked()[None])
         state.tokens.copy_(drawn.tokens)
