@@ -4,25 +4,35 @@
 // in their order. So it is the same bits whatever the other rows, the threads and the method.
 
 #include <omp.h>
+#include <sys/mman.h>
 
 #include "tiles.h"
 
 #define RUN_TERMS 288
-#define BLOCK_COLUMNS 768  // RUN_TERMS times this many floats have to stay in the processor's cache
-#define BLOCK_ROWS 48
+#define STAGE_COLUMNS 768  // RUN_TERMS times this many floats stay in the processor's shared cache
+#define COPY_COLUMNS 96
+#define BLOCK_ROWS 24
 #define FEW_ROWS 64
 #define LEFT_STRIDE (RUN_TERMS + 16)  // with a power of two, the rows would compete for cache lines
 
 typedef struct {
     matrix left, right;
     float *out;
-    long rows, terms, columns;
+    long out_stride, rows, terms, columns;
 } product;
+
+INLINE long count_parts(long total, long size) { return (total + size - 1) / size; }
+
+// Up to so many rows, terms and columns, from the given first ones on.
+INLINE product part_of(product p, long row, long rows, long term, long terms, long column, long columns) {
+    return (product){part_from(p.left, row, term), part_from(p.right, term, column),
+                     p.out + row * p.out_stride + column, p.out_stride,
+                     min(rows, p.rows - row), min(terms, p.terms - term), min(columns, p.columns - column)};
+}
 
 // The runs are about equally long, since a short one costs as much to start.
 static long run_length(long terms) {
-    long runs = round_up(terms, RUN_TERMS) / RUN_TERMS;
-    return round_up((terms + runs - 1) / runs, LANES);
+    return round_up(count_parts(terms, count_parts(terms, RUN_TERMS)), LANES);
 }
 
 // Copy `terms` × `columns` of `right` as panels of [terms, TILE_COLUMNS], one after the other.
@@ -48,60 +58,60 @@ static void multiply_narrow_tile(tile t, long columns) {
         }
 }
 
-// Start to fetch one of `shares` equal shares of a block of the left operand.
-INLINE void prefetch_share(matrix block, long terms, long share, long shares) {
-    long lines = BLOCK_ROWS, width = terms;
-    if (block.column_stride != 1) block = transposed(block), lines = terms, width = BLOCK_ROWS;
-    long count = (lines + shares - 1) / shares, first = share * count;
-    prefetch(part_from(block, first, 0), min(count, lines - first), width);
+// Start to fetch one of `shares` equal shares of `rows` × `columns` of `x`.
+INLINE void prefetch_share(matrix x, int rows, int columns, int share, int shares) {
+    int lines = rows, width = columns;
+    if (x.column_stride != 1) x = transposed(x), lines = columns, width = rows;
+    int count = (lines + shares - 1) / shares, first = share * count;
+    prefetch(part_from(x, first, 0), min(count, lines - first), width);
 }
 
-// All the terms of a part of the result that has at most BLOCK_COLUMNS.
-static void multiply_block(product p, long out_stride, float *panels) {
+// At most BLOCK_ROWS of a stage. `next` is the left operand to come.
+static void multiply_block(product p, const float *panels, int mode, matrix next) {
     float left[BLOCK_ROWS * LEFT_STRIDE] __attribute__((aligned(64)));
-    int tiles = BLOCK_ROWS / TILE_ROWS * round_up(p.columns, TILE_COLUMNS) / TILE_COLUMNS;
-    for (long run = 0, length = run_length(p.terms); run < p.terms; run += length) {
-        long terms = min(length, p.terms - run);
-        copy_to_panels(part_from(p.right, run, 0), terms, p.columns, panels);
-        for (long block = 0; block < p.rows; block += BLOCK_ROWS) {
-            long rows = min(BLOCK_ROWS, p.rows - block), tiles_done = 0;
-            copy_to_fp32(part_from(p.left, block, run), rows, terms, left, LEFT_STRIDE);
-            for (long i = 0; i < rows; i += TILE_ROWS)
-                for (long j = 0; j < p.columns; j += TILE_COLUMNS) {
-                    prefetch_share(part_from(p.left, block + BLOCK_ROWS, run), terms, tiles_done++, tiles);
-                    tile t = {min(TILE_ROWS, rows - i), terms, left + i * LEFT_STRIDE, LEFT_STRIDE, 1,
-                              panels + j * terms, TILE_COLUMNS,
-                              p.out + (block + i) * out_stride + j, out_stride, run ? ADD : REPLACE, NULL};
-                    if (p.columns - j >= TILE_COLUMNS) multiply_tile(t, 2);
-                    else multiply_narrow_tile(t, p.columns - j);
-                }
+    copy_to_fp32(p.left, p.rows, p.terms, left, LEFT_STRIDE);
+    int tiles = BLOCK_ROWS / TILE_ROWS * count_parts(p.columns, TILE_COLUMNS), tiles_done = 0;
+    for (long i = 0; i < p.rows; i += TILE_ROWS)
+        for (long j = 0; j < p.columns; j += TILE_COLUMNS) {
+            prefetch_share(next, BLOCK_ROWS, p.terms, tiles_done++, tiles);
+            tile t = {min(TILE_ROWS, p.rows - i), p.terms, left + i * LEFT_STRIDE, LEFT_STRIDE, 1,
+                      panels + j * p.terms, TILE_COLUMNS, p.out + i * p.out_stride + j, p.out_stride, mode, NULL};
+            if (p.columns - j >= TILE_COLUMNS) multiply_tile(t, 2);
+            else multiply_narrow_tile(t, p.columns - j);
         }
+}
+
+// A stage is one run of the terms, for at most STAGE_COLUMNS. All threads call this. They copy the
+// right operand together, and then each takes the next block of the result until none is left.
+static void multiply_stage(product p, int mode, float *panels, long *blocks_taken) {
+#pragma omp for schedule(dynamic)
+    for (long j = 0; j < p.columns; j += COPY_COLUMNS)
+        copy_to_panels(part_from(p.right, 0, j), p.terms, min(COPY_COLUMNS, p.columns - j), panels + j * p.terms);
+    // With few rows, the columns are cut too, so that every thread gets several blocks.
+    long down = count_parts(p.rows, BLOCK_ROWS), across = count_parts(4 * omp_get_num_threads(), down);
+    long width = round_up(count_parts(p.columns, across), TILE_COLUMNS);
+    long blocks = down * count_parts(p.columns, width);
+    for (long block = __sync_fetch_and_add(blocks_taken, 1), next; block < blocks; block = next) {
+        next = __sync_fetch_and_add(blocks_taken, 1);
+        long i = block % down * BLOCK_ROWS, j = block / down * width;
+        multiply_block(part_of(p, i, BLOCK_ROWS, 0, p.terms, j, width), panels + j * p.terms, mode,
+                       part_from(p.left, next % down * BLOCK_ROWS, 0));
     }
 }
 
-static int multiply_by_blocks(product p, int threads) {
-    // Cut the longer side of the blocks, until every thread has as many as the others, or has many.
-    long across = round_up(p.columns, BLOCK_COLUMNS) / BLOCK_COLUMNS, down = 1;
-    while (across * down % threads && across * down < 8 * threads) {
-        if (p.rows / down > p.columns / across) down++;
-        else across++;
-    }
-    long width = round_up((p.columns + across - 1) / across, TILE_COLUMNS);
-    long height = round_up((p.rows + down - 1) / down, TILE_ROWS);
-    int status = DONE;
-#pragma omp parallel num_threads(threads) reduction(max : status)
-    {
-        float *panels = allocate(run_length(p.terms) * width);
-        status = panels ? DONE : NO_MEMORY;
-#pragma omp for collapse(2) schedule(dynamic) nowait
-        for (long j = 0; j < p.columns; j += width)
-            for (long i = 0; i < p.rows; i += height) {
-                product block = {part_from(p.left, i, 0), part_from(p.right, 0, j), p.out + i * p.columns + j,
-                                 min(height, p.rows - i), p.terms, min(width, p.columns - j)};
-                if (panels) multiply_block(block, p.columns, panels);
-            }
-        free(panels);
-    }
+static int multiply_by_stages(product p, int threads) {
+    long length = run_length(p.terms);
+    long width = round_up(count_parts(p.columns, count_parts(p.columns, STAGE_COLUMNS)), TILE_COLUMNS);
+    // A thread that is done with one stage starts to copy for the next, so there is room for two.
+    float *panels = allocate(2 * length * width);
+    long *blocks_taken = calloc(count_parts(p.columns, width) * count_parts(p.terms, length), sizeof(long));
+    int status = panels && blocks_taken ? DONE : NO_MEMORY;
+#pragma omp parallel num_threads(threads)
+    for (long j = 0, stage = 0; j < p.columns && status == DONE; j += width)
+        for (long run = 0; run < p.terms; run += length, stage++)
+            multiply_stage(part_of(p, 0, p.rows, run, length, j, width), run ? ADD : REPLACE,
+                           panels + stage % 2 * length * width, blocks_taken + stage);
+    free(panels), free(blocks_taken);
     return status;
 }
 
@@ -153,13 +163,21 @@ static int multiply_few_rows(product p, int threads) {
     return status;
 }
 
+// A result is often the first use of its memory. In huge pages that takes fewer faults, and later
+// reads miss the address cache less. It is only advice, so it may cover the neighbours too.
+static void use_huge_pages(float *x, long count) {
+    long page = 1 << 21, first = (long)x / page * page;
+    if (4 * count >= page) madvise((void *)first, round_up((long)(x + count), page) - first, MADV_HUGEPAGE);
+}
+
 // out [rows, columns] = left [rows, terms] times right [terms, columns]. No size is 0.
 int matmul(char *left, long left_dtype, long left_row_stride, long left_column_stride,
            char *right, long right_dtype, long right_row_stride, long right_column_stride,
            float *out, long rows, long terms, long columns) {
     product p = {{{left, left_dtype}, left_row_stride, left_column_stride},
-                 {{right, right_dtype}, right_row_stride, right_column_stride}, out, rows, terms, columns};
+                 {{right, right_dtype}, right_row_stride, right_column_stride}, out, columns, rows, terms, columns};
     int threads = rows * terms * columns < 8 * PARALLEL_ELEMENTS ? 1 : omp_get_max_threads();
     if (rows <= FEW_ROWS && right_row_stride == 1) return multiply_few_rows(p, threads);
-    return multiply_by_blocks(p, threads);
+    use_huge_pages(out, rows * columns);
+    return multiply_by_stages(p, threads);
 }

@@ -51,7 +51,7 @@ def logprobs(policy, rows, size=None):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("family", tiny.ARCHITECTURES)
-def test_there_is_no_gap(family, dtype):
+def test_there_is_no_gap(family, dtype, either_kernels):
     policy = wrap(tiny.make_model(family), 0.7, DTYPES[dtype], exact=True)
     rows, sampled = as_rows(complete(sampler_of(policy, rows=5), PROMPTS))
     assert torch.equal(logprobs(policy, rows), sampled)
@@ -61,7 +61,9 @@ def test_there_is_no_gap(family, dtype):
             assert torch.equal(logprobs(policy, rows, size=3), sampled)
 
 
-def test_without_the_setting_there_is_a_gap_and_nothing_of_an_exact_model_remains():
+def test_without_the_setting_there_is_a_gap_and_nothing_of_an_exact_model_remains(
+    without_cpu_kernels,
+):
     def ordinary():
         policy = wrap(tiny.make_model())
         rows, sampled = as_rows(complete(sampler_of(policy), PROMPTS))
@@ -74,7 +76,7 @@ def test_without_the_setting_there_is_a_gap_and_nothing_of_an_exact_model_remain
 
 
 @pytest.mark.parametrize(("top_k", "top_p"), [(None, None), (5, None), (None, 0.7), (9, 0.8)])
-def test_a_response_depends_on_neither_its_batch_nor_the_threads(top_k, top_p):
+def test_a_response_depends_on_neither_its_batch_nor_the_threads(top_k, top_p, either_kernels):
     policy = wrap(tiny.make_model("gemma2"), 1.3, exact=True, gradient_checkpointing=True)
     truncated = bool(top_k or top_p)
     rows, sampled = as_rows(complete(sampler_of(policy, None, top_k, top_p), PROMPTS), truncated)
@@ -85,7 +87,7 @@ def test_a_response_depends_on_neither_its_batch_nor_the_threads(top_k, top_p):
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral"])
-def test_a_continued_request_has_no_gap(family):
+def test_a_continued_request_has_no_gap(family, either_kernels):
     policy = wrap(tiny.make_model(family), dtype=torch.bfloat16, exact=True)
     sampler, prompts = sampler_of(policy), PROMPTS
     for turn in range(3):
@@ -155,7 +157,7 @@ def test_true_is_refused_with_the_reason_and_auto_is_the_ordinary_path(make, opt
     assert torch.equal(logprobs(auto, ROWS), logprobs(ordinary, ROWS))
 
 
-def test_a_cpu_whose_attention_fails_its_test_is_refused():
+def test_a_cpu_whose_attention_fails_its_test_is_refused(without_cpu_kernels):
     def by_width(scores, dim, out):
         return out.copy_(scores.softmax(dim) * (1 + 1e-7 * scores.shape[dim]))
 

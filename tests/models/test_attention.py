@@ -1,10 +1,12 @@
-"""The portable attention kernels, against each row on its own in fp64."""
+"""A CPU's attention kernels and the portable ones, against each row on its own in fp64."""
 
 import pytest
 import torch
 
 from rlhf.models import attention, tiled_attention
 from rlhf.models.attention import AttentionParams, BlockTables, RowLengths
+
+pytestmark = pytest.mark.usefixtures("either_kernels")
 
 CPU = torch.device("cpu")
 PARAMS = [

@@ -1,4 +1,4 @@
-"""A CPU's faster products: oneDNN's for training, and packed weights for sampling."""
+"""Where our product is not used: oneDNN's for training, and packed weights for sampling."""
 
 import copy
 
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.skipif(not products.has_onednn(), reason="needs oneDNN"
 
 
 @pytest.fixture(autouse=True)
-def calls(monkeypatch):
+def calls(monkeypatch, without_cpu_kernels):
     """Tiny layers count as large. Lists whether each of oneDNN's products had a packed weight."""
     seen, multiply = [], products.onednn_linear
     monkeypatch.setattr(products, "SMALLEST_ONEDNN_WEIGHT", 1)

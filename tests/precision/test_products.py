@@ -29,7 +29,7 @@ def attention(q, k, v):
         (attention, [(2, 3, 20, 8)] * 3),
     ],
 )
-def test_results_and_gradients_are_rounded_once(operation, shapes, dtype):
+def test_results_and_gradients_are_rounded_once(operation, shapes, dtype, either_kernels):
     generator = torch.Generator().manual_seed(0)
     narrow = [torch.randn(x, generator=generator).to(dtype).requires_grad_() for x in shapes]
     wide = [x.detach().double().requires_grad_() for x in narrow]
@@ -42,7 +42,7 @@ def test_results_and_gradients_are_rounded_once(operation, shapes, dtype):
         assert (x.double() - y).norm() < torch.finfo(dtype).eps / 2 * y.norm()
 
 
-def test_the_products_run_in_fp32_forward_and_backward():
+def test_the_products_run_in_fp32_forward_and_backward(without_cpu_kernels):
     x, weight = (torch.ones((8, 8), dtype=torch.bfloat16, requires_grad=True) for _ in range(2))
     with torch.profiler.profile(record_shapes=True) as profile:
         linear(x, weight).sum().backward()
@@ -50,7 +50,7 @@ def test_the_products_run_in_fp32_forward_and_backward():
     assert dtypes.count("float") == 3
 
 
-def test_onednn_gets_no_operand_with_gaps(monkeypatch):
+def test_onednn_gets_no_operand_with_gaps(monkeypatch, without_cpu_kernels):
     """Its kernel for those is a thousand times slower. GPT-2's weights are cut into such tiles."""
 
     def dense_only(x, weight, _):
@@ -63,7 +63,7 @@ def test_onednn_gets_no_operand_with_gaps(monkeypatch):
     torch.testing.assert_close(products.matmul_fp32(x, weight), x @ weight, atol=1e-3, rtol=0)
 
 
-def test_fp16_still_overflows_forward_and_backward():
+def test_fp16_still_overflows_forward_and_backward(either_kernels):
     x = torch.full((2, 4), 200.0, dtype=torch.float16, requires_grad=True)
     weight = torch.full((3, 4), 200.0, dtype=torch.float16)
     result = linear(x, weight)
