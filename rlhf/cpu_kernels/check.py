@@ -40,17 +40,17 @@ def _comparisons() -> Iterator[tuple[str, bool]]:
         row = attention.PackedRows(lengths, lengths)
         ours = partial(attention.packed_attention, rows=row, scale=0.3, window=None)
         yield "attention", _agree(ours, _attend, _random(dtype, (11, 2, 19), *[(11, 1, 19)] * 2))
-        (q, k, v), blocks = (
-            _random(dtype, (11, 2, 19), *[(12, 1, 19)] * 2),
-            torch.tensor([[0, 1, 2]]),
-        )
-        cache, table = (
-            [x.view(3, 4, 1, 19) for x in (k, v)],
-            attention.PagedRows(blocks, lengths, 4),
-        )
-        decoded = attention.paged_attention(q[-1:], *cache, table, 0.3, None)
-        yield "decoding", torch.equal(decoded, ours(q, k[:11], v[:11])[-1:])
+        yield "decoding", _decodes_as_a_whole_row(dtype)
     yield "the head's log-probs", _logits_are_right()
+
+
+def _decodes_as_a_whole_row(dtype: torch.dtype) -> bool:
+    (q, k, v), length = _random(dtype, (1, 2, 19), *[(3, 4, 1, 19)] * 2), torch.tensor([11])
+    paged = attention.PagedRows(torch.tensor([[0, 1, 2]]), length, 4)
+    decoded = attention.paged_attention(q, k, v, paged, 0.3, None)
+    k, v = (x.flatten(0, 1)[:11] for x in (k, v))
+    packed = attention.PackedRows(length, torch.tensor([1]))
+    return torch.equal(decoded, attention.packed_attention(q, k, v, packed, 0.3, None))
 
 
 def _logits_are_right() -> bool:

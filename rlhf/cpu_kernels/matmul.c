@@ -8,8 +8,8 @@
 
 #include "tiles.h"
 
-#define RUN_TERMS 288
-#define STAGE_COLUMNS 768  // RUN_TERMS times this many floats stay in the processor's shared cache
+#define RUN_TERMS 384
+#define STAGE_COLUMNS 1536  // RUN_TERMS times this many floats stay in the processor's shared cache
 #define COPY_COLUMNS 96
 #define BLOCK_ROWS 24
 #define FEW_ROWS 64
@@ -44,8 +44,8 @@ static void copy_to_panels(matrix right, long terms, long columns, float *panels
                          panels + j * terms + t * TILE_COLUMNS, TILE_COLUMNS);
 }
 
-// The last tile of a row of tiles, if it has only some of its columns.
-static void multiply_narrow_tile(tile t, long columns) {
+// A tile that has only some of its rows or columns.
+static void multiply_edge_tile(tile t, long columns) {
     float sums[TILE_ROWS * TILE_COLUMNS];
     tile apart = t;
     apart.out = sums, apart.out_stride = TILE_COLUMNS, apart.mode = REPLACE, apart.upcoming = NULL;
@@ -76,8 +76,8 @@ static void multiply_block(product p, const float *panels, int mode, matrix next
             prefetch_share(next, BLOCK_ROWS, p.terms, tiles_done++, tiles);
             tile t = {min(TILE_ROWS, p.rows - i), p.terms, left + i * LEFT_STRIDE, LEFT_STRIDE, 1,
                       panels + j * p.terms, TILE_COLUMNS, p.out + i * p.out_stride + j, p.out_stride, mode, NULL};
-            if (p.columns - j >= TILE_COLUMNS) multiply_tile(t, 2);
-            else multiply_narrow_tile(t, p.columns - j);
+            if (t.rows == TILE_ROWS && p.columns - j >= TILE_COLUMNS) multiply_tile(t, 2);
+            else multiply_edge_tile(t, min(TILE_COLUMNS, p.columns - j));
         }
 }
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
@@ -20,6 +20,7 @@ from rlhf.models.exact.kernels import Kernels
 from rlhf.models.experts import use_grouped_products
 from rlhf.models.fp32_attention import Decision, choose_fp32_attention, is_needed
 from rlhf.models.fused import fuse
+from rlhf.models.last_mlp import find_last_mlp, only_for
 from rlhf.models.linear import use_fastest_cpu_products
 from rlhf.models.packing import (
     IMPLEMENTATION,
@@ -62,6 +63,7 @@ class Body:
         if options.tuning:
             self.router_loss = router_loss_of(module, options.router_loss_coef)
         self._router_losses: Tensor | None = None
+        self._last_mlp: nn.Module | None = None  # see `skip_unread_tokens`
 
     @property
     def dtype(self) -> torch.dtype:
@@ -102,11 +104,30 @@ class Body:
         if self.router_loss or self._options.router_loss_coef:
             self._check_router_loss()
 
+    def skip_unread_tokens(self) -> None:
+        """After `calibrate`: have `hidden` run the last MLP only on the tokens that it returns.
+
+        Not on a GPU, whose memory plan counts every block alike. Nor with gradient checkpointing,
+        which runs the block again later.
+        """
+        if not self.is_packed or self.device.type != "cpu" or self._options.gradient_checkpointing:
+            return
+        probe = self.probe()
+        plain, self._last_mlp = self.hidden(probe, probe.ends), find_last_mlp(self.module)
+        try:
+            fits = self.agree(self.hidden(probe, probe.ends), plain)
+        except Exception as error:  # each family fails in its own way
+            if is_out_of_memory(error):
+                raise
+            fits = False
+        if not fits:
+            self._last_mlp = None
+
     def hidden(self, sequences: Sequences, at: Tensor) -> Tensor:
         """[len(at), H] the last hidden states of the tokens `sequences.ids[at]`."""
         router_loss = self.router_loss if torch.is_grad_enabled() else None
         options = {"output_router_logits": True} if router_loss else {}
-        output, index = self._run(sequences, **options)
+        output, index = self._run(sequences, at, **options)
         if router_loss:
             tokens = to_device(index, self.device)
             self._router_losses = router_loss.by_row(
@@ -143,8 +164,13 @@ class Body:
         ids = torch.randint(vocabulary, (16,), generator=generator).tolist()
         return Sequences.of([ids[:7], ids[:2] + ids[7:9], ids[9:]])
 
-    def _run(self, sequences: Sequences, **options: Any) -> tuple[Any, Tensor]:
-        """transformers' output, and [T] on the CPU, each token's position in it when flattened."""
+    def _run(
+        self, sequences: Sequences, at: Tensor | None = None, **options: Any
+    ) -> tuple[Any, Tensor]:
+        """transformers' output, and [T] on the CPU, each token's position in it when flattened.
+
+        If `at` is given, the output may be right only for those tokens.
+        """
         if self.is_packed:
             layout = PackedLayout(sequences, self.device)
             inputs, index = layout_inputs(layout), layout.packed_index
@@ -153,7 +179,11 @@ class Body:
             rows = RowLengths(sequences.lengths, torch.device("cpu"))
             inputs = {"input_ids": to_device(sequences.ids[rows.pad_index], self.device)}
             index = rows.unpad_index
-        return self.module(**inputs, use_cache=False, **options), index
+        skipping: AbstractContextManager[None] = nullcontext()
+        if self._last_mlp is not None and at is not None:
+            skipping = only_for(self._last_mlp, index[at].unique())
+        with skipping:
+            return self.module(**inputs, use_cache=False, **options), index
 
     def _become_exact(self, why_padded: str | None) -> None:
         try:

@@ -77,6 +77,7 @@ class Scorer:
     def calibrate(self) -> None:
         with refusing_on_failure(self.module.config, "running on a few tokens"):
             self.body.calibrate()
+            self.body.skip_unread_tokens()
 
 
 class Classifier:
