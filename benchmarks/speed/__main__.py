@@ -25,6 +25,8 @@ import torch
 
 from benchmarks.peers import trl_folder
 from benchmarks.speed.workload import DEFAULT_PRECISION, DTYPES, WORKLOADS, Machine
+from rlhf import cpu_kernels
+from rlhf.cpu_kernels.matmul import matmul as compiled_matmul
 from rlhf.precision.products import cpu_has_native
 
 # 1.12 is the last release with PPO.
@@ -63,6 +65,8 @@ def measure_machine(dtype: torch.dtype) -> Machine:
         onednn = torch.ops.mkldnn
         packed = onednn._reorder_linear_weight(square, len(square))
         products.append(lambda: onednn._linear_pointwise(square, packed, None, "none", [], ""))
+    if cpu_kernels.can_take(square):
+        products.append(lambda: compiled_matmul(square, square))
     flops = 2 * len(square) ** 3 / min(map(best, products))
     return Machine(flops, long.nbytes / best(long.sum), dtype.itemsize)
 

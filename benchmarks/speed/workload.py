@@ -123,11 +123,12 @@ class Workload:
         body = self.layers * self.width * (2 * self.width + 2 * kv + 3 * self.mlp)
         head = self.width * self.vocabulary
         row, scored = body * (prompt + response), head * response
+        last_mlp = 3 * self.width * self.mlp  # a scorer needs it only where its output is read
         # A backward pass is two forward passes' work. A pair's or a group's prompt counts once.
         products = {
             "sft": 3 * (row + scored),
-            "reward": 3 * (row + body * response),
-            "ppo": body * prompt + 4 * (row + scored) + 5 * row,
+            "reward": 3 * (body - last_mlp) * (prompt + 2 * response),
+            "ppo": body * prompt + 4 * (row + scored) + 5 * row - last_mlp * (5 * prompt + response),
             "grpo": body * prompt / GROUP + 4 * (row + scored - body * prompt * (1 - 1 / GROUP)),
         }[trainer]
         seconds = 2 * self.batch * products / machine.flops
