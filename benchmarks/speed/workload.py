@@ -128,7 +128,10 @@ class Workload:
         products = {
             "sft": 3 * (row + scored),
             "reward": 3 * (body - last_mlp) * (prompt + 2 * response),
-            "ppo": body * prompt + 4 * (row + scored) + 5 * row - last_mlp * (5 * prompt + response),
+            "ppo": body * prompt
+            + 4 * (row + scored)
+            + 5 * row
+            - last_mlp * (5 * prompt + response),
             "grpo": body * prompt / GROUP + 4 * (row + scored - body * prompt * (1 - 1 / GROUP)),
         }[trainer]
         seconds = 2 * self.batch * products / machine.flops

@@ -26,8 +26,10 @@ def are_usable() -> bool:
         return False
     try:
         library.library()
-    except (OSError, RLHFError, library.BuildError) as error:
+    except library.BuildError as error:
         problem = f"they need a C compiler with OpenMP, such as gcc ({first_line(error)})"
+    except (OSError, RLHFError) as error:
+        problem = f"they cannot be kept in RLHF_CACHE ({first_line(error)})"
     else:
         if not (wrong := check.wrong_kernels()):
             return True

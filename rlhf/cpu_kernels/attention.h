@@ -2,7 +2,8 @@
 //
 // The queries of a row that share a key head are taken a panel at a time, one in each lane. No sum
 // goes across lanes, sums over keys go one key at a time, and a key that a query doesn't see has a
-// weight of exactly 0. So a query's result is the same bits in any panel, and in both files.
+// weight of exactly 0. So a query's result is the same bits in any panel, and in both files, as long
+// as all values are finite.
 #pragma once
 
 #include "tiles.h"

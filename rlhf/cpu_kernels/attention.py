@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from rlhf.cpu_kernels.library import DTYPES, library
 
@@ -70,6 +71,7 @@ class _Packed(torch.autograd.Function):
         return _attend(library().attention, q, k, v, *options)
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         (q, k, v), upstream = ctx.saved_tensors, upstream.contiguous()
         problem, gradients = _problem(q, k, v, *ctx.options), [*map(torch.empty_like, (q, k, v))]

@@ -20,7 +20,7 @@ def wrong_kernels() -> list[str]:
     """The names of those whose results are not within rounding of the reference."""
     # Gradient checkpointing must not take the check's tensors for a model's.
     hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
-    with torch.inference_mode(False), torch.enable_grad(), hooks:
+    with torch.inference_mode(False), torch.enable_grad(), torch.device("cpu"), hooks:
         return sorted({name for name, is_right in _comparisons() if not is_right})
 
 

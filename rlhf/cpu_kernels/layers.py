@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from rlhf.cpu_kernels.library import DTYPES, library
 
@@ -46,11 +47,12 @@ class _Normalized(torch.autograd.Function):
         return _normalize(x, weight, epsilon)
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), upstream = ctx.saved_tensors, upstream.contiguous()
         assert weight.shape == x.shape[-1:]  # ZeRO-3 has to have gathered it again
         rows, width, grad_x = x.shape[:-1].numel(), x.shape[-1], torch.empty_like(x)
-        parts = torch.zeros(-(-rows // _PART_ROWS), width, dtype=torch.float32)
+        parts = x.new_zeros((-(-rows // _PART_ROWS), width), dtype=torch.float32)
         library().rms_norm_backward(
             *(x.data_ptr(), DTYPES[x.dtype], weight.data_ptr(), DTYPES[weight.dtype]),
             *(upstream.data_ptr(), grad_x.data_ptr(), parts.data_ptr(), _PART_ROWS),
@@ -71,7 +73,7 @@ def _turn(
     cos, sin = cos.contiguous(), sin.contiguous()
     assert cos.shape == sin.shape == (rows, tokens, turned) and cos.dtype == sin.dtype
     assert turned <= size and turned % 2 == 0
-    out = torch.empty_strided(x.shape, (tokens * heads * size, size, heads * size, 1), dtype=dtype)
+    out = x.new_empty_strided(x.shape, (tokens * heads * size, size, heads * size, 1), dtype=dtype)
     library().rotate(
         *(x.data_ptr(), DTYPES[x.dtype], x.stride(2), x.stride(1)),
         *(cos.data_ptr(), sin.data_ptr(), DTYPES[cos.dtype], out.data_ptr(), DTYPES[dtype]),
@@ -88,6 +90,7 @@ class _Rotated(torch.autograd.Function):
         return _turn(x, cos, sin, dtype)
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         cos, sin = ctx.saved_tensors
         return _turn(upstream, cos, sin, ctx.dtype, is_backward=True), None, None, None
@@ -107,6 +110,7 @@ class _Gated(torch.autograd.Function):
         return _gate(gate, up, is_gelu)
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         gate, up = ctx.saved_tensors
         gradients = gate.new_empty(gate.shape), up.new_empty(up.shape)

@@ -4,7 +4,6 @@ import ctypes
 import hashlib
 import os
 import platform
-import shlex
 import subprocess
 import sys
 import tempfile
@@ -24,8 +23,8 @@ DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # as in vector
 _NO_MEMORY, _OUTSIDE_CACHE = 1, 2
 
 # The instructions are named, and the compiler fuses no operations of its own accord. So every
-# processor gets the same bits, and machines can share a cache. torch has loaded OpenMP already, so
-# the kernels run on its threads.
+# processor gets the same bits, and machines can share a cache. torch has loaded gcc's OpenMP
+# already, so kernels that gcc compiles run on torch's threads.
 _FLAGS = "-O2 -mavx2 -mfma -mf16c -ffp-contract=off -fopenmp -shared -fPIC -lm"
 # For each function: how many pointers and integers it takes, and how many floats follow those.
 # Pointers and integers are passed alike.
@@ -53,7 +52,7 @@ _thread = _Thread()
 
 
 class BuildError(Exception):
-    """The compiler refused the source."""
+    """There is no compiler, or it refused the source."""
 
 
 def suits_this_machine() -> bool:
@@ -88,13 +87,15 @@ def listening(on_call: Callable[[Callable[[], None]], None]) -> Iterator[None]:
 
 @cache
 def _load() -> ctypes.CDLL:
-    compiler = shlex.split(os.environ.get("CC") or "cc")
+    compiler = os.environ.get("CC", "").split() or ["cc"]
     files = sorted(Path(__file__).parent.glob("*.[ch]"))
     recipe = [compiler, _FLAGS, platform.libc_ver(), *(file.read_bytes() for file in files)]
     path = cache_folder() / f"kernels-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:32]}.so"
-    if not path.exists():
+    try:
+        loaded = ctypes.CDLL(str(path))
+    except OSError:  # it is missing, or damaged
         _compile(compiler, [file for file in files if file.suffix == ".c"], path)
-    loaded = ctypes.CDLL(str(path))
+        loaded = ctypes.CDLL(str(path))
     for name, (integers, floats) in _ARGUMENTS.items():
         function = getattr(loaded, name)
         function.argtypes = [ctypes.c_void_p] * integers + [ctypes.c_double] * floats
@@ -107,7 +108,10 @@ def _compile(compiler: Sequence[str], sources: Sequence[Path], path: Path) -> No
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         draft = Path(scratch, path.name)
         command = [*compiler, *map(str, sources), *_FLAGS.split(), "-o", str(draft)]
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        try:
+            done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        except OSError as error:
+            raise BuildError(str(error)) from None
         if done.returncode:
             errors = [line for line in done.stderr.splitlines() if "error" in line]
             raise BuildError(errors[0] if errors else f"{compiler[0]} failed")

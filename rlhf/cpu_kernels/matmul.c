@@ -35,13 +35,13 @@ static long run_length(long terms) {
     return round_up(count_parts(terms, count_parts(terms, RUN_TERMS)), LANES);
 }
 
-// Copy `terms` × `columns` of `right` as panels of [terms, TILE_COLUMNS], one after the other.
-static void copy_to_panels(matrix right, long terms, long columns, float *panels) {
+// Copy `terms` × `columns` of `right` as strips of [terms, TILE_COLUMNS], one after the other.
+static void copy_to_strips(matrix right, long terms, long columns, float *strips) {
     long step = right.column_stride == 1 ? LANES : terms;  // read memory nearly in its order
     for (long t = 0; t < terms; t += step)
         for (long j = 0; j < columns; j += TILE_COLUMNS)
             copy_to_fp32(part_from(right, t, j), min(step, terms - t), min(TILE_COLUMNS, columns - j),
-                         panels + j * terms + t * TILE_COLUMNS, TILE_COLUMNS);
+                         strips + j * terms + t * TILE_COLUMNS, TILE_COLUMNS);
 }
 
 // A tile that has only some of its rows or columns.
@@ -67,7 +67,7 @@ INLINE void prefetch_share(matrix x, int rows, int columns, int share, int share
 }
 
 // At most BLOCK_ROWS of a stage. `next` is the left operand to come.
-static void multiply_block(product p, const float *panels, int mode, matrix next) {
+static void multiply_block(product p, const float *strips, int mode, matrix next) {
     float left[BLOCK_ROWS * LEFT_STRIDE] __attribute__((aligned(64)));
     copy_to_fp32(p.left, p.rows, p.terms, left, LEFT_STRIDE);
     int tiles = BLOCK_ROWS / TILE_ROWS * count_parts(p.columns, TILE_COLUMNS), tiles_done = 0;
@@ -75,7 +75,7 @@ static void multiply_block(product p, const float *panels, int mode, matrix next
         for (long j = 0; j < p.columns; j += TILE_COLUMNS) {
             prefetch_share(next, BLOCK_ROWS, p.terms, tiles_done++, tiles);
             tile t = {min(TILE_ROWS, p.rows - i), p.terms, left + i * LEFT_STRIDE, LEFT_STRIDE, 1,
-                      panels + j * p.terms, TILE_COLUMNS, p.out + i * p.out_stride + j, p.out_stride, mode, NULL};
+                      strips + j * p.terms, TILE_COLUMNS, p.out + i * p.out_stride + j, p.out_stride, mode, NULL};
             if (t.rows == TILE_ROWS && p.columns - j >= TILE_COLUMNS) multiply_tile(t, 2);
             else multiply_edge_tile(t, min(TILE_COLUMNS, p.columns - j));
         }
@@ -83,10 +83,10 @@ static void multiply_block(product p, const float *panels, int mode, matrix next
 
 // A stage is one run of the terms, for at most STAGE_COLUMNS. All threads call this. They copy the
 // right operand together, and then each takes the next block of the result until none is left.
-static void multiply_stage(product p, int mode, float *panels, long *blocks_taken) {
+static void multiply_stage(product p, int mode, float *strips, long *blocks_taken) {
 #pragma omp for schedule(dynamic)
     for (long j = 0; j < p.columns; j += COPY_COLUMNS)
-        copy_to_panels(part_from(p.right, 0, j), p.terms, min(COPY_COLUMNS, p.columns - j), panels + j * p.terms);
+        copy_to_strips(part_from(p.right, 0, j), p.terms, min(COPY_COLUMNS, p.columns - j), strips + j * p.terms);
     // With few rows, the columns are cut too, so that every thread gets several blocks.
     long down = count_parts(p.rows, BLOCK_ROWS), across = count_parts(4 * omp_get_num_threads(), down);
     long width = round_up(count_parts(p.columns, across), TILE_COLUMNS);
@@ -94,7 +94,7 @@ static void multiply_stage(product p, int mode, float *panels, long *blocks_take
     for (long block = __sync_fetch_and_add(blocks_taken, 1), next; block < blocks; block = next) {
         next = __sync_fetch_and_add(blocks_taken, 1);
         long i = block % down * BLOCK_ROWS, j = block / down * width;
-        multiply_block(part_of(p, i, BLOCK_ROWS, 0, p.terms, j, width), panels + j * p.terms, mode,
+        multiply_block(part_of(p, i, BLOCK_ROWS, 0, p.terms, j, width), strips + j * p.terms, mode,
                        part_from(p.left, next % down * BLOCK_ROWS, 0));
     }
 }
@@ -103,20 +103,20 @@ static int multiply_by_stages(product p, int threads) {
     long length = run_length(p.terms);
     long width = round_up(count_parts(p.columns, count_parts(p.columns, STAGE_COLUMNS)), TILE_COLUMNS);
     // A thread that is done with one stage starts to copy for the next, so there is room for two.
-    float *panels = allocate(2 * length * width);
+    float *strips = allocate(2 * length * width);
     long *blocks_taken = calloc(count_parts(p.columns, width) * count_parts(p.terms, length), sizeof(long));
-    int status = panels && blocks_taken ? DONE : NO_MEMORY;
+    int status = strips && blocks_taken ? DONE : NO_MEMORY;
 #pragma omp parallel num_threads(threads)
     for (long j = 0, stage = 0; j < p.columns && status == DONE; j += width)
         for (long run = 0; run < p.terms; run += length, stage++)
             multiply_stage(part_of(p, 0, p.rows, run, length, j, width), run ? ADD : REPLACE,
-                           panels + stage % 2 * length * width, blocks_taken + stage);
-    free(panels), free(blocks_taken);
+                           strips + stage % 2 * length * width, blocks_taken + stage);
+    free(strips), free(blocks_taken);
     return status;
 }
 
-// sums [rows, FEW_ROWS] = `weight` [rows, terms] times `panels` [terms, columns], for one row of tiles.
-static void multiply_weight_rows(matrix weight, long rows, long terms, const float *panels, long columns,
+// sums [rows, FEW_ROWS] = `weight` [rows, terms] times `strips` [terms, columns], for one row of tiles.
+static void multiply_weight_rows(matrix weight, long rows, long terms, const float *strips, long columns,
                                  float *sums) {
     float widened[TILE_ROWS * LEFT_STRIDE] __attribute__((aligned(64)));
     long size = element_size(weight.first);
@@ -130,7 +130,7 @@ static void multiply_weight_rows(matrix weight, long rows, long terms, const flo
             t.left = widened, t.left_row_stride = LEFT_STRIDE;
         }
         for (long j = 0; j < columns; j += TILE_COLUMNS) {
-            t.right = panels + j * terms + run * TILE_COLUMNS, t.out = sums + j;
+            t.right = strips + j * terms + run * TILE_COLUMNS, t.out = sums + j;
             if (columns - j > LANES) multiply_tile(t, 2);
             else multiply_tile(t, 1);
         }
@@ -143,28 +143,28 @@ static int multiply_few_rows(product p, int threads) {
     int status = DONE;
 #pragma omp parallel num_threads(threads) reduction(max : status)
     {
-        float *panels = allocate(p.terms * round_up(p.rows, TILE_COLUMNS));
-        if (panels) copy_to_panels(transposed(p.left), p.terms, p.rows, panels);
+        float *strips = allocate(p.terms * round_up(p.rows, TILE_COLUMNS));
+        if (strips) copy_to_strips(transposed(p.left), p.terms, p.rows, strips);
         else status = NO_MEMORY;
 #pragma omp for schedule(static) nowait
         for (long block = 0; block < p.columns; block += BLOCK_ROWS) {
-            if (!panels) continue;
+            if (!strips) continue;
             float sums[BLOCK_ROWS * FEW_ROWS], turned[FEW_ROWS * BLOCK_ROWS];
             long count = min(BLOCK_ROWS, p.columns - block);
             for (long i = 0; i < count; i += TILE_ROWS)
                 multiply_weight_rows(part_from(transposed(p.right), block + i, 0), min(TILE_ROWS, count - i),
-                                     p.terms, panels, p.rows, sums + i * FEW_ROWS);
+                                     p.terms, strips, p.rows, sums + i * FEW_ROWS);
             copy_to_fp32((matrix){floats(sums), 1, FEW_ROWS}, p.rows, count, turned, BLOCK_ROWS);
             for (long i = 0; i < p.rows; i++)
                 memcpy(p.out + i * p.columns + block, turned + i * BLOCK_ROWS, count * sizeof(float));
         }
-        free(panels);
+        free(strips);
     }
     return status;
 }
 
 // A result is often the first use of its memory. In huge pages that takes fewer faults, and later
-// reads miss the address cache less. It is only advice, so it may cover the neighbours too.
+// reads miss the TLB less. It is only advice, so it may cover the neighbours too.
 static void use_huge_pages(float *x, long count) {
     long page = 1 << 21, first = (long)x / page * page;
     if (4 * count >= page) madvise((void *)first, round_up((long)(x + count), page) - first, MADV_HUGEPAGE);

@@ -15,12 +15,12 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
     if terms != right_terms:
         raise RuntimeError(f"cannot multiply {tuple(left.shape)} by {tuple(right.shape)}")
     if not (rows and terms and columns):
-        return torch.zeros(rows, columns, dtype=torch.float32)
+        return left.new_zeros((rows, columns), dtype=torch.float32)
     if 1 not in left.stride():
         left = left.clone(memory_format=torch.contiguous_format)
     if 1 not in right.stride():
         right = right.clone(memory_format=torch.contiguous_format)
-    out = torch.empty(rows, columns, dtype=torch.float32)
+    out = left.new_empty((rows, columns), dtype=torch.float32)
     library().matmul(
         *(left.data_ptr(), DTYPES[left.dtype], *left.stride()),
         *(right.data_ptr(), DTYPES[right.dtype], *right.stride()),

@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_leaves
 from rlhf import cpu_kernels
 from rlhf.cpu_kernels import library
 
+_ATEN = torch.ops.aten
 # These hand a tensor's numbers to Python without going through an operator.
 _READS = frozenset({"tolist", "numpy", "__array__", "__dlpack__"})
 _ALLOCATIONS = frozenset({"empty", "empty_like", "empty_strided", "new_empty"})
@@ -27,13 +28,16 @@ _MASKS = (torch.bool, torch.uint8)
 
 @dataclass
 class Recording:
-    """
+    """What `record` found.
+
     Attributes:
-        problem: Why a replay could be wrong for other inputs. None if it can't.
+        bytes: Of the tensors that it keeps.
+        problem: Why it must not be replayed, if there is a reason. It then keeps nothing.
     """
 
     calls: list[Callable[[], Any]] = field(default_factory=list)
     tensors: list[Tensor] = field(default_factory=list)
+    bytes: int = 0
     problem: str | None = None
 
     def replay(self) -> None:
@@ -41,13 +45,20 @@ class Recording:
         for call in self.calls:
             call()
 
+    def give_up(self, problem: str) -> None:
+        self.calls, self.tensors, self.bytes, self.problem = [], [], 0, problem
 
-def record(function: Callable[[], Tensor]) -> tuple[Tensor, Recording]:
-    """Call `function`, without gradients. Returns its result, which each replay overwrites."""
+
+def record(function: Callable[[], Tensor], most_bytes: int) -> tuple[Tensor, Recording]:
+    """Call `function`, without gradients. Returns its result, which each replay overwrites.
+
+    Python's own state is not recorded, so the caller has to test a replay on other inputs.
+    """
     recording = Recording()
-    operators = _Operators(recording)
+    operators = _Operators(recording, most_bytes)
     kernels = library.listening(operators.on_kernel) if cpu_kernels.are_usable() else nullcontext()
-    # In inference mode an operator would not be split into the parts that show what it reads.
+    # Outside inference mode, torch splits an operator into simpler ones, whose tags say more. For
+    # example, `where(mask)` becomes `nonzero`, which is tagged as having a shape that varies.
     with torch.inference_mode(False), torch.no_grad(), _Reads(recording), operators, kernels:
         return function(), recording
 
@@ -61,42 +72,52 @@ class _Reads(TorchFunctionMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if func.__name__ in _READS:
-            self._recording.problem = f"it reads a tensor with {func.__name__}"
+            self._recording.give_up(f"it reads a tensor with {func.__name__}")
         return func(*args, **kwargs or {})
 
 
 class _Operators(TorchDispatchMode):
-    def __init__(self, recording: Recording) -> None:
+    def __init__(self, recording: Recording, most_bytes: int) -> None:
         super().__init__()
-        self._recording, self._is_in_operator = recording, False
+        self._recording, self._most_bytes, self._is_in_operator = recording, most_bytes, False
 
     def on_kernel(self, call: Callable[[], None]) -> None:
-        if not self._is_in_operator:  # or repeating the operator will repeat it
+        # If one of torch's operators has called the kernel, replaying the operator calls it again.
+        if not self._is_in_operator and not self._recording.problem:
             self._recording.calls.append(call)
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        call, recording = partial(func, *args, **kwargs or {}), self._recording
+        call = partial(func, *args, **kwargs or {})
         self._is_in_operator = True
         result = call()
         self._is_in_operator = False
-        if func is torch.ops.aten.promote_types.default:  # a number, but from no tensor
-            return result
-        results = [x for x in tree_leaves(result) if x is not None]
+        if not self._recording.problem and func is not _ATEN.promote_types.default:
+            self._add(func, args, call, [x for x in tree_leaves(result) if x is not None])
+        return result
+
+    def _add(self, func: Any, args: Any, call: Callable[[], Any], results: list[Any]) -> None:
+        recording = self._recording
         if _depends_on_values(func, args, results):
-            recording.problem = f"what follows {func.name()} may depend on the numbers"
+            recording.give_up(f"what follows {func.name()} may depend on the numbers")
+            return
+        recording.tensors += results
+        if func is _ATEN.lift_fresh.default:  # from `torch.tensor`. It may be changed in place
+            recording.calls.append(partial(results[0].copy_, results[0].clone()))
         elif func._schema.is_mutable:
             recording.calls.append(call)
-        elif func.overloadpacket.__name__ not in _ALLOCATIONS and not _are_views(results, args):
-            recording.calls.append(partial(_overwrite, results, call))
-        recording.tensors += results
-        return result
+        elif not _are_views(results, args):
+            if func.overloadpacket.__name__ not in _ALLOCATIONS:
+                recording.calls.append(partial(_overwrite, results, call))
+            recording.bytes += sum(x.nbytes for x in results)
+        if recording.bytes > self._most_bytes:
+            recording.give_up("it would keep too much memory")
 
 
 def _depends_on_values(func: Any, args: Any, results: list[Any]) -> bool:
     """Whether it gives a number to Python, or a shape that varies, or changes a tensor's shape."""
-    if func is torch.ops.aten.index.Tensor:
+    if func is _ATEN.index.Tensor:
         return any(index is not None and index.dtype in _MASKS for index in args[1])
     is_number = not all(isinstance(x, Tensor) for x in results)
     return is_number or bool(

@@ -21,7 +21,8 @@ INLINE matrix part_from(matrix x, long row, long column) {
 
 INLINE matrix transposed(matrix x) { return (matrix){x.first, x.column_stride, x.row_stride}; }
 
-// Start to fetch `rows` × `columns` of `x`, whose column stride is 1, into the cache. They need not exist.
+// Start to fetch `rows` × `columns` of `x`, whose column stride is 1, into the cache. Prefetching an
+// address past the end of a tensor is harmless.
 INLINE void prefetch(matrix x, long rows, long columns) {
     for (long i = 0; i < rows; i++)
         for (long byte = 0; byte < columns * element_size(x.first); byte += 64)

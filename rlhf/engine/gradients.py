@@ -19,8 +19,9 @@ class GradientSum:
         self.loss_scale = 1.0  # of the backward pass that is running
         self._flat_weights = flat_weights
         self._sum: Tensor | None = None  # on a GPU, it takes memory only during a step
+        # A CPU keeps this memory between steps, since freeing it would fragment the heap.
         self._memory: Tensor | None = None
-        if flat_weights.is_cpu:  # smaller tensors would split the block, and the heap would grow
+        if flat_weights.is_cpu:
             self._memory = torch.empty_like(flat_weights, dtype=torch.float32)
         self._hooks = [
             parameter.register_post_accumulate_grad_hook(

@@ -63,7 +63,7 @@ def product_of(layer: nn.Module) -> Product:
 
 
 def use_fastest_cpu_products(body: nn.Module) -> None:
-    """For a model on a CPU. torch already sends 16-bit products to oneDNN."""
+    """For a model on a CPU. Without our kernel, torch's choice for 16 bits is the best already."""
     weight = next(body.parameters())
     is_for_onednn = weight.dtype == torch.float32 and products.prefers_onednn(is_thin=True)
     if is_for_onednn or products.prefers_compiled(weight):

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from rlhf import cpu_kernels
-from rlhf.cpu_kernels import library
+from rlhf.cpu_kernels import layers, library
+from rlhf.cpu_kernels.matmul import matmul
 from tests.support import tiny
 from tests.support.policies import ROWS, wrap
 
@@ -36,6 +37,22 @@ def test_a_failed_build_gets_one_note_and_leaves_no_file(
     (note,) = notes
     assert "slower" in note and "C compiler" in note and cause in note
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+def test_a_damaged_file_is_compiled_again(as_in_a_new_process, monkeypatch, tmp_path, notes):
+    for path in library.cache_folder().glob("kernels-*.so"):
+        (tmp_path / path.name).touch()
+    monkeypatch.setenv("RLHF_CACHE", str(tmp_path))
+    assert any(tmp_path.iterdir()) and as_in_a_new_process() and not notes
+
+
+def test_torchs_default_device_does_not_reach_them(as_in_a_new_process):
+    x = torch.ones(1, 1, 2, 2, requires_grad=True)
+    with torch.device("meta"):
+        out = layers.rms_norm(layers.rotate(x, x[0], x[0], x.dtype), x[0, 0, 0], 0.1)
+        out.sum().backward()
+        assert matmul(x[0, 0], x[0, 0]).sum() == 8 and x.grad.is_cpu and as_in_a_new_process()
 
 
 @pytest.mark.slow

@@ -46,20 +46,37 @@ def sample(policy, may_replay):
 
 
 @needs_kernels
-@pytest.mark.parametrize("has_avx512", [False, True], ids=["our products", "oneDNN's"])
 @pytest.mark.parametrize(
     ("family", "dtype"),
     [("llama", torch.float32), ("mistral", torch.bfloat16), ("gpt2", torch.float16)],
 )
-def test_replays_sample_the_same_bits(family, dtype, has_avx512, replayed, monkeypatch):
-    monkeypatch.setattr(products, "_has_avx512", lambda: has_avx512)
-    monkeypatch.setattr(products, "prefers_onednn", lambda is_thin: has_avx512)
-    monkeypatch.setattr(products, "SMALLEST_ONEDNN_WEIGHT", 1)
+def test_replays_sample_the_same_bits(family, dtype, replayed, monkeypatch):
+    monkeypatch.setattr(products, "_has_avx512", lambda: False)
     policy = wrap(tiny.make_model(family), dtype=dtype, exact=True)
     plain = sample(policy, may_replay=False)
     assert not replayed and why_replays_fail(policy.body) is None
     assert sample(policy, may_replay=True) == plain
     assert len(replayed) > 25
+
+
+@needs_kernels
+def test_onednns_products_are_replayed_unless_they_have_to_be_exact(replayed, monkeypatch):
+    monkeypatch.setattr(products, "_has_avx512", lambda: True)
+    monkeypatch.setattr(products, "SMALLEST_ONEDNN_WEIGHT", 1)
+    policy = wrap(tiny.make_model())
+    plain = sample(policy, may_replay=False)
+    torch.testing.assert_close(sample(policy, may_replay=True), plain, atol=1e-4, rtol=0)
+    assert len(replayed) > 25
+    assert "number of threads" in why_replays_fail(wrap(tiny.make_model(), exact=True).body)
+
+
+@needs_kernels
+def test_a_step_that_would_keep_too_much_memory_runs_as_it_is(replayed, monkeypatch):
+    monkeypatch.setattr("rlhf.rollout.replays._MOST_BYTES", 10_000)
+    monkeypatch.setattr(products, "_has_avx512", lambda: False)
+    policy = wrap(tiny.make_model(), exact=True)
+    assert sample(policy, may_replay=True) == sample(policy, may_replay=False)
+    assert not replayed
 
 
 @needs_kernels
@@ -85,17 +102,17 @@ def test_each_rollout_replays_the_updated_weights(world, tmp_path, replayed, mor
 )
 def test_code_that_looks_at_the_numbers_is_not_replayed(function):
     x = torch.tensor([1.0, -2.0])
-    result, recording = record(lambda: function(x))
-    assert torch.equal(result, function(x)) and recording.problem
+    result, recording = record(lambda: function(x), 2**20)
+    assert torch.equal(result, function(x)) and recording.problem and not recording.tensors
 
 
 def test_a_replay_follows_views_copies_and_changes_in_place():
     def function():
         top, place = x.T.reshape(2, 3).max(1)
-        return torch.zeros(2).add_(top)[None] * x[place].half().sum(1)
+        return torch.tensor([1.0, 2.0]).add_(top)[None] * x[place].half().sum(1)
 
     x = torch.arange(6.0).view(3, 2)
-    result, recording = record(function)
+    result, recording = record(function, 2**20)
     x.neg_().sub_(1)
     assert not torch.equal(result, function())
     recording.replay()
