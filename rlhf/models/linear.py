@@ -20,7 +20,7 @@ PackedProduct = Callable[[Tensor], Tensor | None]
 
 def stock_matmul(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     """The `Matmul` of the device's fastest kernel."""
-    if dtype != torch.float32 and (not x.is_cpu or products.cpu_has_native(dtype)):
+    if dtype != torch.float32 and products.cpu_has_native(dtype):  # a GPU asks only for fp32
         return x @ weight.T if bias is None else torch.addmm(bias, x, weight.T)
     product = products.matmul_fp32(x, weight.T)
     return (product if bias is None else product.add_(bias)).to(dtype)
