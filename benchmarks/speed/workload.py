@@ -181,7 +181,7 @@ WORKLOADS = {
     "uneven": replace(
         _CPU, batch=32, new_tokens=128, trainers=("grpo",), mean_response=24, outlier=512
     ),
-    "slow-reward": replace(_CPU, trainers=("grpo",), reward_seconds=0.03),
+    "slow-reward": replace(_CPU, trainers=("grpo",), reward_seconds=0.02),
     "short-prompts": _MANY,
     "one-long-prompt": replace(_MANY, outlier=2000),
     "summarize": Workload("llama", 2048, 16, 32, 8, 8192, 128256, 64, 128, 512, 64),  # Llama-3.2-1B
