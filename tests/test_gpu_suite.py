@@ -14,6 +14,7 @@ from benchmarks.gpu import suite
 from benchmarks.gpu.inputs import Scale, Shape
 from benchmarks.speed.workload import Workload
 from tests.support import cuda
+from tests.support.cuda.fused_kernels import STAND_INS
 from tests.support.launching import ROOT, finish, start
 
 pytestmark = pytest.mark.slow
@@ -54,12 +55,13 @@ def test_each_part_passes(tmp_path, name):
 
 def with_a_faulty_fused_norm(function, *args):
     """It is wrong only for a model's hidden states, so the product's own checks miss it."""
-    correct = torch.nn.functional.rms_norm
+    correct = STAND_INS["_rms_norm"]
 
-    def rms_norm(x, *args, **kwargs):
-        return correct(x, *args, **kwargs) * (1.1 if x.dim() == 3 else 1)
+    def rms_norm(x, weight, out, *args, **kwargs):
+        correct(x, weight, out, *args, **kwargs)
+        out.mul_(1.1 if x.dim() == 3 else 1)
 
-    torch.nn.functional.rms_norm = rms_norm
+    STAND_INS["_rms_norm"] = rms_norm
     return function(*args)
 
 

@@ -20,8 +20,11 @@ from benchmarks.gpu import inputs
 from benchmarks.gpu.session import Session, require
 from tests.support import tiny
 
-_KERNELS = ("flash_attention", "rms_norm")
-_TRITON_KERNELS = ("_rotate", "_gate", "_gate_backward", "_summarize", "_logit_gradient", "_sample")
+_KERNELS = ("flash_attention",)
+_TRITON_KERNELS = (
+    *("_rms_norm", "_rms_norm_backward", "_rotate", "_gate", "_gate_backward"),
+    *("_summarize", "_logit_gradient", "_decode", "_sample"),
+)
 
 
 def check(session: Session) -> None:

@@ -121,18 +121,21 @@ class Engine(Generic[M]):
         as_in_training = minibatches is not None
 
         def attempt() -> Tensor:
-            own = torch.zeros(sequences.count)  # other ranks' rows stay 0
+            parts = []
             for rows in minibatches or [range(len(sequences))]:
                 sizes = sequences.lengths[list(rows)].tolist()
                 origins = [sequences.origins[row] for row in rows]
                 for micro in self._split(sizes, origins, as_in_training):
                     chosen = [rows[row] for row in micro.rows]
                     padded = self._backend.run_pass(partial(forward, self.model, sequences[chosen]))
-                    if micro.is_filler:
-                        continue
-                    for row, numbers in zip(chosen, padded.cpu(), strict=True):
-                        target = own[sequences.response_slices[row]]
-                        target.copy_(numbers[: len(target)])
+                    if not micro.is_filler:
+                        parts.append((chosen, padded))
+            # Only now does the host wait for a GPU, which so stays busy between the passes.
+            own = torch.zeros(sequences.count)  # other ranks' rows stay 0
+            for chosen, padded in parts:
+                for row, numbers in zip(chosen, padded.cpu(), strict=True):
+                    target = own[sequences.response_slices[row]]
+                    target.copy_(numbers[: len(target)])
             return own
 
         results = self.ranks.sum_(self._within_memory(attempt, sequences, as_in_training))

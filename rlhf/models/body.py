@@ -20,6 +20,7 @@ from rlhf.models.exact.kernels import Kernels
 from rlhf.models.experts import use_grouped_products
 from rlhf.models.fp32_attention import Decision, choose_fp32_attention, is_needed
 from rlhf.models.fused import fuse
+from rlhf.models.fused.norm import round_inside_norms
 from rlhf.models.last_mlp import find_last_mlp, only_for
 from rlhf.models.linear import use_fastest_cpu_products
 from rlhf.models.packing import (
@@ -83,7 +84,8 @@ class Body:
         use_grouped_products(self.module.config)
         if self.device.type == "cpu":
             speed_up_cpu_products(self.dtype, self._options.fast_paths)
-        if self._options.fp32_residual and self.dtype != torch.float32:
+        has_fp32_stream = self._options.fp32_residual and self.dtype != torch.float32
+        if has_fp32_stream:
             keep_residual_in_fp32(self.module, self.dtype)
         self._require_causal()
         choose_fp32_attention(
@@ -97,6 +99,9 @@ class Body:
             if reason := self._start_packing():
                 name = self.module.config.model_type
                 log.info("This %s runs padded, which is slower: %s.", name, reason)
+            if has_fp32_stream and self.device.type == "cuda":
+                probe = self.probe()
+                round_inside_norms(self.module, partial(self.hidden, probe, probe.ends))
         if self._options.exact:
             self._become_exact(why_padded=reason)
         if self._options.gradient_checkpointing:

@@ -8,6 +8,7 @@ Requests that start with the same tokens share the full blocks that hold those.
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ from rlhf.models.attention import (
     packed_attention,
     paged_attention,
 )
+from rlhf.models.fused.usable import has_triton
 from rlhf.precision.dtypes import to_device
 
 # No request owns it. It fills up block tables, and takes the writes of a batch's padding rows.
@@ -204,16 +206,26 @@ class DecodeLayout:
     def __init__(self, cache: PagedCache, ids: Tensor, positions: Tensor, blocks: Tensor) -> None:
         """`ids` and `positions` [B] are the new tokens'. `blocks` [B, W] are the block tables."""
         self.ids, self.positions, self._cache = ids, positions, cache
-        size = cache.block_size
-        self._slots = blocks.gather(1, positions[:, None] // size)[:, 0] * size + positions % size
-        self._tables = BlockTables(blocks, positions + 1, size)
+        self._tables = BlockTables(blocks, positions + 1, cache.block_size)
 
     def attend(
         self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams
     ) -> Tensor:
-        self._cache.write(layer, self._slots, k, v)
-        keys, values = self._cache.read(layer)
-        return paged_attention(q, keys, values, self._tables, params)
+        cache, tables = self._cache, self._tables
+        if q.is_cuda and not params.kernels and has_triton(q.device):
+            from rlhf.models.fused import gpu_decoding
+
+            if gpu_decoding.is_usable(q, k, v, cache.block_size, params.softcap):
+                return gpu_decoding.store_and_attend(q, k, v, cache.read(layer), tables, params)
+        cache.write(layer, self._slots, k, v)
+        keys, values = cache.read(layer)
+        return paged_attention(q, keys, values, tables, params)
+
+    @cached_property
+    def _slots(self) -> Tensor:
+        size, positions = self._cache.block_size, self.positions
+        blocks = self._tables.blocks.gather(1, positions[:, None] // size)[:, 0]
+        return blocks * size + positions % size
 
 
 def common_prefix_length(first: np.ndarray, second: np.ndarray) -> int:

@@ -88,7 +88,7 @@ def _compare_with_stock(family):
         ),  # its norms take a mean
         (
             "mixtral",
-            {"_product": 8, "_norm": 3, "_softmax": 2, "_sum": 1, "_rotate": 1, "_gate": 1},
+            {"_product": 8, "_rms_norm": 3, "_softmax": 2, "_sum": 1, "_rotate": 1, "_gate": 1},
         ),
     ],
 )

@@ -9,6 +9,7 @@ import torch
 from torch.nn import functional
 
 from rlhf.models import head
+from rlhf.models.attention import AttentionParams, BlockTables
 from rlhf.models.fused import fuse, fused_logit_kernels, gate, rotary, usable
 from rlhf.rollout.params import SamplingParams
 from tests.cuda.observing import observe
@@ -17,8 +18,9 @@ from tests.support.candidates import LIMITS, awkward_logits, by_sorting
 from tests.support.cuda import counters, on_virtual_gpus
 
 triton_kernels = pytest.importorskip("tests.support.cuda.triton_kernels")
-gpu_rotary, sampling = (
-    pytest.importorskip(f"rlhf.models.fused.{name}") for name in ("gpu_rotary", "sampling")
+gpu_decoding, gpu_norm, gpu_rotary, sampling = (
+    pytest.importorskip(f"rlhf.models.fused.{name}")
+    for name in ("gpu_decoding", "gpu_norm", "gpu_rotary", "sampling")
 )
 
 pytestmark = pytest.mark.slow
@@ -70,10 +72,58 @@ def _norms():
 
         # In fp16, the squares of these would overflow.
         assert_as_in_fp64(ours, reference, random(dtype, 2, 3, 32, scale=300), norm.weight)
+    # From fp32 to 16 bits, in a width that is no power of two, and in two parts of the gradient.
+    assert_as_in_fp64(
+        partial(gpu_norm.rms_norm, epsilon=norm.variance_epsilon, dtype=BF16),
+        reference,
+        *(random(FP32, 35, 896), random(BF16, 896)),
+    )
 
 
 def test_rms_norm():
-    interpreted(_norms)
+    assert interpreted(_norms) == {"_rms_norm", "_rms_norm_backward"}
+
+
+def _decode_steps():
+    lengths, size = torch.tensor([300, 1, 16, 17, 129]), 16
+    blocks = torch.randperm(5 * 19).view(5, 19)
+    # Query heads of two tiles, sizes that are no power of two, and fp32 keys beside 16-bit values.
+    for key_dtype, dtype, heads, key_size, value_size, params, splits in [
+        (BF16, BF16, 14, 64, 64, AttentionParams(0.2), 1),
+        (FP16, FP16, 36, 24, 12, AttentionParams(0.2, window=140), 2),
+        (FP32, BF16, 2, 80, 80, AttentionParams(0.2, window=1), 2),
+        (FP32, FP32, 4, 256, 256, AttentionParams(0.2, softcap=3.0), 16),
+    ]:
+        q, k = random(key_dtype, 5, heads + 2, key_size).split([heads, 2], 1)
+        v = random(dtype, 5, 2, value_size)
+        stored = [random(x.dtype, blocks.numel(), size, *x.shape[1:]) for x in (k, v)]
+        wanted, expected = [x.cpu() for x in stored], []
+        for row, length in enumerate(lengths.tolist()):
+            slots = (blocks[row, :, None] * size + torch.arange(size)).flatten()
+            for x, after, new in zip(stored, wanted, (k, v), strict=True):
+                x.flatten(0, 1)[slots[length - 1 :].to(GPU)] = torch.nan  # none may be read
+                after.flatten(0, 1)[slots[length:]] = torch.nan
+                after.flatten(0, 1)[slots[length - 1]] = new[row].cpu()
+            seen = slots[:length][-(params.window or length) :]
+            keys, values = (
+                x.flatten(0, 1)[seen].double().repeat_interleave(heads // 2, 1) for x in wanted
+            )
+            scores = (q[row].cpu() * keys).sum(2, keepdim=True) * params.scale
+            scores = params.softcap * (scores / params.softcap).tanh() if params.softcap else scores
+            expected.append((scores.softmax(0) * values).sum(0))
+
+        assert gpu_decoding.is_usable(q, k, v, size, params.softcap)
+        tables = BlockTables(blocks.to(GPU), lengths.to(GPU), size)
+        found = gpu_decoding.store_and_attend(q, k, v, stored, tables, params, splits).cpu()
+        error = max(torch.finfo(dtype).eps, 5e-6)
+        torch.testing.assert_close(found.double(), torch.stack(expected), rtol=error, atol=error)
+        torch.testing.assert_close(
+            [x.cpu() for x in stored], wanted, rtol=0, atol=0, equal_nan=True
+        )
+
+
+def test_a_decode_steps_attention():
+    assert interpreted(_decode_steps) == {"_decode", "_merge"}
 
 
 def _gates():
@@ -222,6 +272,14 @@ def launch_all(rows):
         q, k = (leaf(BF16, 1, rows, heads, size).transpose(1, 2) for heads in (28, 4))
         angles = leaf(dtype, 1, rows, turned).detach()
         torch.cat(gpu_rotary.rotate(q, k, angles, angles, dtype), 1).sum().backward()
+    for dtype, width in [(FP32, 896), (BF16, 8192)]:
+        gpu_norm.rms_norm(leaf(dtype, rows, width), leaf(BF16, width), 1e-6, BF16).sum().backward()
+    # The largest tiles, with and without splits.
+    for dtype, size, softcap, splits in [(BF16, 64, None, 1), (FP32, 256, 50.0, 1 + rows % 15)]:
+        q, k, keys = (leaf(dtype, *x, size) for x in [(rows, 14), (rows, 2), (3, 128, 2)])
+        tables = BlockTables(leaf(FP32, rows, rows).long(), leaf(FP32, rows).long(), 128)
+        params = AttentionParams(0.1, rows, softcap)
+        gpu_decoding.store_and_attend(q, k, k, [keys, keys], tables, params, splits)
 
     fused, ids = fused_logit_kernels(GPU).fused, torch.zeros(rows, dtype=torch.long, device=GPU)
     logits, numbers = torch.zeros((rows, 50257), device=GPU), torch.zeros(rows, device=GPU)
@@ -240,6 +298,7 @@ def _compile(capability, cache):
         first = compiled.copy()
         for kernel in first:
             assert kernel.asm["cubin"] and f".target sm_{capability}" in kernel.asm["ptx"]
+            assert kernel.metadata.shared <= 99 * 1024, kernel.name  # what sm_86 gives a program
         for rows in (1, 16):
             compiled.clear()
             launch_all(rows)
@@ -249,4 +308,4 @@ def _compile(capability, cache):
 
 @pytest.mark.parametrize("capability", [80, 90])
 def test_each_kernel_compiles_once_for_all_batches(capability, tmp_path):
-    assert on_virtual_gpus(1, _compile, capability, tmp_path) == [15]
+    assert on_virtual_gpus(1, _compile, capability, tmp_path) == [22]

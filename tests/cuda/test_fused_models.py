@@ -23,15 +23,16 @@ pytestmark = pytest.mark.slow
 GPU = torch.device("cuda", 0)
 HEAD = {"_summarize", "_logit_gradient", "_sample"}
 GATE, ROTARY = {"_gate", "_gate_backward"}, {"_rotate"}
+NORM = {"_rms_norm", "_rms_norm_backward"}
 _SIZES = {"intermediate_size": 48, "num_key_value_heads": 2}
 FAMILIES = {
-    "llama": ({}, GATE | ROTARY),
+    "llama": ({}, NORM | GATE | ROTARY),
     "gemma2": ({}, GATE | ROTARY),  # GELU
-    "phi3": (_SIZES | {"partial_rotary_factor": 0.5}, GATE | ROTARY),  # joint layers
-    "mixtral": ({}, GATE | ROTARY),  # experts
+    "phi3": (_SIZES | {"partial_rotary_factor": 0.5}, NORM | GATE | ROTARY),  # joint layers
+    "mixtral": ({}, NORM | GATE | ROTARY),  # experts
     "gpt_neox": ({}, ROTARY),
     "cohere": ({}, GATE),  # it pairs a head's neighbouring components
-    "qwen2": ({"hidden_act": "gelu"}, ROTARY),  # GELU's other form
+    "qwen2": ({"hidden_act": "gelu"}, NORM | ROTARY),  # GELU's other form
     "gpt2": ({}, set()),
 }
 
@@ -84,7 +85,7 @@ def _with_real_kernels():
 
 def test_the_real_kernels_serve_a_model_unless_fast_paths_are_off():
     seen = observe(1, _with_real_kernels)
-    assert seen.result == (HEAD | GATE | ROTARY, set()) and not seen.fallbacks
+    assert seen.result == (HEAD | NORM | GATE | ROTARY, set()) and not seen.fallbacks
 
 
 def _with_faulty_kernels():
@@ -97,15 +98,10 @@ def _with_faulty_kernels():
 
         fused_kernels.STAND_INS[name] = wrong
 
-    for name, result in [("_gate_backward", 3), ("_rotate", 3), ("_logit_gradient", 6)]:
+    results = {"_rms_norm": 2, "_gate_backward": 3, "_rotate": 3, "_logit_gradient": 6}
+    for name, result in results.items():
         spoil(name, result)
     fused_kernels.STAND_INS["_sample"] = mock.Mock(side_effect=RuntimeError("no C compiler"))
-    right = torch.nn.functional.rms_norm
-
-    def rms_norm(x, *args, **options):
-        return right(x, *args, **options) * (1.001 if x.is_cuda else 1)
-
-    torch.nn.functional.rms_norm = rms_norm
     kernels_of(tiny.make_model())
 
 
@@ -123,7 +119,7 @@ def test_a_faulty_kernel_is_not_used_and_one_note_says_so():
 
 
 def _without_triton():
-    for name in ("gpu_gate", "gpu_rotary", "rows", "distribution", "sampling"):
+    for name in ("rows", *usable._NEED_TRITON):
         sys.modules.pop(f"rlhf.models.fused.{name}", None)
     with mock.patch.dict(sys.modules, triton=None):
         return kernels_of(tiny.make_model(num_hidden_layers=1))

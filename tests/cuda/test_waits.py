@@ -46,7 +46,7 @@ def test_a_decode_step_is_one_replay_and_seldom_waits(world, tmp_path):
     assert short.captures == long.captures == 0
     steps, waits = 81 - 17, long.waits - short.waits
     assert long.replays - short.replays == steps
-    assert long.flash_calls - short.flash_calls == 2 * steps  # one for each layer
+    assert long.flash_calls == short.flash_calls  # only the prefill's
     assert waits.total() <= WAITS_A_DECODE_STEP * steps, waits
     assert long.kernels - short.kernels <= steps
 

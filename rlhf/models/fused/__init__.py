@@ -2,7 +2,7 @@
 
 Two things guard each kernel. A probe on the CPU shows that the module it replaces computes the same
 formula, whatever its class is called. And at its first use, a check compares it with fp64 on the
-device. `gpu_gate`, `gpu_rotary`, `distribution` and `sampling` need Triton, so ask `has_triton`
+device. The `gpu_` modules, `distribution` and `sampling` need Triton, so ask `has_triton`
 first. A CPU's kernels are in `rlhf.cpu_kernels`.
 """
 

@@ -10,13 +10,14 @@ import triton.language as tl
 from torch import Tensor
 
 from rlhf.models.fused import rows
-from rlhf.models.fused.rows import largest, load_tile, weights_of
+from rlhf.models.fused.rows import load_tile, weights_of
 from rlhf.models.fused.usable import passes
 from rlhf.models.head import Distribution, LogitTransform
 from rlhf.models.kernel_checks import in_fp64, random_tensors, require_close
 from rlhf.models.launch import dense, launch
 
 _NAME = "the head's log-probs"
+_BELOW_ANY_LOGIT = tl.constexpr(-1e30)  # and finite, so that differences from it are too
 
 
 def normalize(
@@ -103,19 +104,31 @@ def _summarize(
     index = tl.program_id(0).to(tl.int64)
     row = logits + index * width
     floor = -float("inf") if floors is None else tl.load(floors + index)
-    top = largest(row, width, TILE)
+    # The row is read once. Each place in the tile has sums of its own, under its top logit so far.
+    tops = tl.full((TILE,), _BELOW_ANY_LOGIT, tl.float32)
     totals, moments = tl.zeros((TILE,), tl.float32), tl.zeros((TILE,), tl.float32)
     for start in range(0, width, TILE):
         tile = load_tile(row, start, width, TILE)
-        weights = weights_of(tile, top, floor)
+        new_tops = tl.maximum(tops, tile)
+        totals, moments = _under_a_higher_top(totals, moments, tops - new_tops)
+        tops, weights = new_tops, weights_of(tile, new_tops, floor)
         totals += weights
-        moments += tl.where(weights == 0, 0.0, weights * (tile - top))
+        moments += tl.where(weights == 0, 0.0, weights * (tile - tops))
+    top = tl.max(tops, 0)
+    totals, moments = _under_a_higher_top(totals, moments, tops - top)
     total, target = tl.sum(totals, 0), tl.load(ids + index)
     own = tl.load(row + target, (target >= 0) & (target < width), float("nan"))
     tl.store(summary + 4 * index, own - top - tl.log(total))
     tl.store(summary + 4 * index + 1, tl.log(total) - tl.sum(moments, 0) / total)
     tl.store(summary + 4 * index + 2, top)
     tl.store(summary + 4 * index + 3, tl.log(total))
+
+
+@triton.jit
+def _under_a_higher_top(totals: tl.tensor, moments: tl.tensor, shift: tl.tensor) -> tl.tuple:
+    """The sums of exp(x) and of x·exp(x), once every x has moved by `shift`."""
+    decay = tl.exp(shift)
+    return totals * decay, moments * decay + totals * (shift * decay)
 
 
 @triton.jit

@@ -1,19 +1,17 @@
-"""RMS norm, by torch's own fused kernel on a GPU, and by ours on a CPU."""
+"""RMS norm in one kernel: ours where it can be used, and else torch's on a GPU."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from rlhf import cpu_kernels
 from rlhf.cpu_kernels import layers
 from rlhf.models.fused.probing import agree, stand_in_for
-from rlhf.models.fused.usable import passes
-from rlhf.models.kernel_checks import in_fp64, random_tensors, require_close
-
-_NAME = "RMS norm"
+from rlhf.models.fused.usable import has_triton
+from rlhf.models.residual import blocks
 
 
 def fuse_norm(module: nn.Module) -> None:
@@ -21,31 +19,51 @@ def fuse_norm(module: nn.Module) -> None:
         stand_in = stand_in_for(module, weight=torch.linspace(0.5, 2, 16))
         stock, ours = partial(type(module).forward, stand_in), partial(_normalize, stand_in)
         if agree(stock, ours, torch.linspace(-4, 5, 32).view(2, 16)):
-            module.forward = partial(_forward, module)
+            module.forward = _FusedNorm(module)
 
 
-def _forward(norm: Any, x: Tensor) -> Tensor:
-    if cpu_kernels.can_take(x) and norm.weight.shape == x.shape[-1:]:
-        return layers.rms_norm(x, norm.weight, norm.variance_epsilon)
-    is_usable = not x.is_cpu and passes(_NAME, _check, x.device, x.dtype, x.shape[-1])
-    return _normalize(norm, x) if is_usable else type(norm).forward(norm, x)
+def round_inside_norms(body: nn.Module, hidden_states: Callable[[], Tensor]) -> None:
+    """With an fp32 residual stream on a GPU, have the blocks' norms give 16 bits.
+
+    Attention and the MLP round their inputs anyway, so this saves a kernel and changes no bit. If
+    `hidden_states()` does change, something else reads those results, and they stay in fp32.
+    """
+    forwards = [child.forward for block in blocks(body) for child in block.children()]
+    norms = [x for x in forwards if isinstance(x, _FusedNorm)]
+    if not norms:
+        return
+    before = hidden_states()
+    for norm in norms:
+        norm.rounds = True
+    if not torch.equal(hidden_states(), before):
+        for norm in norms:
+            norm.rounds = False
+
+
+class _FusedNorm:
+    """Stands in for a norm's `forward`."""
+
+    def __init__(self, norm: Any) -> None:
+        self._norm = norm
+        self.rounds = False  # whether our GPU kernel gives the weight's dtype, and not the input's
+
+    def __call__(self, x: Tensor) -> Tensor:
+        norm = self._norm
+        weight, epsilon = norm.weight, norm.variance_epsilon
+        if weight.shape != x.shape[-1:]:
+            return type(norm).forward(norm, x)
+        if cpu_kernels.can_take(x):
+            return layers.rms_norm(x, weight, epsilon)
+        if x.is_cpu:
+            return type(norm).forward(norm, x)
+        if has_triton(x.device):
+            from rlhf.models.fused import gpu_norm
+
+            dtype = weight.dtype if self.rounds else x.dtype
+            if (result := gpu_norm.rms_norm(x, weight, epsilon, dtype)) is not None:
+                return result
+        return _normalize(norm, x)
 
 
 def _normalize(norm: Any, x: Tensor) -> Tensor:
     return nn.functional.rms_norm(x, x.shape[-1:], norm.weight.to(x.dtype), norm.variance_epsilon)
-
-
-@torch.enable_grad()
-def _check(device: torch.device, dtype: torch.dtype, width: int) -> None:
-    x, upstream, weight = random_tensors(device, dtype, (3, width), (3, width), (width,))
-    # Gradient checkpointing must not take the check's tensors for the model's.
-    with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
-        out = nn.functional.rms_norm(x.requires_grad_(), (width,), weight.requires_grad_(), 0.1)
-    grad_x, grad_weight = torch.autograd.grad(out, (x, weight), upstream)
-
-    scale = 1 / np.sqrt(np.square(in_fp64(x)).mean(1, keepdims=True) + 0.1)
-    unit, weighted = in_fp64(x) * scale, in_fp64(upstream) * in_fp64(weight)
-    along = (weighted * unit).mean(1, keepdims=True)
-    require_close(_NAME, out, unit * in_fp64(weight))
-    require_close(_NAME, grad_x, scale * (weighted - unit * along))
-    require_close(_NAME, grad_weight, (in_fp64(upstream) * unit).sum(0))

@@ -11,7 +11,7 @@ from rlhf.models.kernel_checks import problem_in, why_no_triton
 
 log = logging.getLogger(__name__)
 
-_NEED_TRITON = ("gpu_gate", "gpu_rotary", "distribution", "sampling")
+_NEED_TRITON = ("gpu_norm", "gpu_gate", "gpu_rotary", "gpu_decoding", "distribution", "sampling")
 _verdicts: dict[tuple[Any, ...], bool] = {}
 
 

@@ -34,6 +34,47 @@ def _rotate(q, k, q_out, k_out, cos, sin, *_, HALF, BACKWARD, **__):
         out.copy_(x)[..., : 2 * HALF] = part * cos + part.roll(HALF, -1) * sin
 
 
+def _unit_and_scale(x, epsilon):
+    x = x.double().view(-1, x.shape[-1])
+    scale = (x.square().mean(1, keepdim=True) + epsilon).rsqrt()
+    return x * scale, scale
+
+
+def _rms_norm(x, weight, out, _, epsilon, **__):
+    # Through fp32, as the kernel rounds.
+    out.copy_((_unit_and_scale(x, epsilon)[0] * weight).float().view(x.shape))
+
+
+def _rms_norm_backward(x, weight, upstream, grad_x, parts, _, epsilon, **__):
+    unit, scale = _unit_and_scale(x, epsilon)
+    upstream = upstream.double().view(unit.shape)
+    along = (upstream * weight * unit).mean(1, keepdim=True)
+    grad_x.view(unit.shape).copy_(scale * (upstream * weight - unit * along))
+    parts.zero_()[:1] = (upstream * unit).sum(0)
+
+
+def _decode(q, k, v, keys, values, blocks, lengths, out, parts, *numbers, BLOCK, **_):
+    window, scale, softcap = numbers[-3:]
+    last = lengths - 1
+    slots = blocks.gather(1, last[:, None] // BLOCK)[:, 0], last % BLOCK
+    keys[slots], values[slots] = k, v
+    distance = last[:, None] - torch.arange(blocks.shape[1] * BLOCK)
+    is_seen = (distance >= 0) & (distance < window)
+    keys, values = (
+        x[blocks].flatten(1, 2).double().where(is_seen[..., None, None], 0) for x in (keys, values)
+    )
+    scores = (
+        torch.einsum("bkgd,btkd->bkgt", q.double().unflatten(1, (k.shape[1], -1)), keys) * scale
+    )
+    scores = scores if softcap is None else softcap * (scores / softcap).tanh()
+    weights = scores.where(is_seen[:, None, None], -torch.inf).softmax(-1)
+    out.copy_(torch.einsum("bkgt,btkd->bkgd", weights, values).flatten(1, 2))
+
+
+def _merge(*_, **__):
+    """`_decode` has written the whole result."""
+
+
 def _kept(logits, floors):
     x = logits.double()
     return x if floors is None else x.masked_fill(logits < floors[:, None], -torch.inf)
@@ -81,6 +122,10 @@ STAND_INS = {
         _gate,
         _gate_backward,
         _rotate,
+        _rms_norm,
+        _rms_norm_backward,
+        _decode,
+        _merge,
         _summarize,
         _logit_gradient,
         _candidates,

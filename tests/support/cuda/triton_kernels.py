@@ -153,7 +153,7 @@ def _store(builder, pointers, values, mask, *args):
 
 
 def _require_inside(pointers, mask):
-    used = pointers.data[mask.data]
+    used = pointers.data[mask.data.astype(bool)]  # a scalar condition makes it integers
     if used.size:
         low, high = int(used.min()), int(used.max())
         if not any(start <= low and high < end for start, end in _extents):
