@@ -22,7 +22,7 @@ from rlhf.cpu_kernels import library
 _ATEN = torch.ops.aten
 # These hand a tensor's numbers to Python without going through an operator.
 _READS = frozenset({"tolist", "numpy", "__array__", "__dlpack__"})
-_ALLOCATIONS = frozenset({"empty", "empty_like", "empty_strided", "new_empty"})
+_ALLOCATIONS = frozenset({"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"})
 _MASKS = (torch.bool, torch.uint8)
 
 

@@ -117,8 +117,10 @@ class Body:
         """
         if not self.is_packed or self.device.type != "cpu" or self._options.gradient_checkpointing:
             return
+        if (mlp := find_last_mlp(self.module)) is None:
+            return
         probe = self.probe()
-        plain, self._last_mlp = self.hidden(probe, probe.ends), find_last_mlp(self.module)
+        plain, self._last_mlp = self.hidden(probe, probe.ends), mlp
         try:
             fits = self.agree(self.hidden(probe, probe.ends), plain)
         except Exception as error:  # each family fails in its own way

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from rlhf.models.candidates import Candidates, find_candidates
-from rlhf.models.linear import PackedProduct, stock_matmul
+from rlhf.models.linear import PackedProduct, fastest_matmul
 from rlhf.models.vocabulary import TOKEN_ROWS
 from rlhf.precision.dtypes import to_device
 from rlhf.precision.products import cpu_has_native, matmul_fp32
@@ -70,7 +70,7 @@ class StockKernels:
 
     fused: FusedLogits | None = None
 
-    matmul = staticmethod(stock_matmul)
+    matmul = staticmethod(fastest_matmul)
     find_candidates = staticmethod(find_candidates)
 
     def elementwise(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ Matmul = Callable[[Tensor, Tensor, Tensor | None, torch.dtype], Tensor]
 PackedProduct = Callable[[Tensor], Tensor | None]
 
 
-def stock_matmul(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+def fastest_matmul(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     """The `Matmul` of the device's fastest kernel."""
     if dtype != torch.float32 and products.cpu_has_native(dtype):  # a GPU asks only for fp32
         return x @ weight.T if bias is None else torch.addmm(bias, x, weight.T)
@@ -38,7 +38,7 @@ class Product:
     def __init__(self, layer: Any) -> None:
         self._layer = layer
         self.fp32_result = False
-        self.matmul: Matmul = stock_matmul
+        self.matmul: Matmul = fastest_matmul
         self.packed: PackedProduct | None = None
 
     def __call__(self, x: Tensor) -> Tensor:
