@@ -29,8 +29,7 @@ def _time_trainers(name: str, workload: Workload, folder: Path) -> dict[str, Any
 
 def save_models(name: str, workload: Workload, folder: Path) -> None:
     WORKLOADS[name] = workload  # `ours` looks it up by name
-    with torch.device("cuda"):  # a CPU would take a minute to draw the weights
-        workload.save(folder)
+    workload.save(folder)
 
 
 def time_trainer(trainer: str, name: str, folder: Path, *settings: str) -> dict[str, Any]:

@@ -24,7 +24,7 @@ from typing import Any
 import torch
 
 from benchmarks.peers import trl_folder
-from benchmarks.speed.workload import DEFAULT_PRECISION, DTYPES, WORKLOADS, Machine
+from benchmarks.speed.workload import DEFAULT_PRECISION, DEVICE, DTYPES, WORKLOADS, Machine
 from rlhf import cpu_kernels
 from rlhf.cpu_kernels.matmul import matmul as compiled_matmul
 from rlhf.precision.products import cpu_has_native
@@ -46,11 +46,10 @@ def measure(module: str, *arguments: object, path: Path | None = None) -> dict[s
 
 
 def measure_machine(dtype: torch.dtype) -> Machine:
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    if device == "cpu" and not cpu_has_native(dtype):
+    if DEVICE == "cpu" and not cpu_has_native(dtype):
         dtype = torch.float32  # in which such a CPU multiplies fastest
-    square = torch.randn((8192 if device == "cuda" else 1024,) * 2, device=device, dtype=dtype)
-    long = torch.ones(2**28, device=device)
+    square = torch.randn((8192 if DEVICE == "cuda" else 1024,) * 2, device=DEVICE, dtype=dtype)
+    long = torch.ones(2**28, device=DEVICE)
 
     def best(work: Callable[[], torch.Tensor]) -> float:
         times = []
@@ -61,7 +60,7 @@ def measure_machine(dtype: torch.dtype) -> Machine:
         return min(times)
 
     products = [lambda: square @ square]
-    if device == "cpu" and torch.backends.mkldnn.is_available():
+    if DEVICE == "cpu" and torch.backends.mkldnn.is_available():
         onednn = torch.ops.mkldnn
         packed = onednn._reorder_linear_weight(square, len(square))
         products.append(lambda: onednn._linear_pointwise(square, packed, None, "none", [], ""))

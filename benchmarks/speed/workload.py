@@ -26,7 +26,7 @@ GROUP, KL_COEF = 8, 0.04
 
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
-DEFAULT_PRECISION = "bf16" if torch.cuda.is_available() else "fp32"
+DEVICE, DEFAULT_PRECISION = ("cuda", "bf16") if torch.cuda.is_available() else ("cpu", "fp32")
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,8 @@ class Workload:
             ("rm", "AutoModelForSequenceClassification"),
         ):
             torch.manual_seed(0)
-            model = getattr(transformers, kind).from_config(config, dtype=dtype)
+            with torch.device(DEVICE):  # a CPU would take a minute to draw a GPU workload's weights
+                model = getattr(transformers, kind).from_config(config, dtype=dtype).cpu()
             if self.mean_response and name == "lm":
                 _make_stop_likely(model, 1 / self.mean_response)
             model.save_pretrained(folder / name)

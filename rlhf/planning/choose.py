@@ -17,7 +17,8 @@ TOKEN_BUDGETS = (256, 512, 1024, 2048, 4096, 8192, 16384)
 # From this size on, a pass computes for long enough to be worth sending weights or gradients for.
 EFFICIENT_TOKENS = 4096
 CPU_TOKENS, CPU_CACHE_BYTES = 1024, 2 * GIB
-_SMALL_MODEL = 200_000_000  # parameters. On a CPU, such a model's passes take twice the tokens
+# On a CPU, models of at most so many parameters take passes of so many tokens instead.
+_CPU_TOKENS_OF_SMALL_MODELS = {50_000_000: 4096, 200_000_000: 2048}
 
 # Stage, offload_optimizer and offload_parameters, from the fastest to the most frugal.
 _SHARDINGS = (
@@ -58,8 +59,9 @@ def choose_for_cpu(workload: Workload, hardware: Hardware) -> Choices:
     if gather is None:
         whole = workload.dtype.itemsize * max(model.parameters for model in workload.samplers)
         gather = whole < hardware.free // 2
-    is_small = all(model.parameters <= _SMALL_MODEL for model in workload.models)
-    tokens = config.train.micro_batch_tokens or (2 * CPU_TOKENS if is_small else CPU_TOKENS)
+    largest = max((model.parameters for model in workload.models), default=0)
+    larger_passes = (x for size, x in _CPU_TOKENS_OF_SMALL_MODELS.items() if largest <= size)
+    tokens = config.train.micro_batch_tokens or next(larger_passes, CPU_TOKENS)
     checkpointing = bool(config.model.gradient_checkpointing)
     return Choices(zero, checkpointing, tokens, local, CPU_CACHE_BYTES, gather)
 
