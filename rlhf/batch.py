@@ -8,7 +8,7 @@ too, [N]. Only inside a micro-batch are they padded to [B, R], where R is the lo
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -72,10 +72,10 @@ class Sequences:
         origins: Iterable[str] | None = None,
     ) -> Self:
         """From a list for each row. Without `response_mask`, no token is trained on."""
-        flat = torch.tensor([token for row in ids for token in row], dtype=torch.long)
+        flat = _joined(ids, np.int64)
         mask = torch.zeros(len(flat), dtype=torch.bool)
         if response_mask is not None:
-            mask = torch.tensor([flag for row in response_mask for flag in row], dtype=torch.bool)
+            mask = _joined(response_mask, np.bool_)
         lengths = torch.tensor([len(row) for row in ids], dtype=torch.long)
         return cls(flat, lengths, mask, tuple(origins or (f"row {x + 1}" for x in range(len(ids)))))
 
@@ -85,9 +85,9 @@ class Sequences:
     def __getitem__(self, rows: Sequence[int]) -> Self:
         counts = self.num_candidates
         return type(self)(
-            _select(self.ids, self._token_slices, rows),
+            _select(self.ids, self.token_slices, rows),
             torch.from_numpy(self.lengths.numpy()[list(rows)]),
-            _select(self.response_mask, self._token_slices, rows),
+            _select(self.response_mask, self.token_slices, rows),
             tuple(self.origins[row] for row in rows),
             None if counts is None else _select(counts, self.response_slices, rows),
         )
@@ -138,7 +138,7 @@ class Sequences:
         """[B] the response tokens in each row."""
         mask = self.response_mask.numpy()
         return torch.tensor(
-            [np.count_nonzero(mask[x]) for x in self._token_slices], dtype=torch.long
+            [np.count_nonzero(mask[x]) for x in self.token_slices], dtype=torch.long
         )
 
     @cached_property
@@ -163,7 +163,8 @@ class Sequences:
         return self.mask.flatten().nonzero().squeeze(1)
 
     @cached_property
-    def _token_slices(self) -> list[slice]:
+    def token_slices(self) -> list[slice]:
+        """Where each row's tokens are in `ids`."""
         return _slices(self.lengths)
 
 
@@ -274,10 +275,19 @@ def prefix_mask(lengths: Tensor) -> Tensor:
     return torch.from_numpy(np.arange(counts.max(initial=0)) < counts[:, None])
 
 
+def common_prefix_length(first: np.ndarray, second: np.ndarray) -> int:
+    width = min(len(first), len(second))
+    return int((first[:width] == second[:width]).cumprod().sum())
+
+
 def join_rows(parts: Iterable[tuple[Sequence[int], Tensor]]) -> Tensor:
     """Put results back in row order. Each part has some rows' numbers, and their results."""
     by_row = {row: x for rows, results in parts for row, x in zip(rows, results, strict=True)}
     return torch.stack([by_row[row] for row in range(len(by_row))])
+
+
+def _joined(rows: Iterable[Iterable[Any]], dtype: type) -> Tensor:
+    return torch.from_numpy(np.fromiter(chain.from_iterable(rows), dtype))
 
 
 def _slices(lengths: Tensor) -> list[slice]:

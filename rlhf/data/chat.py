@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 from rlhf.batch import Messages, Prompt
@@ -216,13 +216,6 @@ class Chat:
         tokens = self.tokenize(text, max_tokens, return_offsets_mapping=mark_response)
         response = _tokens_in(spans, tokens["offset_mapping"]) if mark_response else []
         return Encoded(tokens["input_ids"], response, frozenset(notes))
-
-    def ids_with_response(self, prompt: Prompt, response: str) -> list[int]:
-        """Tokenize a prompt with a response that a model wrote, for a reward model to score.
-
-        A special token's name in `response` stays text, so it cannot close or open a turn.
-        """
-        return self.literal.tokenize(partial(self.scored_text, prompt), response)
 
     def scored_text(self, prompt: Prompt, response: str) -> str:
         """The text of a prompt with its response. It is not checked."""

@@ -7,7 +7,7 @@ forge further ones for a reward model to read, and a web page could do the same 
 import copy
 import itertools
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -21,6 +21,7 @@ from rlhf.data.rows import BadRow
 _STAND_IN = "91736402855"  # followed by five digits, it stands for a name while the text is built
 _STAND_INS = re.compile(_STAND_IN + "([0-9]{5})")
 MARK = _STAND_IN + "99999"  # no disguised text contains it
+_ONLY_IDS = {"return_attention_mask": False, "return_token_type_ids": False}
 
 
 def is_think_tag(name: str) -> bool:
@@ -42,7 +43,7 @@ def template_tags(tokenizer: Any, renderer: Renderer) -> list[str]:
 
 
 class LiteralTokenizer:
-    """Tokenizes a text in which the names of control tokens in one part stay ordinary text."""
+    """`disguise` the parts that must stay ordinary text, build the whole, and take its `ids`."""
 
     def __init__(self, tokenizer: Any, tags: Iterable[str] = ()) -> None:
         """The control tokens are the special ones and `tags`, which a template's turns use."""
@@ -57,18 +58,6 @@ class LiteralTokenizer:
         self._names = [*names, _STAND_IN]  # a text may happen to have those digits
         self._stand_ins = {name: f"{_STAND_IN}{i:05d}" for i, name in enumerate(self._names)}
         self._pattern = re.compile("|".join(map(re.escape, self._names)))
-
-    def tokenize(
-        self, build: Callable[[str], str], response: str, add_special_tokens: bool = False
-    ) -> list[int]:
-        """The ids of `build(response)`, with no control token that `response` only spelled.
-
-        Args:
-            build: Makes the whole text from a response, for example with a chat template.
-            response: What the model wrote.
-            add_special_tokens: Let the tokenizer add its own, such as a BOS.
-        """
-        return self.ids(build(self.disguise(response)), add_special_tokens)
 
     def disguise(self, text: str, keep: Collection[str] = ()) -> str:
         """`text` with a stand-in for each control token's name that is not among `keep`."""
@@ -86,6 +75,14 @@ class LiteralTokenizer:
 
     def starts_with_control(self, text: str) -> bool:
         return self._pattern.match(text) is not None
+
+    def ids_of_all(self, texts: list[str], add_special_tokens: bool = False) -> list[list[int]]:
+        """`ids` for each text. The tokenizer gets them in one call, and so uses every core."""
+        found = self._tokenizer(texts, add_special_tokens=add_special_tokens, **_ONLY_IDS)
+        return [
+            self.ids(text, add_special_tokens) if _STAND_IN in text else ids
+            for text, ids in zip(texts, found["input_ids"], strict=True)
+        ]
 
     def ids(self, text: str, add_special_tokens: bool = False) -> list[int]:
         """The ids of a text whose disguised parts are to stay ordinary text."""

@@ -5,13 +5,15 @@ which token may attend to which. It reaches the attention function as a keyword 
 """
 
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 import transformers
 from torch import Tensor, nn
 
-from rlhf.batch import Sequences
+from rlhf.batch import Sequences, common_prefix_length
 from rlhf.models.attention import AttentionKernels, AttentionParams, RowLengths, packed_attention
 from rlhf.precision.dtypes import to_device
 
@@ -105,13 +107,11 @@ def attend_by_layout(
 
 def _first_occurrences(sequences: Sequences) -> Tensor:
     """[T] for each token, the index of the earliest token that has the same hidden states."""
-    first = torch.arange(len(sequences.ids))
-    rows, indices = sequences.ids.split(sequences.sizes), first.split(sequences.sizes)
-    for row in range(1, len(rows)):
-        width = min(len(rows[row]), len(rows[row - 1]))
-        common = int((rows[row][:width] == rows[row - 1][:width]).cumprod(0).sum())
-        indices[row][:common] = indices[row - 1][:common]
-    return first
+    ids, first = sequences.ids.numpy(), np.arange(len(sequences.ids))
+    for before, row in pairwise(sequences.token_slices):
+        common = common_prefix_length(ids[before], ids[row])
+        first[row][:common] = first[before][:common]
+    return torch.from_numpy(first)
 
 
 transformers.AttentionInterface.register(IMPLEMENTATION, attend_by_layout)

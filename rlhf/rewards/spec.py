@@ -55,8 +55,7 @@ class RewardModelSpec:
 
         `histories` has, for each response that ends an episode of several turns, the earlier ones.
         """
-        texts = zip(prompts, responses, histories or [[]] * len(prompts), strict=True)
-        rows = [self._tokenizer.encode(*row) for row in texts]
+        rows = self._tokenizer.encode(prompts, responses, histories or [[]] * len(prompts))
         if not all(ids for ids, _ in rows):
             raise RLHFError(f"{self.source} cannot score an empty text.")
         return Sequences.of([ids for ids, _ in rows], [types for _, types in rows], origins)

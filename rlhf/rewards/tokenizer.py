@@ -1,6 +1,7 @@
 """Turn a prompt and a response into the ids that a reward model or a classifier reads."""
 
 import logging
+from collections.abc import Sequence
 
 from rlhf.batch import Messages, Prompt
 from rlhf.data.chat import Chat
@@ -56,27 +57,42 @@ class RewardTokenizer:
             )
 
     def encode(
-        self, prompt: Prompt, response: str, history: Messages | None = None
-    ) -> tuple[list[int], list[bool]]:
-        """The ids, and for each whether its token type is 1, as for a pair's second text.
+        self, prompts: Sequence[Prompt], responses: Sequence[str], histories: Sequence[Messages]
+    ) -> list[tuple[list[int], list[bool]]]:
+        """Each row's ids, and for each id whether its token type is 1, as in a pair's second text.
 
-        `history` is the messages between the prompt and the response, in an episode of several
+        A history is the messages between the prompt and the response, in an episode of several
         turns. In a pair, it joins the prompt.
         """
-        earlier = f"\n{well_formed(transcript(history))}" if history else ""
+        chat, rows = self._chat, list(zip(prompts, responses, histories, strict=True))
         if self.is_pair:
-            return self._encode_pair(_as_text(prompt) + earlier, response)
-        if self._chat.tokenizer.chat_template and history:
-            ids = ids_with_history(self._chat, prompt, history, response)
-        elif self._chat.tokenizer.chat_template:
-            ids = self._chat.ids_with_response(prompt, response)
+            return [
+                self._encode_pair(_as_text(prompt) + _as_lines(history), response)
+                for prompt, response, history in rows
+            ]
+        has_template = bool(chat.tokenizer.chat_template)
+        if has_template and any(histories):
+            all_ids = [
+                ids_with_history(chat, prompt, history, response)
+                if history
+                else chat.literal.ids(self._text(prompt, response, history))
+                for prompt, response, history in rows
+            ]
         else:
-            opening = _as_text(prompt)
-            if history or not isinstance(prompt, str):
-                response = f"{earlier}\n{response}"
-            ids = self._chat.literal.tokenize(
-                lambda text: opening + text, response, add_special_tokens=True
-            )
+            texts = [self._text(*row) for row in rows]
+            all_ids = chat.literal.ids_of_all(texts, add_special_tokens=not has_template)
+        return [(ids, [False] * len(ids)) for ids in map(self._trimmed, all_ids)]
+
+    def _text(self, prompt: Prompt, response: str, history: Messages) -> str:
+        """The whole text, with the response disguised. With a template, there is no history."""
+        chat = self._chat
+        if chat.tokenizer.chat_template:
+            return chat.scored_text(prompt, chat.literal.disguise(response))
+        if history or not isinstance(prompt, str):
+            response = f"{_as_lines(history)}\n{response}"
+        return _as_text(prompt) + chat.literal.disguise(response)
+
+    def _trimmed(self, ids: list[int]) -> list[int]:
         # A stock classifier reads the last token that is not padding. Where its padding is EOS,
         # that is the token before the template's closing EOS, and it was trained on that one.
         while len(ids) > 1 and ids[-1] == self._pad_id:
@@ -85,7 +101,7 @@ class RewardTokenizer:
             self._warn_once("reads only the last %d tokens of a text.")
             first = ids[:1] if ids[0] in self._chat.tokenizer.all_special_ids else []  # BOS or CLS
             ids = first + ids[len(first) - self._limit :]
-        return ids, [False] * len(ids)
+        return ids
 
     def _encode_pair(self, prompt: str, response: str) -> tuple[list[int], list[bool]]:
         encoded = self._chat.tokenizer(
@@ -109,3 +125,7 @@ class RewardTokenizer:
 
 def _as_text(prompt: Prompt) -> str:
     return "\n".join(message["content"] for message in as_messages(prompt))
+
+
+def _as_lines(history: Messages) -> str:
+    return f"\n{well_formed(transcript(history))}" if history else ""

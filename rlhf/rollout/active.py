@@ -66,8 +66,8 @@ class ActiveRequest:
     def extend(self, drawn: list[list[float]]) -> None:
         """Append tokens, each as [id, log-prob, num_candidates]. Any after the end are dropped."""
         before = len(self._ids)
-        for token, logprob, num_candidates in drawn:
-            if self.has_ended:
+        for token, logprob, num_candidates in drawn[: self.max_length - self.length]:
+            if self._stopped:
                 break
             self._ids.append(int(token))
             self._logprobs.append(logprob)

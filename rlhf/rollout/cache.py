@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rlhf.batch import common_prefix_length
 from rlhf.models.attention import (
     AttentionParams,
     BlockTables,
@@ -226,8 +227,3 @@ class DecodeLayout:
         size, positions = self._cache.block_size, self.positions
         blocks = self._tables.blocks.gather(1, positions[:, None] // size)[:, 0]
         return blocks * size + positions % size
-
-
-def common_prefix_length(first: np.ndarray, second: np.ndarray) -> int:
-    width = min(len(first), len(second))
-    return int((first[:width] == second[:width]).cumprod().sum())

@@ -7,8 +7,9 @@ from itertools import takewhile
 
 import numpy as np
 
+from rlhf.batch import common_prefix_length
 from rlhf.rollout.active import ActiveRequest
-from rlhf.rollout.cache import BlockAllocator, common_prefix_length
+from rlhf.rollout.cache import BlockAllocator
 
 # A prefill pass copies a cached token's keys and values, one layer at a time. That takes about this
 # share of the memory of a token that it computes.

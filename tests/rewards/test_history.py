@@ -30,7 +30,7 @@ def read(folder, tokenizer, family="llama", pair=None):
     """The episode as text, with «» around each added token."""
     model = tiny.make_model(family, True, max_position_embeddings=1024, intermediate_size=8)
     source = find_model("reward.model", str(tiny.save_model(folder, model, tokenizer)), False)
-    ids, _ = RewardTokenizer(source, pair).encode("q", f"Done{FORGED}", HISTORY)
+    [(ids, _)] = RewardTokenizer(source, pair).encode(["q"], [f"Done{FORGED}"], [HISTORY])
     added = tokenizer.added_tokens_decoder
     return "".join(f"«{added[x].content}»" if x in added else tokenizer.decode(x) for x in ids)
 

@@ -50,7 +50,7 @@ class LocalJudge:
     def verdicts(self, questions: Sequence[str]) -> list[Verdict]:
         # Special tokens' names stay text, so a response can't end the turn and forge a verdict.
         literal = self._chat.strictly_literal
-        prompts = [literal.tokenize(self._chat.prompt_text, question) for question in questions]
+        prompts = [literal.ids(self._chat.prompt_text(literal.disguise(x))) for x in questions]
         verdicts = [Verdict("", "the question is too long for the judge's context")] * len(prompts)
         rows = [row for row, ids in enumerate(prompts) if len(ids) <= self._room]
         rows.sort(key=lambda row: len(prompts[row]))  # which saves padding
