@@ -100,12 +100,15 @@ def hub_kernels_only_if_asked() -> Iterator[bool]:
 
 
 @contextmanager
-def refusing_on_failure(config: Any, doing: str) -> Iterator[None]:
+def refusing_on_failure(
+    config: Any, doing: str, dtype: torch.dtype | None = None
+) -> Iterator[None]:
     """Turn a failure of a model's own code into one message.
 
     Args:
         config: The model's.
         doing: Completes the sentence "It failed while ...".
+        dtype: Of the weights, if the model runs. Some families fail only in 16 bits.
     """
     try:
         yield
@@ -114,7 +117,9 @@ def refusing_on_failure(config: Any, doing: str) -> Iterator[None]:
     except Exception as error:  # each family fails in its own way
         if is_out_of_memory(error):
             raise
+        advice = " It may run with numerics.fp32_residual=false, or else with precision=fp32."
         raise RLHFError(
             f"{config.name_or_path}: this {config.model_type} model is not supported. It failed "
             f"while {doing} ({type(error).__name__}: {first_line(error)})."
+            + (advice if dtype in (torch.bfloat16, torch.float16) else "")
         ) from error

@@ -129,7 +129,7 @@ class Policy:
         return self._head(hidden, self._transform.with_temperature(self._temperature))
 
     def calibrate(self) -> None:
-        with refusing_on_failure(self.module.config, "running on a few tokens"):
+        with refusing_on_failure(self.module.config, "running on a few tokens", self.body.dtype):
             self._transform = self._measure_logit_transform()
             self.body.calibrate()
         if self.body.has_fast_paths:

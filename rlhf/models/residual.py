@@ -5,6 +5,7 @@ errors pile up with depth. Here a block receives it in fp32, and only what goes 
 the MLP is rounded; adding their 16-bit outputs to the stream promotes them by itself.
 """
 
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -23,15 +24,15 @@ def keep_residual_in_fp32(body: nn.Module, dtype: torch.dtype) -> None:
     """Add hooks that cast each block's input to fp32, and its sublayers' inputs to `dtype`."""
     inside = {module for block in blocks(body) for module in block.modules()}
     outside = [module for module in body.modules() if module not in inside]
-    parts = [child for block in blocks(body) for child in block.children()]
+    parts = [child for block in blocks(body) for child in _parts(block)]
     for block in blocks(body):
         cast_input(block, torch.float32)
     for module in parts + [module for module in outside if isinstance(module, nn.Linear)]:
         if not _is_norm(module) and not isinstance(module, nn.Dropout):
             cast_input(module, dtype)
     # RMS norms upcast their weights by promotion. torch's own norms refuse mixed dtypes.
-    for module in parts + outside:
-        if type(module) is nn.LayerNorm:
+    for module in body.modules():
+        if isinstance(module, nn.LayerNorm):
             layer_norm_in_fp32(module)
 
 
@@ -43,6 +44,13 @@ def layer_norm_in_fp32(norm: nn.LayerNorm) -> None:
 def cast_input(module: nn.Module, dtype: torch.dtype) -> RemovableHandle:
     """Add a hook that casts the hidden states that `module` is called with."""
     return module.register_forward_pre_hook(partial(_cast_hidden, dtype), with_kwargs=True)
+
+
+def _parts(module: nn.Module) -> Iterator[nn.Module]:
+    """The sublayers that a block calls. Some keep them in lists, or with a norm in a wrapper."""
+    for child in module.children():
+        is_wrapper = _is_norm(child) and any(map(_is_norm, child.children()))
+        yield from _parts(child) if is_wrapper or isinstance(child, nn.ModuleList) else [child]
 
 
 def _is_norm(module: nn.Module) -> bool:
@@ -60,6 +68,8 @@ def _cast_hidden(
 
 
 def _layer_norm(norm: nn.LayerNorm, x: Tensor) -> Tensor:
+    """A subclass may have its own formula, so its `forward` runs on a copy with fp32 weights."""
     weight, bias = (None if p is None else p.float() for p in (norm.weight, norm.bias))
-    normed = nn.functional.layer_norm(x.float(), norm.normalized_shape, weight, bias, norm.eps)
-    return normed.to(x.dtype)
+    widened = object.__new__(type(norm))
+    vars(widened).update(vars(norm), _parameters={}, weight=weight, bias=bias)
+    return type(norm).forward(widened, x.float()).to(x.dtype)

@@ -75,7 +75,7 @@ class Scorer:
         return sequences.pad(self.module.score(hidden).squeeze(1))
 
     def calibrate(self) -> None:
-        with refusing_on_failure(self.module.config, "running on a few tokens"):
+        with refusing_on_failure(self.module.config, "running on a few tokens", self.body.dtype):
             self.body.calibrate()
             self.body.skip_unread_tokens()
 

@@ -10,6 +10,7 @@ import torch
 from rlhf.models.body import BodyOptions
 from rlhf.models.fused import usable
 from rlhf.models.policy import Policy
+from rlhf.rollout.paged import why_paging_fails
 from rlhf.rollout.params import SamplingParams
 from tests.cuda.observing import observe
 from tests.support import tiny
@@ -116,6 +117,51 @@ def test_a_faulty_kernel_is_not_used_and_one_note_says_so():
     ]
     assert [note.split(" step by")[0] for note in notes] == [f"rlhf computes {x}" for x in names]
     assert "relative error of 0.001" in notes[1] and "no C compiler" in notes[-1]
+
+
+def _dtypes_of_norms():
+    """In the second model, a block's norm also feeds the residual stream."""
+    found = []
+    for feeds_the_stream in (False, True):
+        model = tiny.make_model(num_hidden_layers=1).to(GPU, torch.bfloat16)
+        block = model.model.layers[0]
+        if feeds_the_stream:
+            block.forward = lambda x, block=block, **_: x + block.input_layernorm(x)
+        with torch.no_grad():
+            Policy(model, BodyOptions(GPU, fp32_attention=False)).calibrate()
+        x = torch.ones((1, 2, model.config.hidden_size), device=GPU)
+        found.append([block.input_layernorm(x).dtype, model.model.norm(x).dtype])
+    return found
+
+
+def test_a_norm_gives_16_bits_only_where_its_result_would_be_rounded_anyway():
+    found = observe(1, _dtypes_of_norms).result
+    assert found == [[torch.bfloat16, torch.float32], [torch.float32, torch.float32]]
+
+
+def _decoding(is_faulty):
+    right = fused_kernels.STAND_INS["_decode"]
+
+    def forgets_to_store(q, k, v, keys, *args, **options):
+        right(q, k, v, keys.clone(), *args, **options)
+
+    fused_kernels.STAND_INS["_decode"] = forgets_to_store if is_faulty else right
+    policy = Policy(
+        tiny.make_model().to(GPU, torch.float16), BodyOptions(GPU, fp32_attention=False)
+    )
+    with torch.no_grad():
+        policy.calibrate()
+    assert why_paging_fails(policy) is None
+    counters.reset()
+    why_paging_fails(policy)
+    return counters.triton_calls["_decode"], counters.flash_calls
+
+
+def test_a_decode_step_has_our_attention_kernel_or_else_flash_attention():
+    """There are two layers. The prefill pass and the whole pass always take flash attention."""
+    sound, faulty = (observe(1, _decoding, is_faulty) for is_faulty in (False, True))
+    assert sound.result == (2, 4) and not sound.fallbacks
+    assert faulty.result == (0, 6) and "attention over the cache" in faulty.fallbacks[0]
 
 
 def _without_triton():

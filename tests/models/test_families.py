@@ -1,6 +1,7 @@
 """A slice of benchmarks/families.py, and what a family that cannot be trained is told."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from rlhf.models.policy import Policy
 from rlhf.models.source import find_model
 from tests.support import tiny
 from tests.support.families import Family, tiny_model
+from tests.support.policies import ROWS
 from tests.support.ranks import error_of, train
 
 CPU = BodyOptions(torch.device("cpu"))
@@ -88,6 +90,34 @@ def test_a_failure_of_the_models_own_code_is_one_message(world, monkeypatch):
     monkeypatch.setattr(transformers.LlamaModel, "forward", lambda *_, **__: {}["oops"])
     message = error_of(calibrate, world.model())
     assert "llama model is not supported" in message and "KeyError: 'oops'" in message
+
+
+def logprobs_in(dtype, family, **options):
+    model = tiny_model(family).eval()
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype)
+    policy = Policy(model, replace(CPU, **options))
+    with torch.no_grad():
+        policy.calibrate()
+        return policy.logprobs(ROWS)
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        "nemotron",  # a subclass of LayerNorm
+        "dbrx",  # its norms lie in a wrapper, with attention
+        "longcat_flash",  # a block's sublayers lie in lists
+    ],
+)
+def test_the_fp32_residual_stream_reaches_unusual_blocks(family):
+    found, expected = (logprobs_in(x, family) for x in (torch.bfloat16, torch.float32))
+    torch.testing.assert_close(found, expected, atol=0.05, rtol=0)
+
+
+def test_a_failure_in_16_bits_names_a_setting_that_helps():
+    assert "numerics.fp32_residual=false" in error_of(logprobs_in, torch.bfloat16, "gemma3n_text")
+    assert logprobs_in(torch.bfloat16, "gemma3n_text", fp32_residual=False).isfinite().all()
 
 
 @pytest.mark.parametrize(("target", "warns"), [("dt_proj", True), ("in_proj", False)])

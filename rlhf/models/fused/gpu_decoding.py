@@ -97,7 +97,9 @@ def _check(
 ) -> None:
     heads, key_heads, key_size, value_size, block_size = sizes
     lengths, blocks = [2 * block_size + 3, 1, block_size + 1], [[5, 2, 6], [3, 0, 0], [4, 1, 0]]
-    tables = BlockTables(*(torch.tensor(x).to(device) for x in (blocks, lengths)), block_size)
+    tables = BlockTables(
+        torch.tensor(blocks).to(device), torch.tensor(lengths).to(device), block_size
+    )
     (q,) = random_tensors(device, query_dtype, (3, heads, key_size))
     for splits, window in [(1, None), (3, block_size + 2)]:
         (k, keys), (v, values) = (
