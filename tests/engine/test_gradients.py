@@ -9,6 +9,7 @@ import torch
 import rlhf
 from rlhf import job
 from rlhf.engine.backends import _sum_of_squares
+from rlhf.engine.gradients import GradientSum
 from tests.support import reference, tiny
 from tests.support.ranks import on_ranks, train
 
@@ -76,6 +77,25 @@ def test_it_steps_clips_and_saves_as_deepspeeds_own_stage_2(world, tmp_path):
     for name in ("once", "offloaded", "resumed"):
         weights = (tiny.weights_of(tmp_path / run / "hf") for run in (name, "each pass"))
         torch.testing.assert_close(*weights, atol=1e-6, rtol=0)
+
+
+def test_a_sum_holds_only_its_own_steps_gradients():
+    """The flat weights have padding, and each step leaves some parameters without a gradient."""
+    flat = torch.zeros(8, dtype=torch.float16)
+    first, second, third = (torch.nn.Parameter(flat[x : x + 2]) for x in (0, 2, 5))
+    total = GradientSum([first, second, third], flat)
+    total.loss_scale = 2.0**30  # in fp16, the unscaled gradients would be 0
+    for passes, expected in [
+        ([third, first, third], [1, 1, 0, 0, 0, 2, 2, 0]),
+        ([second], [0, 0, 1, 1, 0, 0, 0, 0]),
+        ([], [0] * 8),
+    ]:
+        for parameter in passes:
+            parameter.sum().backward()
+        with mock.patch("torch.distributed.get_world_size", return_value=1):
+            found = total.reduce()
+        assert (found * 2.0**30).tolist() == expected
+        found.fill_(torch.nan)
 
 
 @pytest.mark.parametrize("size", [5, 2048, 3_000_001])
