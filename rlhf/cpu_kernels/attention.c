@@ -76,7 +76,7 @@ static void load_panel(const task *t, panel q, elements x, long size, float fact
     long line = round_up(size, LANES);
     for (long i = 0; i < q.count; i++) {
         elements from = part_for(t, x, size, q.first + i);
-        for (long j = 0; j < size; j += LANES) _mm256_storeu_ps(lines + i * line + j, load(from, j, size) * factor);
+        for (long j = 0; j < size; j += LANES) store_floats(lines + i * line + j, load(from, j, size) * factor);
     }
     copy_to_fp32((matrix){floats(lines), 1, line}, size, q.count, t->turned, PANEL);
 }
@@ -87,7 +87,7 @@ static void store_panel(const task *t, panel q, elements x, long size, float fac
     copy_to_fp32((matrix){floats(t->turned), 1, PANEL}, q.count, size, lines, line);
     for (long i = 0; i < q.count; i++) {
         elements to = part_for(t, x, size, q.first + i);
-        for (long j = 0; j < size; j += LANES) store(to, j, size, _mm256_loadu_ps(lines + i * line + j) * factor);
+        for (long j = 0; j < size; j += LANES) store(to, j, size, load_floats(lines + i * line + j) * factor);
     }
 }
 
@@ -128,7 +128,7 @@ static void compute_weights(const task *t, panel q) {
         }
         for (long key = q.first_key; key < q.end_key; key++) {
             vec *score = (vec *)(t->weights + key * PANEL + lane);
-            vec is_unseen = _mm256_or_ps(is_less(splat(key), first), is_less(last, splat(key)));
+            mask is_unseen = either(is_less(splat(key), first), is_less(last, splat(key)));
             *score = where(is_unseen, splat(-INFINITY), *score);
         }
         softmax(t->weights + lane, q.first_key, q.end_key);
@@ -179,7 +179,7 @@ static void store_by_position(const task *t, const float *lines, elements x, lon
     for (long position = 0; position < t->length; position++) {
         long index = (t->p->first_keys[t->row] + position) * t->p->key_heads + t->key_head;
         for (long j = 0; j < size; j += LANES)
-            store(skip(x, index * size), j, size, _mm256_loadu_ps(lines + position * round_up(size, LANES) + j));
+            store(skip(x, index * size), j, size, load_floats(lines + position * round_up(size, LANES) + j));
     }
 }
 

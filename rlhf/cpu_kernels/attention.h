@@ -41,8 +41,7 @@ INLINE void multiply_tiles(tile whole, long columns) {
             tile t = whole;
             t.rows = min(TILE_ROWS, whole.rows - i);
             t.left += i * t.left_row_stride, t.right += j, t.out += i * t.out_stride + j;
-            if (columns - j > LANES) multiply_tile(t, 2);
-            else multiply_tile(t, 1);
+            multiply_tile(t, columns - j);
             if (whole.upcoming) whole.upcoming += 4 * TILE_ROWS * t.terms;
         }
 }
@@ -50,10 +49,10 @@ INLINE void multiply_tiles(tile whole, long columns) {
 // In place, in each lane of one vector of `scores` [keys, PANEL], over the keys `first` to `end`.
 INLINE void softmax(float *scores, long first, long end) {
     vec top = splat(-INFINITY), total = splat(0);
-    for (long key = first; key < end; key++) top = _mm256_max_ps(*(vec *)(scores + key * PANEL), top);
+    for (long key = first; key < end; key++) top = larger(*(vec *)(scores + key * PANEL), top);
     for (long key = first; key < end; key++) {
         vec *score = (vec *)(scores + key * PANEL), below_top = *score - top;
-        vec is_negligible = is_less(below_top, splat(NEGLIGIBLE));
+        mask is_negligible = is_less(below_top, splat(NEGLIGIBLE));
         total += *score = where(is_negligible, splat(0), exponential(where(is_negligible, splat(0), below_top)));
     }
     vec share = 1 / total;

@@ -27,8 +27,11 @@ def wrong_kernels() -> list[str]:
 def _comparisons() -> Iterator[tuple[str, bool]]:
     for dtype in (torch.float32, torch.bfloat16, torch.float16):
         for rows in (3, 71):
-            left, right = _random(dtype, (rows, 261), (27, 261))
-            yield "products", _is_close(matmul(left, right.T), left.double() @ right.double().T)
+            left, right = _random(dtype, (rows, 261), (43, 261))
+            exact = left.double() @ right.double().T
+            for result in {dtype, torch.float32}:
+                yield "products", _is_close(matmul(left, right.T, result), exact)
+            yield "products", _is_close(matmul(left.T, left), left.double().T @ left.double())
         ours = partial(layers.rms_norm, epsilon=0.1)
         yield "the RMS norm", _agree(ours, _rms_norm, _random(dtype, (3, 19), (19,)))
         ours = partial(layers.gated, is_gelu=False)

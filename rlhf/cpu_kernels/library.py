@@ -22,14 +22,15 @@ from rlhf.cache_folder import cache_folder
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # as in vectors.h
 _NO_MEMORY, _OUTSIDE_CACHE = 1, 2
 
-# The instructions are named, and the compiler fuses no operations of its own accord. So every
-# processor gets the same bits, and machines can share a cache. torch has loaded gcc's OpenMP
-# already, so kernels that gcc compiles run on torch's threads.
+# The instructions are named, and the compiler fuses no operations of its own accord. So processors
+# with the same instructions get the same bits, and machines can share a cache. torch has loaded
+# gcc's OpenMP already, so kernels that gcc compiles run on torch's threads.
 _FLAGS = "-O2 -mavx2 -mfma -mf16c -ffp-contract=off -fopenmp -shared -fPIC -lm"
+_WIDER_INSTRUCTIONS = {"avx512_f": "-mavx512f", "avx512_bf16": "-mavx512bf16"}
 # For each function: how many pointers and integers it takes, and how many floats follow those.
 # Pointers and integers are passed alike.
 _ARGUMENTS = {
-    "matmul": (12, 0),
+    "matmul": (13, 0),
     "attention": (2, 0),
     "decode": (2, 0),
     "attention_backward": (5, 0),
@@ -61,6 +62,11 @@ def suits_this_machine() -> bool:
     return all(torch.cpu.get_capabilities()[name] for name in ("avx2", "fma3", "f16c"))
 
 
+def _flags() -> list[str]:
+    has = torch.cpu.get_capabilities()
+    return [*_FLAGS.split(), *(flag for name, flag in _WIDER_INSTRUCTIONS.items() if has[name])]
+
+
 def library() -> Any:
     """The compiled functions. They trust their arguments, which this folder's Python checks."""
     return _thread.listened_to or _load()
@@ -89,7 +95,7 @@ def listening(on_call: Callable[[Callable[[], None]], None]) -> Iterator[None]:
 def _load() -> ctypes.CDLL:
     compiler = os.environ.get("CC", "").split() or ["cc"]
     files = sorted(Path(__file__).parent.glob("*.[ch]"))
-    recipe = [compiler, _FLAGS, platform.libc_ver(), *(file.read_bytes() for file in files)]
+    recipe = [compiler, _flags(), platform.libc_ver(), *(file.read_bytes() for file in files)]
     path = cache_folder() / f"kernels-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:32]}.so"
     try:
         loaded = ctypes.CDLL(str(path))
@@ -107,7 +113,7 @@ def _compile(compiler: Sequence[str], sources: Sequence[Path], path: Path) -> No
     """Several ranks may do this at once, so the file gets its name only when it is whole."""
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         draft = Path(scratch, path.name)
-        command = [*compiler, *map(str, sources), *_FLAGS.split(), "-o", str(draft)]
+        command = [*compiler, *map(str, sources), *_flags(), "-o", str(draft)]
         try:
             done = subprocess.run(command, capture_output=True, text=True, errors="replace")
         except OSError as error:

@@ -32,7 +32,7 @@ static distribution normalize(const float *logits, const float *floors, long row
     distribution d = {logits + row * width, width, round_up((width + PARTS - 1) / PARTS, LANES),
                       floors ? floors[row] : -INFINITY, -INFINITY};
     vec tops = splat(-INFINITY);
-    for (long j = 0; j < width; j += LANES) tops = _mm256_max_ps(logits_at(d.logits, j, width), tops);
+    for (long j = 0; j < width; j += LANES) tops = larger(logits_at(d.logits, j, width), tops);
     for (int lane = 0; lane < LANES; lane++) d.top = fmaxf(d.top, tops[lane]);
     double moment = 0;
     for (long part = 0; part < PARTS; part++) {

@@ -1,50 +1,61 @@
 #include "tiles.h"
 
-INLINE void transpose_square(vec x[LANES]) {
-    vec pairs[LANES], fours[LANES];
-#pragma GCC unroll 4
-    for (int i = 0; i < LANES; i += 2) {
-        pairs[i] = _mm256_unpacklo_ps(x[i], x[i + 1]);
-        pairs[i + 1] = _mm256_unpackhi_ps(x[i], x[i + 1]);
+// What a copy's floats are made of, besides the dtypes. A line is a row or a column, whichever has
+// its elements side by side in memory.
+enum { PAIRS_WITHIN_LINES = FP16 + 1, PAIRS_OF_LINES };
+
+// A vector of the copy of `count` lines of `width`. `line` and `at` are counted in the copy.
+INLINE vec vector_at(matrix lines, const int kind, long count, long width, long line, long at) {
+    if (kind == PAIRS_WITHIN_LINES) {
+        elements pairs = part_from(lines, line, 2 * at).first;
+        if (width - 2 * at >= 2 * LANES) return load_floats((float *)pairs.address);
+        vec last = splat(0);
+        memcpy(&last, pairs.address, (width - 2 * at) * element_size(pairs));
+        return last;
     }
-#pragma GCC unroll 4
-    for (int i = 0; i < 4; i++) {
-        int from = i / 2 * 4 + i % 2;
-        fours[2 * i] = _mm256_shuffle_ps(pairs[from], pairs[from + 2], 0x44);
-        fours[2 * i + 1] = _mm256_shuffle_ps(pairs[from], pairs[from + 2], 0xee);
+    if (kind == PAIRS_OF_LINES) {
+        vec first = load(part_from(lines, 2 * line, 0).first, at, width), second = splat(0);
+        if (2 * line + 1 < count) second = load(part_from(lines, 2 * line + 1, 0).first, at, width);
+        return (vec)((lane_bits)first >> 16 | (lane_bits)second);
     }
-#pragma GCC unroll 4
-    for (int i = 0; i < 4; i++) {
-        x[i] = _mm256_permute2f128_ps(fours[i], fours[i + 4], 0x20);
-        x[i + 4] = _mm256_permute2f128_ps(fours[i], fours[i + 4], 0x31);
-    }
+    return load(part_from(lines, line, 0).first, at, width);
 }
 
-INLINE void copy(matrix x, const long dtype, long rows, long columns, float *to, long to_stride) {
-    x.first.dtype = dtype;
-    if (x.column_stride == 1) {
-        for (long i = 0; i < rows; i++)
-            for (long j = 0; j < columns; j += LANES)
-                _mm256_storeu_ps(to + i * to_stride + j, load(part_from(x, i, 0).first, j, columns));
+// With a constant `kind`, the compiler takes the tests for it out of the loops.
+INLINE void copy(matrix x, const int kind, long rows, long columns, float *to, long to_stride) {
+    int by_rows = x.column_stride == 1;
+    matrix lines = {{x.first.address, kind > FP16 ? BF16 : kind}, by_rows ? x.row_stride : x.column_stride, 1};
+    long count = by_rows ? rows : columns, width = by_rows ? columns : rows;
+    long copied_count = kind == PAIRS_OF_LINES ? (count + 1) / 2 : count;
+    long copied_width = kind == PAIRS_WITHIN_LINES ? (width + 1) / 2 : width;
+    if (by_rows) {
+        for (long i = 0; i < copied_count; i++)
+            for (long j = 0; j < copied_width; j += LANES)
+                store_floats(to + i * to_stride + j, vector_at(lines, kind, count, width, i, j));
         return;
     }
-    for (long j = 0; j < columns; j += LANES) {
-        for (long i = 0; i < rows; i += LANES) {
+    for (long j = 0; j < copied_count; j += LANES) {
+        for (long i = 0; i < copied_width; i += LANES) {
             vec square[LANES];
-#pragma GCC unroll 8
+#pragma GCC unroll 16
             for (int n = 0; n < LANES; n++)
-                square[n] = j + n < columns ? load(part_from(x, 0, j + n).first, i, rows) : splat(0);
+                square[n] = j + n < copied_count ? vector_at(lines, kind, count, width, j + n, i) : splat(0);
             transpose_square(square);
-#pragma GCC unroll 8
+#pragma GCC unroll 16
             for (int n = 0; n < LANES; n++)
-                if (i + n < rows) _mm256_storeu_ps(to + (i + n) * to_stride + j, square[n]);
+                if (i + n < copied_width) store_floats(to + (i + n) * to_stride + j, square[n]);
         }
     }
 }
 
 void copy_to_fp32(matrix x, long rows, long columns, float *to, long to_stride) {
-    // With a constant dtype, the compiler takes the tests for it out of the loops.
     if (x.first.dtype == FP32) copy(x, FP32, rows, columns, to, to_stride);
     else if (x.first.dtype == BF16) copy(x, BF16, rows, columns, to, to_stride);
     else copy(x, FP16, rows, columns, to, to_stride);
+}
+
+void copy_to_pairs(matrix x, long rows, long columns, int pairs_rows, float *to, long to_stride) {
+    if (!HAS_PAIRS) abort();
+    if (pairs_rows == (x.column_stride == 1)) copy(x, PAIRS_OF_LINES, rows, columns, to, to_stride);
+    else copy(x, PAIRS_WITHIN_LINES, rows, columns, to, to_stride);
 }

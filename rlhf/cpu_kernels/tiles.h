@@ -4,8 +4,8 @@
 
 #include "vectors.h"
 
-// A tile of the result. Its 12 vectors, and the operands of one term, fill the 16 registers.
-#define TILE_ROWS 6
+// A tile of the result. Its sums take three quarters of the registers, and one term's operands the rest.
+#define TILE_ROWS (3 * REGISTERS / 8)
 #define TILE_COLUMNS (2 * LANES)
 
 // A matrix. One of its two strides is 1.
@@ -32,6 +32,10 @@ INLINE void prefetch(matrix x, long rows, long columns) {
 // Copy the first `rows` × `columns` of `x`. Zeros fill each row up to a whole vector.
 void copy_to_fp32(matrix x, long rows, long columns, float *to, long to_stride);
 
+// The same for bf16, but each float of `to` holds a pair of numbers: from neighbouring rows of `x`,
+// or else from neighbouring columns. If their number is odd, the last is paired with 0.
+void copy_to_pairs(matrix x, long rows, long columns, int pairs_rows, float *to, long to_stride);
+
 // What becomes of the numbers in a tile's `out`: the sums replace them, are added to them when they
 // are complete, or start from them.
 enum { REPLACE, ADD, CONTINUE };
@@ -49,41 +53,60 @@ typedef struct {
     long out_stride;
     int mode;
     const char *upcoming;  // if not NULL, as many bytes as `left` has are fetched into the cache from here
+    int in_pairs;  // whether the operands are as from `copy_to_pairs`, so that each term is a pair
 } tile;
 
-// A tile has up to TILE_ROWS rows, and one or two vectors of columns.
-INLINE void multiply_tile(tile t, const int vectors) {
+#define ROW_STEP (TILE_ROWS / 3)
+
+// `height` is the tile's rows, rounded up to ROW_STEP. The last row stands in for the missing ones.
+INLINE void multiply_in_registers(tile t, const int height, const int vectors) {
     vec sums[TILE_ROWS][2] = {0};
     const float *left[TILE_ROWS];
-#pragma GCC unroll 6
-    for (int i = 0; i < TILE_ROWS; i++) {
-        left[i] = t.left + min(i, t.rows - 1) * t.left_row_stride;
-        __builtin_prefetch(t.out + i * t.out_stride, 1);
+#pragma GCC unroll 12
+    for (int i = 0; i < height; i++) {
+        int is_there = i <= height - ROW_STEP || i < t.rows;
+        left[i] = t.left + (is_there ? i : t.rows - 1) * t.left_row_stride;
 #pragma GCC unroll 2
-        for (int j = 0; j < vectors; j++)
-            if (t.mode == CONTINUE && i < t.rows) sums[i][j] = _mm256_loadu_ps(t.out + i * t.out_stride + j * LANES);
+        for (int j = 0; j < vectors; j++) {
+            if (j * sizeof(vec) % 64 == 0) __builtin_prefetch(t.out + i * t.out_stride + j * LANES, 1);
+            if (t.mode == CONTINUE && is_there) sums[i][j] = load_floats(t.out + i * t.out_stride + j * LANES);
+        }
     }
+#if TILE_ROWS == 6  // a taller tile gains nothing by it, and would take twice as long to compile
 #pragma GCC unroll 4
+#endif
     for (long term = 0; term < t.terms; term++) {
         if (t.upcoming) __builtin_prefetch(t.upcoming + 4 * TILE_ROWS * term, 0, 2);
-#pragma GCC unroll 6
-        for (int i = 0; i < TILE_ROWS; i++) {
+#pragma GCC unroll 12
+        for (int i = 0; i < height; i++) {
             vec factor = splat(left[i][term * t.left_term_stride]);
 #pragma GCC unroll 2
             for (int j = 0; j < vectors; j++) {
-                vec right = _mm256_loadu_ps(t.right + term * t.right_stride + j * LANES);
-                sums[i][j] = multiply_add(factor, right, sums[i][j]);
+                vec right = load_floats(t.right + term * t.right_stride + j * LANES);
+                sums[i][j] = t.in_pairs ? multiply_add_pairs(factor, right, sums[i][j])
+                                        : multiply_add(factor, right, sums[i][j]);
             }
         }
     }
-#pragma GCC unroll 6
-    for (int i = 0; i < TILE_ROWS; i++) {
+#pragma GCC unroll 12
+    for (int i = 0; i < height; i++) {
+        if (i > height - ROW_STEP && i >= t.rows) break;
 #pragma GCC unroll 2
         for (int j = 0; j < vectors; j++) {
             float *out = t.out + i * t.out_stride + j * LANES;
-            if (i >= t.rows) break;
-            if (t.mode == ADD) sums[i][j] += _mm256_loadu_ps(out);
-            _mm256_storeu_ps(out, sums[i][j]);
+            store_floats(out, t.mode == ADD ? sums[i][j] + load_floats(out) : sums[i][j]);
         }
     }
+}
+
+INLINE void multiply_vectors(tile t, const int vectors) {
+    if (t.rows > 2 * ROW_STEP) multiply_in_registers(t, TILE_ROWS, vectors);
+    else if (t.rows > ROW_STEP) multiply_in_registers(t, 2 * ROW_STEP, vectors);
+    else multiply_in_registers(t, ROW_STEP, vectors);
+}
+
+// A tile has up to TILE_ROWS rows. Its `columns` are rounded up to one vector, or else it has two.
+INLINE void multiply_tile(tile t, long columns) {
+    if (columns > LANES) multiply_vectors(t, 2);
+    else multiply_vectors(t, 1);
 }

@@ -1,4 +1,4 @@
-// Vectors of 8 floats, and how they are read from tensors and written to them.
+// Vectors of floats, and how they are read from tensors and written to them.
 //
 // All arithmetic is in fp32, and in vectors even at the end of a row. So an element's result does
 // not depend on its place. Sizes, strides and offsets count elements, not bytes.
@@ -10,11 +10,25 @@
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
-#define LANES 8
 // Less work than this, in elements, is not worth waking other threads for.
 #define PARALLEL_ELEMENTS 32768
 
-typedef float vec __attribute__((vector_size(4 * LANES)));
+#ifdef __AVX512F__
+#include "avx512.h"
+#else
+#include "avx2.h"
+#endif
+
+// Some processors multiply bf16 twice as fast as fp32, with a pair of numbers in each lane.
+#ifdef __AVX512BF16__
+#define HAS_PAIRS 1
+INLINE vec multiply_add_pairs(vec a, vec b, vec c) { return _mm512_dpbf16_ps(c, (__m512bh)a, (__m512bh)b); }
+#else
+#define HAS_PAIRS 0
+INLINE vec multiply_add_pairs(vec a, vec b, vec c) { abort(); }
+#endif
+
+typedef unsigned lane_bits __attribute__((vector_size(sizeof(vec))));
 enum { FP32, BF16, FP16 };  // as in `DTYPES` of library.py
 enum { DONE, NO_MEMORY, OUTSIDE_CACHE };  // what a kernel returns
 
@@ -32,32 +46,20 @@ INLINE elements floats(const float *x) { return (elements){(char *)x, FP32}; }
 INLINE elements skip(elements x, long n) { return (elements){x.address + n * element_size(x), x.dtype}; }
 INLINE float *allocate(long count) { return aligned_alloc(64, round_up(4 * count + 1, 64)); }
 
-INLINE vec splat(float x) { return _mm256_set1_ps(x); }
-INLINE vec multiply_add(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
-INLINE vec is_less(vec a, vec b) { return _mm256_cmp_ps(a, b, _CMP_LT_OQ); }  // false for NaN
-INLINE vec where(vec mask, vec yes, vec no) { return _mm256_blendv_ps(no, yes, mask); }
-INLINE vec first_lanes(long count) { return is_less((vec){0, 1, 2, 3, 4, 5, 6, 7}, splat(count)); }
-INLINE float sum_lanes(vec x) { return ((x[0] + x[4]) + (x[2] + x[6])) + ((x[1] + x[5]) + (x[3] + x[7])); }
-
 INLINE vec load_whole(elements x) {
-    if (x.dtype == FP32) return _mm256_loadu_ps((float *)x.address);
-    __m128i bits = _mm_loadu_si128((__m128i *)x.address);
-    if (x.dtype == FP16) return _mm256_cvtph_ps(bits);
-    return (vec)_mm256_slli_epi32(_mm256_cvtepu16_epi32(bits), 16);
+    if (x.dtype == FP32) return load_floats((float *)x.address);
+    return x.dtype == FP16 ? load_fp16(x.address) : load_upper_halves(x.address);
 }
 
 // Rounds to the nearest, and ties to even, as torch does.
 INLINE void store_whole(elements x, vec value) {
     if (x.dtype == FP32) {
-        _mm256_storeu_ps((float *)x.address, value);
+        store_floats((float *)x.address, value);
     } else if (x.dtype == FP16) {
-        _mm_storeu_si128((__m128i *)x.address, _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+        store_fp16(x.address, value);
     } else {
-        typedef unsigned words __attribute__((vector_size(32)));
-        words bits = (words)where(_mm256_cmp_ps(value, value, _CMP_UNORD_Q), splat(NAN), value);
-        __m256i high = (__m256i)((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
-        __m128i packed = _mm_packus_epi32(_mm256_castsi256_si128(high), _mm256_extracti128_si256(high, 1));
-        _mm_storeu_si128((__m128i *)x.address, packed);
+        lane_bits bits = (lane_bits)where(is_nan(value), splat(NAN), value);
+        store_upper_halves(x.address, (vec)(bits + 0x7fff + (bits >> 16 & 1)));
     }
 }
 
@@ -86,13 +88,12 @@ INLINE void store(elements row, long at, long width, vec value) {
 // e to the power of x, to about one unit in the last place. It is 0 below -87, and NaN stays NaN.
 INLINE vec exponential(vec x) {
     // e^x = 2^n e^r, where r = x - n ln 2 is small. ln 2 is split, so that n times its first part is exact.
-    vec n = _mm256_round_ps(x * 1.44269504f, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+    vec n = nearest_integer(x * 1.44269504f);
     vec r = multiply_add(n, splat(2.12194440e-4f), multiply_add(n, splat(-0.693359375f), x));
     const float taylor[] = {1 / 720.f, 1 / 120.f, 1 / 24.f, 1 / 6.f, 1 / 2.f, 1, 1};
     vec series = splat(1 / 5040.f);
 #pragma GCC unroll 7
     for (int i = 0; i < 7; i++) series = multiply_add(series, r, splat(taylor[i]));
-    vec power = (vec)_mm256_slli_epi32(_mm256_cvtps_epi32(n + 127), 23);
-    vec result = where(is_less(splat(88), x), splat(INFINITY), series * power);
+    vec result = where(is_less(splat(88), x), splat(INFINITY), series * power_of_two(n));
     return where(is_less(x, splat(-87)), splat(0), result);
 }

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from rlhf.models.candidates import Candidates, find_candidates
-from rlhf.models.linear import PackedProduct, fastest_matmul
+from rlhf.models.linear import PackedProduct
 from rlhf.models.vocabulary import TOKEN_ROWS
 from rlhf.precision.dtypes import to_device
-from rlhf.precision.products import cpu_has_native, matmul_fp32
+from rlhf.precision.products import cpu_has_native, fastest_matmul, matmul, matmul_fp32
 
 # Logits in a chunk. All of a batch's logits together would outweigh the model's activations.
 CHUNK_ELEMENTS = {"cpu": 2**26, "cuda": 2**28}
@@ -338,5 +338,5 @@ def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
 def _gradient_product(left: Tensor, right: Tensor) -> Tensor:
     """A gradient ends up in 16 bits, so a CPU may use its faster 16-bit product."""
     if left.is_cpu and left.dtype != torch.float32 and cpu_has_native(left.dtype):
-        return left @ right
+        return matmul(left, right)
     return matmul_fp32(left, right)

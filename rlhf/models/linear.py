@@ -18,14 +18,6 @@ Matmul = Callable[[Tensor, Tensor, Tensor | None, torch.dtype], Tensor]
 PackedProduct = Callable[[Tensor], Tensor | None]
 
 
-def fastest_matmul(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """The `Matmul` of the device's fastest kernel."""
-    if dtype != torch.float32 and products.cpu_has_native(dtype):  # a GPU asks only for fp32
-        return x @ weight.T if bias is None else torch.addmm(bias, x, weight.T)
-    product = products.matmul_fp32(x, weight.T)
-    return (product if bias is None else product.add_(bias)).to(dtype)
-
-
 class Product:
     """Stands in for the `forward` of a linear layer.
 
@@ -38,7 +30,7 @@ class Product:
     def __init__(self, layer: Any) -> None:
         self._layer = layer
         self.fp32_result = False
-        self.matmul: Matmul = fastest_matmul
+        self.matmul: Matmul = products.fastest_matmul
         self.packed: PackedProduct | None = None
 
     def __call__(self, x: Tensor) -> Tensor:

@@ -45,10 +45,22 @@ def matmul_fp32(left: Tensor, right: Tensor) -> Tensor:
     return matmul(left.float(), right.float())
 
 
+def fastest_matmul(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """`x` [M, K] times the transpose of `weight` [N, K], plus `bias` [N], in `dtype`."""
+    is_compiled = _may_use_compiled and prefers_compiled(x)
+    if is_compiled and bias is None:
+        return compiled_matmul(x, weight.T, dtype)
+    # A GPU asks only for fp32.
+    if not is_compiled and dtype != torch.float32 and cpu_has_native(dtype):
+        return x @ weight.T if bias is None else torch.addmm(bias, x, weight.T)
+    product = matmul_fp32(x, weight.T)
+    return (product if bias is None else product.add_(bias)).to(dtype)
+
+
 def matmul(left: Tensor, right: Tensor) -> Tensor:
     """`left` [M, K] times `right` [K, N], in their dtype. It has no backward pass."""
     if _may_use_compiled and prefers_compiled(left):
-        return compiled_matmul(left, right).to(left.dtype)
+        return compiled_matmul(left, right, left.dtype)
     if not left.is_cpu or left.dtype != torch.float32:
         return torch.mm(left, right)
     if len(left) <= _FEW_ROWS < right.shape[1] and right.T.is_contiguous():
@@ -71,10 +83,19 @@ def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def prefers_compiled(x: Tensor) -> bool:
     """Whether our own kernel is the one to multiply `x`.
 
-    It is written for AVX2. There it matches the libraries on large products, and beats them on thin
-    ones and in 16 bits. With AVX-512, the libraries have vectors twice as wide.
+    On AMD's processors it about matches the libraries on large products, and beats them on thin
+    ones and on a weight's gradient. Intel's libraries are tuned for Intel's AVX-512, and use AMX.
     """
-    return not _has_avx512() and cpu_kernels.can_take(x)
+    return not _has_intels_avx512() and cpu_kernels.can_take(x)
+
+
+def _has_intels_avx512() -> bool:
+    return _is_intel() and _has_avx512()
+
+
+@cache
+def _is_intel() -> bool:
+    return "Intel" in torch.cpu.get_capabilities()["cpu_name"]
 
 
 @cache
@@ -96,8 +117,7 @@ def prefers_onednn(is_thin: bool) -> bool:
     result has few rows or columns. Timing the two would not do: they round differently, so each
     run has to choose the same.
     """
-    is_intel = "Intel" in torch.cpu.get_capabilities()["cpu_name"]
-    return has_onednn() and not is_intel and (is_thin or _has_avx512())
+    return has_onednn() and not _is_intel() and (is_thin or _has_avx512())
 
 
 @cache

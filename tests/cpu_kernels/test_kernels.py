@@ -1,6 +1,7 @@
 """Each kernel against fp64, at sizes on both sides of its tiles, on one thread and on three."""
 
-from functools import partial
+import itertools
+from functools import cache, partial
 
 import pytest
 import torch
@@ -8,12 +9,24 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from rlhf.cpu_kernels import attention, layers, logits
+from rlhf.cpu_kernels import attention, layers, library, logits
 from rlhf.cpu_kernels.matmul import matmul
 from tests.support.threads import threads
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 dtypes = st.sampled_from(DTYPES)
+
+
+@pytest.fixture(scope="module", autouse=True, params=["all instructions", "AVX2 alone"])
+def build(request):
+    """A processor with AVX-512 also tests what the others run."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param == "AVX2 alone":
+            if not torch.cpu.get_capabilities().get("avx512_f"):
+                pytest.skip("the processor has no wider instructions")
+            patch.setattr(library, "_WIDER_INSTRUCTIONS", {})
+            patch.setattr(library, "_load", cache(library._load.__wrapped__))
+        yield
 
 
 def random(dtype, *shapes, scale=1):
@@ -56,16 +69,34 @@ layouts = st.sampled_from(["by rows", "by columns", "part of a wider one", "with
 
 
 @pytest.mark.parametrize("rows", [1, 8, 17, 64, 65, 131])
-@given(st.sampled_from([1, 7, 288, 289, 700]), st.sampled_from([1, 9, 16, 50, 801]), st.data())
+@given(st.sampled_from([1, 7, 288, 289, 700, 801]), st.sampled_from([1, 9, 32, 50, 801]), st.data())
 def test_a_product_is_right_and_the_same_bits_in_any_layout_and_batch(rows, terms, columns, data):
     left, right = random(torch.float32, (rows, terms), (terms, columns))
-    left, right = left.to(data.draw(dtypes)), right.to(data.draw(dtypes))
+    dtype = data.draw(dtypes)
+    left, right = left.to(dtype), right.to(data.draw(st.just(dtype) | dtypes))
     found = matmul(left, right)
     assert_rounded_once(found, left.double() @ right.double())
     left, right = laid_out(left, data.draw(layouts)), laid_out(right, data.draw(layouts))
     with threads(3):
         assert torch.equal(matmul(left, right), found)
+        assert torch.equal(matmul(left, right, dtype), found.to(dtype))
     assert torch.equal(matmul(left[-1:], right), found[-1:])
+
+
+@pytest.mark.parametrize("rows", [3, 70])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_product_reads_nothing_past_its_operands(rows, dtype):
+    """NaNs surround them. An odd number of terms leaves half a pair."""
+    for terms, turn_left, turn_right in itertools.product([33, 1600], *[[False, True]] * 2):
+        left, right = (
+            functional.pad(x.T if turn else x, (2, 2, 2, 2), value=torch.nan)[2:-2, 2:-2]
+            for x, turn in [
+                (torch.ones(rows, terms, dtype=dtype), turn_left),
+                (torch.ones(terms, 1570, dtype=dtype), turn_right),
+            ]
+        )
+        found = matmul(left.T if turn_left else left, right.T if turn_right else right, dtype)
+        assert (found == terms).all()
 
 
 def test_products_of_empty_repeated_and_unfit_operands():
@@ -141,8 +172,8 @@ def attend_row_by_row(q, k, v, keys, queries, window):
 
 @given(
     st.lists(st.sampled_from([(1, 1), (17, 17), (40, 3), (290, 270)]), min_size=1, max_size=3),
-    st.sampled_from([(1, 1), (9, 3), (18, 2), (19, 1)]),
-    st.sampled_from([(8, 8), (24, 16), (5, 19)]),
+    st.sampled_from([(1, 1), (9, 3), (18, 2), (35, 1)]),
+    st.sampled_from([(8, 8), (24, 48), (5, 19)]),
     st.sampled_from([None, 1, 21]),
     st.sampled_from([*zip(DTYPES, DTYPES, strict=True), DTYPES[:2]]),
 )

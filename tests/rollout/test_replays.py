@@ -51,7 +51,7 @@ def sample(policy, may_replay):
     [("llama", torch.float32), ("mistral", torch.bfloat16), ("gpt2", torch.float16)],
 )
 def test_replays_sample_the_same_bits(family, dtype, replayed, monkeypatch):
-    monkeypatch.setattr(products, "_has_avx512", lambda: False)
+    monkeypatch.setattr(products, "_has_intels_avx512", lambda: False)
     policy = wrap(tiny.make_model(family), dtype=dtype, exact=True)
     plain = sample(policy, may_replay=False)
     assert not replayed and why_replays_fail(policy.body) is None
@@ -61,7 +61,7 @@ def test_replays_sample_the_same_bits(family, dtype, replayed, monkeypatch):
 
 @needs_kernels
 def test_onednns_products_are_replayed_unless_they_have_to_be_exact(replayed, monkeypatch):
-    monkeypatch.setattr(products, "_has_avx512", lambda: True)
+    monkeypatch.setattr(products, "_has_intels_avx512", lambda: True)
     monkeypatch.setattr(products, "SMALLEST_ONEDNN_WEIGHT", 1)
     policy = wrap(tiny.make_model())
     plain = sample(policy, may_replay=False)
@@ -73,7 +73,7 @@ def test_onednns_products_are_replayed_unless_they_have_to_be_exact(replayed, mo
 @needs_kernels
 def test_a_step_that_would_keep_too_much_memory_runs_as_it_is(replayed, monkeypatch):
     monkeypatch.setattr("rlhf.rollout.replays._MOST_BYTES", 10_000)
-    monkeypatch.setattr(products, "_has_avx512", lambda: False)
+    monkeypatch.setattr(products, "_has_intels_avx512", lambda: False)
     policy = wrap(tiny.make_model(), exact=True)
     assert sample(policy, may_replay=True) == sample(policy, may_replay=False)
     assert not replayed

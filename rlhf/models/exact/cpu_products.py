@@ -36,8 +36,9 @@ _Layout = tuple[tuple[int, ...], tuple[int, ...]]  # a shape and its strides
 def matmul(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     """`x` [M, K] times the transpose of `weight` [N, K], plus `bias` [N], as [M, N] in `dtype`."""
     if prefers_compiled(x):  # which has a fixed order by design
-        product = compiled_matmul(x, weight.T)
-        return (product if bias is None else product.add_(bias)).to(dtype)
+        if bias is None:
+            return compiled_matmul(x, weight.T, dtype)
+        return compiled_matmul(x, weight.T).add_(bias).to(dtype)
     operands = dtype if dtype == x.dtype and cpu_has_native(dtype) else torch.float32
     out, threads = x.new_empty((x.shape[0], weight.shape[0]), dtype=dtype), torch.get_num_threads()
     tiles = [pad_rows(rows) for rows in _split(x.to(operands), _MOST_ROWS)]
