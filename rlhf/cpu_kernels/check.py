@@ -1,6 +1,6 @@
 """Compare what this machine's compiler made of the kernels with fp64, forward and backward.
 
-The sizes are odd, so that the ends of rows and tiles are covered.
+The sizes are odd, so that the ends of rows and tiles are covered, and a product has several runs.
 """
 
 from collections.abc import Callable, Iterator
@@ -27,11 +27,14 @@ def wrong_kernels() -> list[str]:
 def _comparisons() -> Iterator[tuple[str, bool]]:
     for dtype in (torch.float32, torch.bfloat16, torch.float16):
         for rows in (3, 71):
-            left, right = _random(dtype, (rows, 261), (43, 261))
+            left, right = _random(dtype, (rows, 801), (43, 801))
             exact = left.double() @ right.double().T
             for result in {dtype, torch.float32}:
                 yield "products", _is_close(matmul(left, right.T, result), exact)
-            yield "products", _is_close(matmul(left.T, left), left.double().T @ left.double())
+            yield (
+                "products",
+                _is_close(matmul(left.T, left[:, :43]), left.double().T @ left.double()[:, :43]),
+            )
         ours = partial(layers.rms_norm, epsilon=0.1)
         yield "the RMS norm", _agree(ours, _rms_norm, _random(dtype, (3, 19), (19,)))
         ours = partial(layers.gated, is_gelu=False)

@@ -9,7 +9,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -25,7 +25,7 @@ _NO_MEMORY, _OUTSIDE_CACHE = 1, 2
 # The instructions are named, and the compiler fuses no operations of its own accord. So processors
 # with the same instructions get the same bits, and machines can share a cache. torch has loaded
 # gcc's OpenMP already, so kernels that gcc compiles run on torch's threads.
-_FLAGS = "-O2 -mavx2 -mfma -mf16c -ffp-contract=off -fopenmp -shared -fPIC -lm"
+_FLAGS = "-O2 -mavx2 -mfma -mf16c -ffp-contract=off -fopenmp -shared -fPIC"
 _WIDER_INSTRUCTIONS = {"avx512_f": "-mavx512f", "avx512_bf16": "-mavx512bf16"}
 # For each function: how many pointers and integers it takes, and how many floats follow those.
 # Pointers and integers are passed alike.
@@ -62,11 +62,6 @@ def suits_this_machine() -> bool:
     return all(torch.cpu.get_capabilities()[name] for name in ("avx2", "fma3", "f16c"))
 
 
-def _flags() -> list[str]:
-    has = torch.cpu.get_capabilities()
-    return [*_FLAGS.split(), *(flag for name, flag in _WIDER_INSTRUCTIONS.items() if has[name])]
-
-
 def library() -> Any:
     """The compiled functions. They trust their arguments, which this folder's Python checks."""
     return _thread.listened_to or _load()
@@ -93,15 +88,8 @@ def listening(on_call: Callable[[Callable[[], None]], None]) -> Iterator[None]:
 
 @cache
 def _load() -> ctypes.CDLL:
-    compiler = os.environ.get("CC", "").split() or ["cc"]
-    files = sorted(Path(__file__).parent.glob("*.[ch]"))
-    recipe = [compiler, _flags(), platform.libc_ver(), *(file.read_bytes() for file in files)]
-    path = cache_folder() / f"kernels-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:32]}.so"
-    try:
-        loaded = ctypes.CDLL(str(path))
-    except OSError:  # it is missing, or damaged
-        _compile(compiler, [file for file in files if file.suffix == ".c"], path)
-        loaded = ctypes.CDLL(str(path))
+    has = torch.cpu.get_capabilities()
+    loaded = _build([flag for name, flag in _WIDER_INSTRUCTIONS.items() if has[name]])
     for name, (integers, floats) in _ARGUMENTS.items():
         function = getattr(loaded, name)
         function.argtypes = [ctypes.c_void_p] * integers + [ctypes.c_double] * floats
@@ -109,11 +97,28 @@ def _load() -> ctypes.CDLL:
     return loaded
 
 
+def _build(wider_flags: Sequence[str]) -> ctypes.CDLL:
+    """With as many of the flags as the compiler takes. gcc knows bf16's only from version 10."""
+    command = [*(os.environ.get("CC", "").split() or ["cc"]), *_FLAGS.split(), *wider_flags]
+    files = sorted(Path(__file__).parent.glob("*.[ch]"))
+    recipe = [command, platform.libc_ver(), *(file.read_bytes() for file in files)]
+    path = cache_folder() / f"kernels-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:32]}.so"
+    with suppress(OSError):  # it is missing, or damaged
+        return ctypes.CDLL(str(path))
+    try:
+        _compile(command, [file for file in files if file.suffix == ".c"], path)
+    except BuildError:
+        if not wider_flags:
+            raise
+        return _build(wider_flags[:-1])
+    return ctypes.CDLL(str(path))
+
+
 def _compile(compiler: Sequence[str], sources: Sequence[Path], path: Path) -> None:
     """Several ranks may do this at once, so the file gets its name only when it is whole."""
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         draft = Path(scratch, path.name)
-        command = [*compiler, *map(str, sources), *_flags(), "-o", str(draft)]
+        command = [*compiler, *map(str, sources), "-lm", "-o", str(draft)]
         try:
             done = subprocess.run(command, capture_output=True, text=True, errors="replace")
         except OSError as error:

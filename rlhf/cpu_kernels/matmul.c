@@ -12,9 +12,10 @@
 #include "tiles.h"
 
 #define RUN_WORDS 384
-#define STAGE_COLUMNS (LANES == 8 ? 1536 : 768)  // RUN_WORDS times this many words stay in the caches
+// RUN_WORDS times this many words stay in the caches. Wider vectors read them faster, so they need a nearer cache.
+#define STAGE_COLUMNS (LANES == 8 ? 1536 : 768)
 #define COPY_COLUMNS 96
-#define BLOCK_ROWS (4 * TILE_ROWS)
+#define BLOCK_ROWS (4 * TILE_ROWS)  // that a thread takes at a time
 #define FEW_ROWS 64
 #define LEFT_STRIDE (RUN_WORDS + 16)  // with a power of two, the rows would compete for cache lines
 
@@ -155,7 +156,8 @@ static int multiply_by_stages(product p, int threads) {
 
 // Whether the left operand's rows are words already.
 INLINE int is_made_of_words(product p) {
-    return p.in_pairs ? p.terms % 2 == 0 && p.left.row_stride % 2 == 0 : p.left.first.dtype == FP32;
+    if (!p.in_pairs) return p.left.first.dtype == FP32;
+    return p.terms % 2 == 0 && p.left.row_stride % 2 == 0 && (long)p.left.first.address % sizeof(float) == 0;
 }
 
 // sums [rows, FEW_ROWS] = a product of at most TILE_ROWS, whose right operand is in `strips`.

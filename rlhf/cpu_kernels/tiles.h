@@ -42,7 +42,8 @@ enum { REPLACE, ADD, CONTINUE };
 
 // out[i][j] gets the sum over t of left[i][t] × right[t][j].
 // The terms are added one by one, in their order. So the sum is the same bits in any tile, and
-// with the operands swapped, and terms that are 0 leave no trace.
+// with the operands swapped, and terms that are 0 leave no trace. In pairs, the processor adds the
+// second of each first, and takes subnormal numbers for 0.
 typedef struct {
     long rows, terms;
     const float *left;

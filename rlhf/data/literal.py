@@ -78,6 +78,8 @@ class LiteralTokenizer:
 
     def ids_of_all(self, texts: list[str], add_special_tokens: bool = False) -> list[list[int]]:
         """`ids` for each text. The tokenizer gets them in one call, and so uses every core."""
+        if not texts:
+            return []
         found = self._tokenizer(texts, add_special_tokens=add_special_tokens, **_ONLY_IDS)
         return [
             self.ids(text, add_special_tokens) if _STAND_IN in text else ids

@@ -130,7 +130,7 @@ class Engine(Generic[M]):
                     padded = self._backend.run_pass(partial(forward, self.model, sequences[chosen]))
                     if not micro.is_filler:
                         parts.append((chosen, padded))
-            # Only now does the host wait for a GPU, which so stays busy between the passes.
+            # Waiting for the results only after the last pass keeps a GPU busy.
             own = torch.zeros(sequences.count)  # other ranks' rows stay 0
             for chosen, padded in parts:
                 for row, numbers in zip(chosen, padded.cpu(), strict=True):

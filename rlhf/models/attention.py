@@ -3,8 +3,8 @@
 Queries and keys may be in fp32 beside 16-bit values. The result has the dtype of the values.
 
 Each of the two has a portable form. On a GPU in 16 bits, torch's built-in flash attention replaces
-it, once it has given the portable form's results and gradients on this machine. A CPU has
-`cpu_attention`.
+it, once it has given the portable form's results and gradients on this machine. Decoding there
+prefers `fused.gpu_decoding`, which needs Triton. A CPU has `cpu_attention`.
 """
 
 import logging

@@ -73,7 +73,7 @@ def keep_attention_in_fp32(body: nn.Module, fp32_residual: bool) -> ExitStack:
         elif isinstance(part, QuantizedLinear):
             undo.callback(setattr, part, "fp32_result", False)
             part.fp32_result = True
-        elif isinstance(part, nn.LayerNorm):
+        elif isinstance(part, nn.LayerNorm) and not fp32_residual:  # which has done this already
             undo.callback(delattr, part, "forward")
             layer_norm_in_fp32(part)
     if not fp32_residual:

@@ -47,7 +47,10 @@ def cast_input(module: nn.Module, dtype: torch.dtype) -> RemovableHandle:
 
 
 def _parts(module: nn.Module) -> Iterator[nn.Module]:
-    """The sublayers that a block calls. Some keep them in lists, or with a norm in a wrapper."""
+    """The sublayers that a block calls.
+
+    Some blocks keep them in lists. DBRX's have one child for both norms and the attention.
+    """
     for child in module.children():
         is_wrapper = _is_norm(child) and any(map(_is_norm, child.children()))
         yield from _parts(child) if is_wrapper or isinstance(child, nn.ModuleList) else [child]

@@ -83,8 +83,9 @@ def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def prefers_compiled(x: Tensor) -> bool:
     """Whether our own kernel is the one to multiply `x`.
 
-    On AMD's processors it about matches the libraries on large products, and beats them on thin
-    ones and on a weight's gradient. Intel's libraries are tuned for Intel's AVX-512, and use AMX.
+    It about matches the libraries on large products, and beats them on thin ones and on a weight's
+    gradient. Intel's processors with AVX-512 keep the libraries, which are tuned for them, and
+    use AMX.
     """
     return not _has_intels_avx512() and cpu_kernels.can_take(x)
 

@@ -39,6 +39,12 @@ def test_a_failed_build_gets_one_note_and_leaves_no_file(
     assert not list(tmp_path.iterdir())
 
 
+def test_a_flag_that_the_compiler_lacks_is_left_out(as_in_a_new_process, monkeypatch, notes):
+    wider = library._WIDER_INSTRUCTIONS | {"avx2": "-mno-such-instructions"}
+    monkeypatch.setattr(library, "_WIDER_INSTRUCTIONS", wider)
+    assert as_in_a_new_process() and not notes
+
+
 @pytest.mark.slow
 def test_a_damaged_file_is_compiled_again(as_in_a_new_process, monkeypatch, tmp_path, notes):
     for path in library.cache_folder().glob("kernels-*.so"):

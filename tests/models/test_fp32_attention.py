@@ -76,12 +76,15 @@ def test_auto_removes_the_error_of_large_keys(fp32_residual, fast_paths):
     assert (found - expected).norm() < 0.03 * expected.norm()
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama", "mixtral", "mamba"])
+@pytest.mark.parametrize("family", ["gpt2", "llama", "mixtral", "mamba", "phi"])
 def test_auto_leaves_other_models_as_they_were(family):
-    model = tiny_model(family)
+    model = tiny.make_model("phi", qk_layernorm=True) if family == "phi" else tiny_model(family)
     measured = wrap(model, dtype=BF16)
     untouched = wrap(copy.deepcopy(model), dtype=BF16, fp32_attention=False)
     assert torch.equal(measured.logprobs(ROWS), untouched.logprobs(ROWS))
+    for norms in zip(measured.module.modules(), untouched.module.modules(), strict=True):
+        if isinstance(norms[0], torch.nn.LayerNorm):
+            assert type(norms[0].forward) is type(norms[1].forward)
 
 
 def test_a_model_that_cannot_have_it_refuses_it():
