@@ -47,11 +47,9 @@ def matmul_fp32(left: Tensor, right: Tensor) -> Tensor:
 
 def fastest_matmul(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     """`x` [M, K] times the transpose of `weight` [N, K], plus `bias` [N], in `dtype`."""
-    is_compiled = _may_use_compiled and prefers_compiled(x)
-    if is_compiled and bias is None:
-        return compiled_matmul(x, weight.T, dtype)
-    # A GPU asks only for fp32.
-    if not is_compiled and dtype != torch.float32 and cpu_has_native(dtype):
+    if _may_use_compiled and prefers_compiled(x):
+        return compiled_linear(x, weight, bias, dtype)
+    if dtype != torch.float32 and cpu_has_native(dtype):  # a GPU asks only for fp32
         return x @ weight.T if bias is None else torch.addmm(bias, x, weight.T)
     product = matmul_fp32(x, weight.T)
     return (product if bias is None else product.add_(bias)).to(dtype)
@@ -73,6 +71,13 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
     if prefers_onednn(is_thin) and left.is_contiguous() and is_dense and _is_large(left, right):
         return onednn_linear(left, right.T, None)
     return torch.mm(left, right)
+
+
+def compiled_linear(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """`fastest_matmul` by our own kernel. A bias is added before the result is rounded."""
+    if bias is None:
+        return compiled_matmul(x, weight.T, dtype)
+    return compiled_matmul(x, weight.T).add_(bias).to(dtype)
 
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

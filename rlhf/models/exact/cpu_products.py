@@ -15,10 +15,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag, pad
 
-from rlhf.cpu_kernels.matmul import matmul as compiled_matmul
 from rlhf.models.exact import NotExactError
 from rlhf.models.tiled_attention import RUN_LENGTH
-from rlhf.precision.products import cpu_has_native, onednn_linear, prefers_compiled
+from rlhf.precision.products import compiled_linear, cpu_has_native, onednn_linear, prefers_compiled
 
 # A linear layer's product is defined by oneDNN's for this many rows, on one thread. MKL, which
 # torch uses for fp32, changes its order with the rows and the threads.
@@ -36,9 +35,7 @@ _Layout = tuple[tuple[int, ...], tuple[int, ...]]  # a shape and its strides
 def matmul(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     """`x` [M, K] times the transpose of `weight` [N, K], plus `bias` [N], as [M, N] in `dtype`."""
     if prefers_compiled(x):  # which has a fixed order by design
-        if bias is None:
-            return compiled_matmul(x, weight.T, dtype)
-        return compiled_matmul(x, weight.T).add_(bias).to(dtype)
+        return compiled_linear(x, weight, bias, dtype)
     operands = dtype if dtype == x.dtype and cpu_has_native(dtype) else torch.float32
     out, threads = x.new_empty((x.shape[0], weight.shape[0]), dtype=dtype), torch.get_num_threads()
     tiles = [pad_rows(rows) for rows in _split(x.to(operands), _MOST_ROWS)]
