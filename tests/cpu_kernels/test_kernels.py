@@ -69,7 +69,9 @@ layouts = st.sampled_from(["by rows", "by columns", "part of a wider one", "with
 
 
 @pytest.mark.parametrize("rows", [1, 8, 17, 64, 65, 131])
-@given(st.sampled_from([1, 7, 288, 289, 700, 801]), st.sampled_from([1, 9, 32, 50, 801]), st.data())
+@given(
+    st.sampled_from([1, 7, 288, 289, 700, 801]), st.sampled_from([1, 9, 16, 32, 50, 801]), st.data()
+)
 def test_a_product_is_right_and_the_same_bits_in_any_layout_and_batch(rows, terms, columns, data):
     left, right = random(torch.float32, (rows, terms), (terms, columns))
     dtype = data.draw(dtypes)
@@ -172,8 +174,8 @@ def attend_row_by_row(q, k, v, keys, queries, window):
 
 @given(
     st.lists(st.sampled_from([(1, 1), (17, 17), (40, 3), (290, 270)]), min_size=1, max_size=3),
-    st.sampled_from([(1, 1), (9, 3), (18, 2), (35, 1)]),
-    st.sampled_from([(8, 8), (24, 48), (5, 19)]),
+    st.sampled_from([(1, 1), (9, 3), (18, 2), (19, 1), (35, 1)]),
+    st.sampled_from([(8, 8), (24, 16), (24, 48), (5, 19)]),
     st.sampled_from([None, 1, 21]),
     st.sampled_from([*zip(DTYPES, DTYPES, strict=True), DTYPES[:2]]),
 )
