@@ -40,7 +40,7 @@ def replace_models(ppo: object, longest: int) -> None:
     from rlhf.metrics import LossStats, measure
     from rlhf.models.policy import Policy
     from rlhf.models.scorer import Scorer
-    from rlhf.rollout.sampler import Completion
+    from rlhf.sampler.interface import Completion
 
     def make_sampler(_: object) -> SimpleNamespace:
         requests = []

@@ -87,7 +87,11 @@ def main() -> int:
     parser.add_argument("--out", type=Path, help="append each family's result to this file")
     options = parser.parse_args()
     counts = collections.Counter()
-    for module in ("datasets", "peft.utils.transformers_weight_conversion", "rlhf.trainers.grpo"):
+    for module in (
+        "datasets",
+        "peft.utils.transformers_weight_conversion",
+        "rlhf.trainers.rl.grpo",
+    ):
         importlib.import_module(module)  # once, and not in every forked process
     for stage in STAGES:
         stage_config(stage)

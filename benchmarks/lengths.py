@@ -17,10 +17,10 @@ from typing import Any
 import numpy as np
 import transformers
 
-from rlhf.data.chat import Chat
-from rlhf.rollout.active import ActiveRequest
-from rlhf.rollout.params import SamplingParams
-from rlhf.rollout.sampler import Request
+from rlhf.chat.encoder import Chat
+from rlhf.sampler.active import ActiveRequest
+from rlhf.sampler.interface import Request
+from rlhf.sampler.params import SamplingParams
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGEST_RATIO, REPEATS = 12, 7

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from rlhf.doctor.numerics import logprob_errors, tokenize
-from rlhf.models.source import find_model, set_verbosity
+from rlhf.models.loading.source import find_model, set_verbosity
 
 MODELS = ("distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M", "EleutherAI/pythia-70m")
 

@@ -30,7 +30,7 @@ from torch import Tensor
 import rlhf
 from rlhf.batch import Sequences
 from rlhf.models.policy import Policy
-from rlhf.trainers import learner
+from rlhf.trainers.rl import learner
 
 MODELS = {"EleutherAI/pythia-70m": 2e-5, "HuggingFaceTB/SmolLM2-135M": 5e-5}  # learning rates
 SEEDS = (0, 1, 2)

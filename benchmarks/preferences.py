@@ -10,7 +10,7 @@ import sys
 
 import rlhf
 from rlhf.inputs import load_data
-from rlhf.models.source import find_model
+from rlhf.models.loading.source import find_model
 
 SETTINGS = [
     "model.path=EleutherAI/pythia-70m",

@@ -12,8 +12,8 @@ import tempfile
 import torch
 
 import rlhf
-from rlhf.models.quantize import QuantizedLinear, quantize
-from rlhf.models.source import find_model, set_verbosity
+from rlhf.models.loading.source import find_model, set_verbosity
+from rlhf.models.tuning.quantize import QuantizedLinear, quantize
 
 DATA = ["data.train=demo:sft.train.jsonl", "data.eval=demo:sft.eval.jsonl"]
 

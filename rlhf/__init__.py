@@ -23,7 +23,7 @@ if TYPE_CHECKING:
         RewardTrainer,
         SFTTrainer,
     )
-    from rlhf.trainers.driver import Driver, Responses
+    from rlhf.trainers.rl.driver import Driver, Responses
 
 __all__ = [
     "Callback",
@@ -51,13 +51,13 @@ _HOMES = {
     "CostTrainer": "rlhf.trainers.api",
     "DPOTrainer": "rlhf.trainers.api",
     "DistillTrainer": "rlhf.trainers.api",
-    "Driver": "rlhf.trainers.driver",
+    "Driver": "rlhf.trainers.rl.driver",
     "GRPOTrainer": "rlhf.trainers.api",
     "KTOTrainer": "rlhf.trainers.api",
     "PPOLagTrainer": "rlhf.trainers.api",
     "PPOTrainer": "rlhf.trainers.api",
     "RLHFError": "rlhf.errors",
-    "Responses": "rlhf.trainers.driver",
+    "Responses": "rlhf.trainers.rl.driver",
     "RewardModel": "rlhf.rewards",
     "RewardTrainer": "rlhf.trainers.api",
     "RunResult": "rlhf.loop",

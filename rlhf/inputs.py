@@ -6,15 +6,15 @@ from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
+from rlhf.chat.encoder import Chat
+from rlhf.chat.templates import ENCODER, choose_template
+from rlhf.chat.tool_calls import Tools
 from rlhf.config.data import Columns
 from rlhf.config.schema import Config, RLConfig, SamplingConfig
-from rlhf.data.chat import Chat
-from rlhf.data.columns import Kind
+from rlhf.data.layouts.columns import Kind
 from rlhf.data.prepare import Data, DataSpec, prepare
-from rlhf.data.templates import ENCODER, choose_template
-from rlhf.data.tool_calls import Tools
 from rlhf.errors import RLHFError
-from rlhf.models.source import Source
+from rlhf.models.loading.source import Source
 
 log = logging.getLogger(__name__)
 

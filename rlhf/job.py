@@ -8,7 +8,7 @@ from typing import Any
 from rlhf.config.schema import Config
 from rlhf.config.secrets import without_secrets
 from rlhf.engine.ranks import join
-from rlhf.models.source import Source, find_model, set_verbosity
+from rlhf.models.loading.source import Source, find_model, set_verbosity
 from rlhf.planning.numerics import NumericsChoices
 from rlhf.planning.plan import plan_run
 from rlhf.precision.dtypes import body_dtype

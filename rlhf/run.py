@@ -23,8 +23,8 @@ from rlhf.data.prepare import Data
 from rlhf.errors import RLHFError
 from rlhf.inputs import load_data
 from rlhf.job import Job
-from rlhf.models.quantize import require_bitsandbytes
-from rlhf.models.source import Source
+from rlhf.models.loading.source import Source
+from rlhf.models.tuning.quantize import require_bitsandbytes
 from rlhf.tracking.services import require_installed
 from rlhf.tracking.terminal import show_notes
 

@@ -21,9 +21,9 @@ from rlhf.engine.router_loss import EngineWithRouterLoss
 from rlhf.engine.settings import deepspeed_settings
 from rlhf.engine.update import Updater
 from rlhf.models.body import BodyOptions
-from rlhf.models.quantize import quantize
-from rlhf.models.source import Source
-from rlhf.models.tuning import Tuning
+from rlhf.models.loading.source import Source
+from rlhf.models.tuning.parts import Tuning
+from rlhf.models.tuning.quantize import quantize
 from rlhf.planning.models import ModelUse
 from rlhf.planning.numerics import NumericsChoices
 from rlhf.planning.plan import MemoryPlan, replan

@@ -11,9 +11,9 @@ from torch import Tensor
 from rlhf.checkpoint.base import Weights, adapter_settings
 from rlhf.checkpoint.blueprint import ADAPTER_FOLDER, EARLIER_ADAPTER, NOT_JOINABLE
 from rlhf.errors import RLHFError
-from rlhf.models.experts import DOWN, UP
-from rlhf.models.stored_adapter import ADAPTER, PEFT_PREFIX, PEFT_TOKEN_ROWS
-from rlhf.models.vocabulary import TOKEN_ROWS
+from rlhf.models.loading.stored_adapter import ADAPTER, PEFT_PREFIX, PEFT_TOKEN_ROWS
+from rlhf.models.loading.vocabulary import TOKEN_ROWS
+from rlhf.models.tuning.experts import DOWN, UP
 
 # For each adapted weight, its factors: down [E, rank, inputs] and up [E, outputs, rank].
 # E is the number of experts, or 1.

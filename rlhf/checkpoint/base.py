@@ -11,11 +11,11 @@ from torch import Tensor
 from rlhf.checkpoint.blueprint import ADAPTER_FOLDER, BASE, SHAPES
 from rlhf.errors import RLHFError
 from rlhf.models.classes import classifier_class
-from rlhf.models.experts import DOWN, UP, merged_experts
-from rlhf.models.source import find_model
-from rlhf.models.stored_adapter import ADAPTER
-from rlhf.models.tuning import FrozenBase
-from rlhf.models.vocabulary import TOKEN_ROWS
+from rlhf.models.loading.source import find_model
+from rlhf.models.loading.stored_adapter import ADAPTER
+from rlhf.models.loading.vocabulary import TOKEN_ROWS
+from rlhf.models.tuning.experts import DOWN, UP, merged_experts
+from rlhf.models.tuning.parts import FrozenBase
 
 Weights = Iterable[tuple[str, Tensor]]  # each with its name in the model
 

@@ -15,9 +15,9 @@ from typing import Any
 from safetensors.torch import save_file
 from transformers.dynamic_module_utils import custom_object_save
 
-from rlhf.data.chat import Chat
+from rlhf.chat.encoder import Chat
 from rlhf.models.classes import has_stock_classifier
-from rlhf.models.lora import AdapterExport
+from rlhf.models.tuning.lora import AdapterExport
 
 log = logging.getLogger(__name__)
 

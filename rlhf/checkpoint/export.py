@@ -22,7 +22,7 @@ from rlhf.checkpoint.files import publishing
 from rlhf.checkpoint.portable import make_portable
 from rlhf.errors import RLHFError
 from rlhf.models.classes import build_skeleton, is_multimodal
-from rlhf.models.stored_adapter import MERGED_CONFIG
+from rlhf.models.loading.stored_adapter import MERGED_CONFIG
 from rlhf.precision.dtypes import NAMES
 
 # Weights that a run attaches to a model for its own use. They are not exported.

@@ -20,7 +20,7 @@ from rlhf.checkpoint.manifest import checkpoints_in, size_and_checksum
 from rlhf.config.sections import ModelConfig
 from rlhf.errors import RLHFError, first_line
 from rlhf.models.classes import build_skeleton
-from rlhf.models.source import find_model
+from rlhf.models.loading.source import find_model
 from rlhf.tracking.ownership import FolderRecord
 
 FOLDER = "start"  # in the run's folder

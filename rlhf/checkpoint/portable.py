@@ -11,7 +11,7 @@ from typing import Any
 
 import transformers
 
-from rlhf.models.source import PROCESSOR_FILES
+from rlhf.models.loading.source import PROCESSOR_FILES
 
 Json = dict[str, Any]
 

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
+from rlhf.chat.encoder import Chat
 from rlhf.checkpoint import files
 from rlhf.checkpoint.blueprint import BLUEPRINT, SHAPES, write_blueprint
 from rlhf.checkpoint.card import model_card
@@ -18,7 +19,6 @@ from rlhf.checkpoint.resume import Checkpoint
 from rlhf.checkpoint.retention import prune
 from rlhf.config.load import to_yaml
 from rlhf.config.schema import Config
-from rlhf.data.chat import Chat
 from rlhf.engine.engine import TrainedEngine
 from rlhf.engine.shards import TAG
 from rlhf.errors import RLHFError

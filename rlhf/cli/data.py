@@ -32,7 +32,7 @@ def _show(config: Config, count: int, cleanup: ExitStack) -> None:
     from rlhf.environments.finding import data_options
     from rlhf.environments.spec import EnvironmentSpec
     from rlhf.inputs import load_data
-    from rlhf.models.source import find_model, set_verbosity
+    from rlhf.models.loading.source import find_model, set_verbosity
     from rlhf.rollout.collector import CollectorSpec
     from rlhf.tracking.terminal import printable, say, show_notes
 
@@ -70,7 +70,7 @@ def _show(config: Config, count: int, cleanup: ExitStack) -> None:
 
 def _views(kind: str, examples: Any, row: int) -> list[tuple[str, list[int], list[bool]]]:
     """For each sequence of an example (a pair has two): a title, its ids and which are trained."""
-    from rlhf.data.columns import Kind
+    from rlhf.data.layouts.columns import Kind
 
     if kind in (Kind.SFT, Kind.PROMPTS):
         rows = examples.sequences([row]) if kind == Kind.SFT else examples.prompts([row]).sequences

@@ -53,7 +53,7 @@ def main(arguments: list[str]) -> None:
         raise RLHFError(f"Cannot read {options.texts}: {error}") from None
 
     from rlhf.doctor.examine import as_table, examine
-    from rlhf.models.source import find_model, set_verbosity
+    from rlhf.models.loading.source import find_model, set_verbosity
     from rlhf.tracking.terminal import say, show_notes
 
     set_verbosity(False)

@@ -12,7 +12,7 @@ from rlhf.checkpoint.conflicts import check_folder, data_sources, named_folder, 
 from rlhf.checkpoint.push import check_push
 from rlhf.config.completeness import check_inputs
 from rlhf.config.schema import Config
-from rlhf.data.local_files import require_local_files
+from rlhf.data.read.local_files import require_local_files
 from rlhf.errors import RLHFError, did_you_mean
 from rlhf.tracking.services import require_installed
 from rlhf.user_code.locate import check_named_functions

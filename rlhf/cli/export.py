@@ -42,7 +42,7 @@ def main(arguments: list[str]) -> None:
 
     from rlhf.checkpoint.export import ExportOptions
     from rlhf.checkpoint.offline import export_saved
-    from rlhf.models.source import set_verbosity
+    from rlhf.models.loading.source import set_verbosity
     from rlhf.precision.dtypes import DTYPES
     from rlhf.tracking.terminal import say, show_notes
 

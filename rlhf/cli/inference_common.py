@@ -134,7 +134,7 @@ def write_rows(job: "Job", rows: Iterable[dict[str, Any]], path: Path | None) ->
 
     Each row is written as it arrives, so a job that is cut short keeps what it has done.
     """
-    from rlhf.data.sources import to_json
+    from rlhf.data.read.sources import to_json
     from rlhf.tracking.terminal import say
 
     written = 0

@@ -61,7 +61,7 @@ def register(
     Args:
         name: As in `rlhf train NAME`. The method's defaults are in `conf/NAME.yaml`.
         trainer: A class that follows `rlhf.loop.Trainer`, or its place as "module:Class".
-        data: What its rows are read as: a value of `rlhf.data.columns.Kind`.
+        data: What its rows are read as: a value of `rlhf.data.layouts.columns.Kind`.
         description: Completes "The method was ..." in the model card.
     """
 
@@ -115,14 +115,19 @@ class Config:
         return {}
 
 
-@register("sft", "rlhf.trainers.sft:SFT", data="sft", description="supervised fine-tuning")
+@register(
+    "sft", "rlhf.trainers.supervised.sft:SFT", data="sft", description="supervised fine-tuning"
+)
 @section
 class SFTConfig(Config):
     """SFT has no settings of its own."""
 
 
 @register(
-    "reward", "rlhf.trainers.reward:RewardModelling", data="pairs", description="reward modelling"
+    "reward",
+    "rlhf.trainers.supervised.reward:RewardModelling",
+    data="pairs",
+    description="reward modelling",
 )
 @section
 class RewardConfig(Config):
@@ -136,7 +141,7 @@ class RewardConfig(Config):
 
 @register(
     "cost",
-    "rlhf.trainers.reward:RewardModelling",
+    "rlhf.trainers.supervised.reward:RewardModelling",
     data="safety",
     description="cost modelling (Dai et al., 2023)",
 )
@@ -147,7 +152,7 @@ class CostConfig(RewardConfig):
 
 @register(
     "dpo",
-    "rlhf.trainers.dpo:DPO",
+    "rlhf.trainers.supervised.dpo:DPO",
     data="response pairs",
     description="direct preference optimization (Rafailov et al., 2023)",
 )
@@ -158,7 +163,7 @@ class DPOConfig(Config):
 
 @register(
     "kto",
-    "rlhf.trainers.kto:KTO",
+    "rlhf.trainers.supervised.kto:KTO",
     data="labelled responses",
     description="Kahneman-Tversky optimization (Ethayarajh et al., 2024)",
 )
@@ -200,7 +205,9 @@ class RLConfig(Config):
         return self.ppo.epochs * self.ppo.minibatches > 1 or lags
 
 
-@register("ppo", "rlhf.trainers.ppo:PPO", data="prompts", description="PPO (Schulman et al., 2017)")
+@register(
+    "ppo", "rlhf.trainers.rl.ppo:PPO", data="prompts", description="PPO (Schulman et al., 2017)"
+)
 @section
 class PPOConfig(RLConfig):
     ppo: PPOUpdateConfig = field(default_factory=PPOUpdateConfig)
@@ -209,7 +216,7 @@ class PPOConfig(RLConfig):
 
 @register(
     "ppo_lag",
-    "rlhf.trainers.ppo_lag:PPOLag",
+    "rlhf.trainers.rl.ppo_lag:PPOLag",
     data="prompts",
     description="PPO-Lagrangian (Dai et al., 2023)",
 )
@@ -226,7 +233,7 @@ class PPOLagConfig(PPOConfig):
 
 @register(
     "grpo",
-    "rlhf.trainers.grpo:GRPO",
+    "rlhf.trainers.rl.grpo:GRPO",
     data="prompts",
     description="policy optimization without a critic (GRPO and its kin)",
 )
@@ -241,7 +248,7 @@ class GRPOConfig(RLConfig):
 
 @register(
     "distill",
-    "rlhf.trainers.distill:Distillation",
+    "rlhf.trainers.rl.distill:Distillation",
     data="prompts",
     description="on-policy distillation (Agarwal et al., 2024)",
 )

@@ -23,11 +23,11 @@ import pyarrow as pa
 import transformers
 
 from rlhf.cache_folder import cache_folder
-from rlhf.data.columns import Kind
 from rlhf.data.encode import Encoder
-from rlhf.data.layouts import Dropped, RecordReader
+from rlhf.data.layouts.columns import Kind
+from rlhf.data.layouts.records import Dropped, RecordReader
+from rlhf.data.read.sources import Table, to_json
 from rlhf.data.rows import BadRow, Row, bad_row_error, canonical, with_origin
-from rlhf.data.sources import Table, to_json
 from rlhf.data.stored import store
 from rlhf.errors import RLHFError, first_line
 from rlhf.parent_watch import exit_with_parent

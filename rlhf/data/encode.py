@@ -8,15 +8,15 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rlhf.batch import Messages, Prompt
-from rlhf.data.chat import Chat, Encoded
-from rlhf.data.columns import Kind
-from rlhf.data.layouts import Dropped, Record
-from rlhf.data.messages import as_messages, is_trained, reasoning_keys, with_system
-from rlhf.data.render import TemplateInputs
+from rlhf.chat.encoder import Chat, Encoded
+from rlhf.chat.messages import as_messages, is_trained, reasoning_keys, with_system
+from rlhf.chat.render import TemplateInputs
+from rlhf.chat.tool_calls import read_tools
+from rlhf.data.layouts.columns import Kind
+from rlhf.data.layouts.records import Dropped, Record
+from rlhf.data.read.sources import to_json
 from rlhf.data.rows import BadRow
-from rlhf.data.sources import to_json
 from rlhf.data.stored import store
-from rlhf.data.tool_calls import read_tools
 
 Example = dict[str, Any]  # its keys are columns of the cache
 _NO_PROMPT = "no prompt, so the environment has to give one"

@@ -8,13 +8,13 @@ from typing import Any
 import datasets
 
 from rlhf.config.data import Columns, DataConfig, DataSource, list_sources
-from rlhf.data.columns import Kind, known_columns, needs_label, recognise, used_columns
-from rlhf.data.layouts import Dropped, RecordReader
-from rlhf.data.prompt_template import PromptTemplate
-from rlhf.data.row_flags import find_label
+from rlhf.data.layouts.columns import Kind, known_columns, needs_label, recognise, used_columns
+from rlhf.data.layouts.prompt_template import PromptTemplate
+from rlhf.data.layouts.records import Dropped, RecordReader
+from rlhf.data.layouts.row_flags import find_label
+from rlhf.data.layouts.survey import survey
+from rlhf.data.read.sources import Table, open_objects, open_source
 from rlhf.data.rows import MAX_ROW_CHARACTERS, BadRow, Row, canonical
-from rlhf.data.sources import Table, open_objects, open_source
-from rlhf.data.survey import survey
 from rlhf.errors import RLHFError
 
 _ROWS_TO_RECOGNISE = 50

@@ -9,16 +9,16 @@ import datasets
 import numpy as np
 import pyarrow.compute
 
+from rlhf.chat.encoder import Chat
+from rlhf.chat.templates import PLAIN, set_template
 from rlhf.config.data import DataConfig
 from rlhf.data.cache import ChunkEncoder, TableStats, tokenize_table
-from rlhf.data.chat import Chat
-from rlhf.data.columns import Kind
 from rlhf.data.encode import Encoder
 from rlhf.data.examples import Examples
+from rlhf.data.layouts.columns import Kind
 from rlhf.data.opening import OpenedSource, open_sources
+from rlhf.data.read.sources import to_json
 from rlhf.data.rows import canonical
-from rlhf.data.sources import to_json
-from rlhf.data.templates import PLAIN, set_template
 from rlhf.errors import RLHFError
 
 log = logging.getLogger(__name__)

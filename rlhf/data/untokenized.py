@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from rlhf.batch import Prompt
+from rlhf.chat.messages import with_system
 from rlhf.config.data import DataConfig
-from rlhf.data.columns import Kind
-from rlhf.data.layouts import Dropped
-from rlhf.data.messages import with_system
+from rlhf.data.layouts.columns import Kind
+from rlhf.data.layouts.records import Dropped
 from rlhf.data.opening import open_sources
 from rlhf.data.rows import BadRow, bad_row_error
 

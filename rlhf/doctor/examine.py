@@ -13,8 +13,8 @@ from rlhf.doctor.memory import COMPARED_TOKENS, examine_memory, planned_hardware
 from rlhf.engine.memory import free_bytes
 from rlhf.errors import RLHFError
 from rlhf.models.classes import build_skeleton
+from rlhf.models.loading.source import Source
 from rlhf.models.policy import require_policy
-from rlhf.models.source import Source
 from rlhf.tracking.terminal import format_table
 
 _NO_WEIGHTS = "The folder has no weights, so the checks of precision and tokenizer are left out."

@@ -20,7 +20,7 @@ from rlhf.config.sections import DeepSpeedConfig
 from rlhf.engine.memory import free_bytes
 from rlhf.errors import RLHFError
 from rlhf.inputs import token_limit
-from rlhf.models.source import Source, find_model
+from rlhf.models.loading.source import Source, find_model
 from rlhf.planning import advice
 from rlhf.planning.choose import choose, choose_budgets, peak
 from rlhf.planning.hardware import GIB, Hardware

@@ -9,8 +9,8 @@ from rlhf.batch import Sequences
 from rlhf.errors import RLHFError
 from rlhf.models.body import BodyOptions
 from rlhf.models.fp32_attention import Decision, is_needed
+from rlhf.models.loading.source import Source
 from rlhf.models.policy import Policy
-from rlhf.models.source import Source
 from rlhf.precision.dtypes import DTYPES
 from rlhf.precision.overflow import watching
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from rlhf.batch import Messages, Prompt
-from rlhf.data.calls import Call
-from rlhf.data.tool_calls import Tools
+from rlhf.chat.calls.reader import Call
+from rlhf.chat.tool_calls import Tools
 
 
 class EnvironmentFailed(Exception):

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
+from rlhf.chat.tool_calls import Tools
 from rlhf.config.rl import EnvConfig
-from rlhf.data.tool_calls import Tools
 from rlhf.environments.arguments import missing_argument
 from rlhf.environments.contracts import Contract
 from rlhf.environments.factory import Factory

@@ -15,8 +15,8 @@ from rlhf.errors import RLHFError
 from rlhf.inference import statistics
 from rlhf.inference.generator import Generator, GeneratorSpec
 from rlhf.job import Job
+from rlhf.models.loading.source import Source
 from rlhf.models.policy import Policy
-from rlhf.models.source import Source
 from rlhf.objectives.kl import kl_estimate
 from rlhf.rewards.mixture import Mixture, MixtureSpec
 from rlhf.rewards.scores import reward_inputs

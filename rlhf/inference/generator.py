@@ -11,8 +11,8 @@ from rlhf.environments.spec import EnvironmentSpec
 from rlhf.episodes import Rollout
 from rlhf.inputs import load_data
 from rlhf.job import Job
+from rlhf.models.loading.source import Source
 from rlhf.models.policy import Policy, require_policy
-from rlhf.models.source import Source
 from rlhf.rewards.mixture import MixtureSpec
 from rlhf.rollout.collector import CollectorSpec
 from rlhf.runtime import ModelSpec, Runtime

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlhf.config.schema import RLConfig
-from rlhf.data.columns import Kind
+from rlhf.data.layouts.columns import Kind
 from rlhf.data.untokenized import read_untokenized
 from rlhf.errors import RLHFError
 from rlhf.inference import statistics
 from rlhf.inputs import DEFAULT_MAX_LENGTH
 from rlhf.job import Job
+from rlhf.models.loading.source import Source
 from rlhf.models.normalizer import is_cost_model
-from rlhf.models.source import Source
 from rlhf.rewards.spec import RewardModelSpec
 from rlhf.tracking.terminal import progress
 

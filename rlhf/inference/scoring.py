@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+from rlhf.chat.templates import set_template
 from rlhf.config.schema import RLConfig
-from rlhf.data.columns import Kind
-from rlhf.data.templates import set_template
+from rlhf.data.layouts.columns import Kind
 from rlhf.data.untokenized import read_untokenized
 from rlhf.inference.generating import reward_columns
 from rlhf.inputs import DEFAULT_MAX_LENGTH, load_chat

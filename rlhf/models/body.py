@@ -17,7 +17,6 @@ from rlhf.models.attention import AttentionParams, RowLengths
 from rlhf.models.exact import NotExactError
 from rlhf.models.exact.install import make_exact
 from rlhf.models.exact.kernels import Kernels
-from rlhf.models.experts import use_grouped_products
 from rlhf.models.fp32_attention import Decision, choose_fp32_attention, is_needed
 from rlhf.models.fused import fuse
 from rlhf.models.fused.norm import round_inside_norms
@@ -32,7 +31,8 @@ from rlhf.models.packing import (
 )
 from rlhf.models.residual import blocks, keep_residual_in_fp32
 from rlhf.models.router import router_loss_of
-from rlhf.models.tuning import Tuning
+from rlhf.models.tuning.experts import use_grouped_products
+from rlhf.models.tuning.parts import Tuning
 from rlhf.precision.dtypes import to_device
 from rlhf.precision.products import speed_up_cpu_products
 

@@ -16,8 +16,8 @@ from torch.utils.hooks import RemovableHandle
 
 from rlhf.errors import RLHFError, first_line, is_out_of_memory
 from rlhf.models.linear import is_linear, product_of
-from rlhf.models.quantize import QuantizedLinear
 from rlhf.models.residual import cast_input, layer_norm_in_fp32
+from rlhf.models.tuning.quantize import QuantizedLinear
 
 # Takes the error that rounding attention causes in a model's hidden states, as a share of their
 # size, and says whether to keep attention in fp32.

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from rlhf.models.candidates import Candidates, find_candidates
 from rlhf.models.linear import PackedProduct
-from rlhf.models.vocabulary import TOKEN_ROWS
+from rlhf.models.loading.vocabulary import TOKEN_ROWS
 from rlhf.precision.dtypes import to_device
 from rlhf.precision.products import cpu_has_native, fastest_matmul, matmul, matmul_fp32
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from rlhf.errors import RLHFError
-from rlhf.models.source import Source
+from rlhf.models.loading.source import Source
 from rlhf.objectives.scores import Moments
 
 

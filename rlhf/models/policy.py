@@ -14,9 +14,9 @@ from rlhf.models.classes import refusing_on_failure, text_body
 from rlhf.models.divergence import Divergence, Predictions, frozen_predictions, token_divergences
 from rlhf.models.fused import fused_logit_kernels
 from rlhf.models.head import LanguageHead, LogitKernels, LogitTransform, Targets
+from rlhf.models.loading.source import Source
 from rlhf.models.score_head import NewHead
-from rlhf.models.source import Source
-from rlhf.models.tuning import keep_reference_blocks, original_weights, top_blocks, tune
+from rlhf.models.tuning.parts import keep_reference_blocks, original_weights, top_blocks, tune
 from rlhf.precision.dtypes import to_device
 
 

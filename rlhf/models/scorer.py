@@ -11,9 +11,9 @@ from rlhf.errors import RLHFError
 from rlhf.models.body import Body, BodyOptions, recompute_blocks
 from rlhf.models.classes import classifier_class, refusing_on_failure, text_body
 from rlhf.models.fp32_attention import choose_fp32_attention
+from rlhf.models.loading.source import Source
 from rlhf.models.score_head import NewHead, ScoreHead
-from rlhf.models.source import Source
-from rlhf.models.tuning import tune
+from rlhf.models.tuning.parts import tune
 from rlhf.precision.dtypes import to_device
 from rlhf.precision.products import speed_up_cpu_products
 

@@ -7,7 +7,7 @@ from importlib import metadata
 
 from rlhf.config.schema import Config, SamplingConfig
 from rlhf.config.sections import DeepSpeedConfig
-from rlhf.models.quantize import why_not_quantizable
+from rlhf.models.tuning.quantize import why_not_quantizable
 from rlhf.planning.choose import TOKEN_BUDGETS, choose, fits, fits_host, peak
 from rlhf.planning.estimate import bytes_by_phase, host_bytes
 from rlhf.planning.hardware import GIB, Hardware

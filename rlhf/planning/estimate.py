@@ -13,7 +13,7 @@ from rlhf.planning.sizes import ModelSize
 from rlhf.planning.workload import Choices, Workload
 
 FP32, FP64 = 4, 8  # bytes an element
-PREFILL_TOKENS = 16384  # as in rlhf.rollout.paged
+PREFILL_TOKENS = 16384  # as in rlhf.sampler.paged
 _ZERO3_SUBGROUP = 10**9  # elements that DeepSpeed's stage 3 steps at a time
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from rlhf.models.source import Source
+from rlhf.models.loading.source import Source
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from rlhf.config.sections import DeepSpeedConfig
 from rlhf.planning.models import ModelUse
 from rlhf.planning.sizes import ModelSize
 
-BLOCK_SIZE = 128  # as in rlhf.rollout.paged, on a GPU
+BLOCK_SIZE = 128  # as in rlhf.sampler.paged, on a GPU
 
 
 @dataclass(frozen=True)

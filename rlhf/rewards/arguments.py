@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
-from rlhf.data.chat import Chat
+from rlhf.chat.encoder import Chat
 from rlhf.data.rows import canonical
 from rlhf.errors import RLHFError, did_you_mean
 from rlhf.rewards.parsing import CallLog

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from rlhf.data.chat import Chat
-from rlhf.data.prompt_template import PromptTemplate
+from rlhf.chat.encoder import Chat
+from rlhf.data.layouts.prompt_template import PromptTemplate
 from rlhf.data.rows import canonical
 from rlhf.errors import RLHFError, did_you_mean
 from rlhf.rewards.scores import Reward, RewardInput, Score, tokenize_response

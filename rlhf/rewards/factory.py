@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from rlhf.data.chat import Chat
+from rlhf.chat.encoder import Chat
 from rlhf.data.rows import canonical
 from rlhf.errors import RLHFError
 from rlhf.rewards.arguments import BUILT_IN, named_parameters, require_known_arguments

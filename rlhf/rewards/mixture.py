@@ -5,12 +5,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from rlhf.chat.encoder import Chat
 from rlhf.config.secrets import resolve
-from rlhf.data.chat import Chat
 from rlhf.environments.spec import EnvironmentSpec
 from rlhf.errors import RLHFError
 from rlhf.job import Job
-from rlhf.models.source import Source
+from rlhf.models.loading.source import Source
 from rlhf.rewards.arguments import Arguments
 from rlhf.rewards.baseline import Baseline
 from rlhf.rewards.factory import call_if_factory

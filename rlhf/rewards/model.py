@@ -11,8 +11,8 @@ from rlhf.batch import Prompt, join_rows
 from rlhf.engine.split import Limits, split
 from rlhf.errors import RLHFError
 from rlhf.models.body import BodyOptions
+from rlhf.models.loading.source import Source, find_model
 from rlhf.models.scorer import Classifier, Scorer
-from rlhf.models.source import Source, find_model
 from rlhf.rewards.placement import device_and_dtype
 from rlhf.rewards.spec import RewardModelSpec
 

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from rlhf.batch import Messages, Prompt
-from rlhf.data.chat import Chat
+from rlhf.chat.encoder import Chat
 from rlhf.episodes import Episode, Rollout
 
 

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from rlhf.batch import Messages, Prompt, Sequences
 from rlhf.errors import RLHFError
+from rlhf.models.loading.source import Source
 from rlhf.models.normalizer import is_cost_model, stored_normalizer
 from rlhf.models.scorer import Classifier, Scorer, load_scorer
-from rlhf.models.source import Source
 from rlhf.objectives.scores import Moments
 from rlhf.rewards.scores import RewardInput, Score
 from rlhf.rewards.tokenizer import RewardTokenizer

@@ -9,7 +9,7 @@ from typing import Any
 
 from rlhf.config.rewards import RewardTermConfig, SignalConfig, source_name, term_configs
 from rlhf.errors import RLHFError
-from rlhf.models.source import Source
+from rlhf.models.loading.source import Source
 from rlhf.rewards.endpoint import Endpoint
 from rlhf.rewards.judge import LLMJudge
 from rlhf.rewards.maths import math_match, require_math_verify

@@ -4,12 +4,12 @@ import logging
 from collections.abc import Sequence
 
 from rlhf.batch import Messages, Prompt
-from rlhf.data.chat import Chat
-from rlhf.data.history import ids_with_history, transcript
-from rlhf.data.messages import as_messages, well_formed
-from rlhf.data.templates import choose_template
+from rlhf.chat.encoder import Chat
+from rlhf.chat.history import ids_with_history, transcript
+from rlhf.chat.messages import as_messages, well_formed
+from rlhf.chat.templates import choose_template
 from rlhf.errors import RLHFError
-from rlhf.models.source import Source
+from rlhf.models.loading.source import Source
 
 log = logging.getLogger(__name__)
 

@@ -19,17 +19,17 @@ from rlhf.models.exact import NotExactError
 from rlhf.models.packed_weights import packed_weights
 from rlhf.models.policy import Policy
 from rlhf.rollout.exchange import gather_episodes
-from rlhf.rollout.graphs import CudaCapture, Graphs
 from rlhf.rollout.interleave import OnEnd, play_all
-from rlhf.rollout.lockstep import Lockstep
-from rlhf.rollout.padded import PaddedSampler
-from rlhf.rollout.paged import PagedSampler, why_paging_fails
-from rlhf.rollout.params import SamplingParams
 from rlhf.rollout.play import Player, Start, make_task
 from rlhf.rollout.problems import ProblemLog
-from rlhf.rollout.replays import why_replays_fail
-from rlhf.rollout.sampler import RunPass, Sampler, run_directly
 from rlhf.runtime import Runtime
+from rlhf.sampler.graphs import CudaCapture, Graphs
+from rlhf.sampler.interface import RunPass, Sampler, run_directly
+from rlhf.sampler.lockstep import Lockstep
+from rlhf.sampler.padded import PaddedSampler
+from rlhf.sampler.paged import PagedSampler, why_paging_fails
+from rlhf.sampler.params import SamplingParams
+from rlhf.sampler.replays import why_replays_fail
 
 log = logging.getLogger(__name__)
 

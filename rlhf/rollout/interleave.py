@@ -8,7 +8,7 @@ from typing import Any
 
 from rlhf.episodes import Episode, FailedEpisode
 from rlhf.rollout.play import Play
-from rlhf.rollout.sampler import Request, Sampler
+from rlhf.sampler.interface import Request, Sampler
 
 # Takes an episode's id and the episode, as soon as that has ended.
 OnEnd = Callable[[int, Episode | FailedEpisode], None]

@@ -14,13 +14,13 @@ from typing import Any
 import numpy as np
 
 from rlhf.batch import Messages, Prompt, Prompts
+from rlhf.chat.calls.reader import CallParser
+from rlhf.chat.encoder import Chat
+from rlhf.chat.render import NO_INPUTS, TemplateInputs
+from rlhf.chat.seams import Seams
+from rlhf.chat.tool_calls import name_of
 from rlhf.config.rl import EnvConfig, RolloutConfig
-from rlhf.data.calls import CallParser
-from rlhf.data.chat import Chat
-from rlhf.data.render import NO_INPUTS, TemplateInputs
 from rlhf.data.rows import BadRow
-from rlhf.data.seams import Seams
-from rlhf.data.tool_calls import name_of
 from rlhf.environments.session import (
     Action,
     EnvironmentFailed,
@@ -33,8 +33,8 @@ from rlhf.environments.session import (
 from rlhf.environments.spec import EnvironmentSpec
 from rlhf.episodes import EndReason, Episode, FailedEpisode
 from rlhf.errors import RLHFError
-from rlhf.rollout.sampler import Completion, Request
 from rlhf.rollout.transcript import Transcript
+from rlhf.sampler.interface import Completion, Request
 
 Wait = Request | Future[Any]  # for the sampler's completion, or for the environment's answer
 Play = Generator[Wait, Any, Episode | FailedEpisode]

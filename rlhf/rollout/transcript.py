@@ -7,11 +7,11 @@ import numpy as np
 import torch
 
 from rlhf.batch import Messages, Prompt
-from rlhf.data.messages import as_messages
-from rlhf.data.render import TemplateInputs
+from rlhf.chat.messages import as_messages
+from rlhf.chat.render import TemplateInputs
 from rlhf.environments.session import Action
 from rlhf.episodes import Turn
-from rlhf.rollout.sampler import Completion
+from rlhf.sampler.interface import Completion
 
 
 class Transcript:

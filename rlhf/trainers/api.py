@@ -15,7 +15,7 @@ from rlhf.errors import RLHFError
 from rlhf.loop import Loop, RunResult, Trainer
 from rlhf.run import Run
 from rlhf.tracking.callbacks import Callbacks, Listener
-from rlhf.trainers.driver import Driver
+from rlhf.trainers.rl.driver import Driver
 
 
 def build_trainer(run: Run, **given: Any) -> Trainer:

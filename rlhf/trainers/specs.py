@@ -7,8 +7,8 @@ from functools import partial
 import pyarrow.compute
 
 from rlhf.data.prepare import Data
+from rlhf.models.loading.source import Source
 from rlhf.models.policy import Policy, require_policy
-from rlhf.models.source import Source
 from rlhf.run import Run
 from rlhf.runtime import ModelSpec
 

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 import rlhf
-from rlhf.data.templates import TOOLS_IN_DIALOGUE
+from rlhf.chat.templates import TOOLS_IN_DIALOGUE
 from rlhf.episodes import EndReason
 from tests.support import agents, tiny
 from tests.support.ranks import opened

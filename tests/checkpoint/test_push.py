@@ -10,7 +10,7 @@ import huggingface_hub
 import pytest
 
 from rlhf.cli import main
-from rlhf.models.source import Source
+from rlhf.models.loading.source import Source
 from tests.support.ranks import error_of, free_port, train
 
 TOKEN, READ_TOKEN = "hf_writes", "hf_reads"

@@ -11,7 +11,7 @@ from torch.nn import functional
 from rlhf.models import head
 from rlhf.models.attention import AttentionParams, BlockTables
 from rlhf.models.fused import fuse, fused_logit_kernels, gate, rotary, usable
-from rlhf.rollout.params import SamplingParams
+from rlhf.sampler.params import SamplingParams
 from tests.cuda.observing import observe
 from tests.support import tiny
 from tests.support.candidates import LIMITS, awkward_logits, by_sorting

@@ -10,8 +10,8 @@ import torch
 from rlhf.models.body import BodyOptions
 from rlhf.models.fused import usable
 from rlhf.models.policy import Policy
-from rlhf.rollout.paged import why_paging_fails
-from rlhf.rollout.params import SamplingParams
+from rlhf.sampler.paged import why_paging_fails
+from rlhf.sampler.params import SamplingParams
 from tests.cuda.observing import observe
 from tests.support import tiny
 from tests.support.cuda import counters, fused_kernels

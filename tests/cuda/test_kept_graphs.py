@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from rlhf.rollout.graphs import Graphs
+from rlhf.sampler.graphs import Graphs
 from tests.cuda.observing import observe
 from tests.engine.test_recovery import running_out
 from tests.support import tiny

@@ -4,8 +4,8 @@ import functools
 
 import tokenizers
 
-from rlhf.data.chat import Chat
-from rlhf.data.templates import DIALOGUE, TOOLS_IN_CHATML, TOOLS_IN_DIALOGUE
+from rlhf.chat.encoder import Chat
+from rlhf.chat.templates import DIALOGUE, TOOLS_IN_CHATML, TOOLS_IN_DIALOGUE
 from tests.data.template_shapes import each_turn
 from tests.support import tiny
 

@@ -3,7 +3,7 @@ import logging.handlers
 import pytest
 
 import rlhf
-from rlhf.data.chat import Chat
+from rlhf.chat.encoder import Chat
 from rlhf.data.prepare import DataSpec, prepare
 from tests.support import tiny
 

@@ -4,9 +4,9 @@ import json
 
 import tokenizers
 
-from rlhf.data.chat import Chat
-from rlhf.data.messages import to_messages
-from rlhf.data.render import TemplateInputs
+from rlhf.chat.encoder import Chat
+from rlhf.chat.messages import to_messages
+from rlhf.chat.render import TemplateInputs
 from tests.support import tiny
 from tests.support.views import marked
 

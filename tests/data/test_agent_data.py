@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import rlhf
-from rlhf.data.templates import PLAIN
+from rlhf.chat.templates import PLAIN
 from rlhf.errors import RLHFError
 from rlhf.inputs import load_data, load_ptx_data
-from rlhf.models.source import find_model
+from rlhf.models.loading.source import find_model
 from tests.data.agent_shapes import TOOLS, definition
 from tests.support import tiny
 from tests.support.views import demonstrations, prompts

@@ -4,9 +4,9 @@ import random
 import pytest
 import transformers
 
-from rlhf.data.calls import Call, CallParser
-from rlhf.data.chat import Chat
-from rlhf.data.templates import PLAIN, set_template
+from rlhf.chat.calls.reader import Call, CallParser
+from rlhf.chat.encoder import Chat
+from rlhf.chat.templates import PLAIN, set_template
 from rlhf.errors import RLHFError
 from tests.data import agent_shapes as shapes
 from tests.data.agent_shapes import FAMILIES, TOOLS, chat_with, definition, ids_of, written

@@ -2,9 +2,9 @@ import pytest
 import transformers
 
 import rlhf
-from rlhf.data.chat import Chat
-from rlhf.data.messages import with_response
-from rlhf.data.templates import set_template
+from rlhf.chat.encoder import Chat
+from rlhf.chat.messages import with_response
+from rlhf.chat.templates import set_template
 from tests.support import tiny
 from tests.support.views import marked
 

@@ -120,7 +120,7 @@ def test_a_plain_folder_leaves_out_test_files_and_a_runs_output(read, tmp_path):
 def test_a_missing_file_is_found_without_the_heavy_imports():
     program = """
 import sys
-from rlhf.data.local_files import require_local_files
+from rlhf.data.read.local_files import require_local_files
 require_local_files("data.train", [".", "org/name"])
 assert not {"torch", "datasets", "pyarrow", "transformers"} & set(sys.modules)
 require_local_files("data.train", "missing.jsonl")

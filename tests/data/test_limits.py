@@ -15,8 +15,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rlhf.config.data import DataSource
-from rlhf.data import json_rows
-from rlhf.data.sources import open_source
+from rlhf.data.read import json_rows
+from rlhf.data.read.sources import open_source
 from tests.support.ranks import error_of
 
 MB = 2**20

@@ -6,9 +6,9 @@ from unittest import mock
 
 import pytest
 
-from rlhf.data import excerpts
-from rlhf.data.chat import Chat
-from rlhf.data.render import Renderer
+from rlhf.chat import excerpts
+from rlhf.chat.encoder import Chat
+from rlhf.chat.render import Renderer
 from rlhf.data.rows import BadRow
 from tests.data import template_shapes as shapes
 from tests.data.template_shapes import assistant, call, each_turn, result, tokenizer_with, user

@@ -3,13 +3,13 @@ import random
 import pytest
 import transformers
 
-from rlhf.data.calls import CallParser
-from rlhf.data.chat import Chat
-from rlhf.data.literal import MARK
-from rlhf.data.render import NO_INPUTS
+from rlhf.chat.calls.reader import CallParser
+from rlhf.chat.encoder import Chat
+from rlhf.chat.literal import MARK
+from rlhf.chat.render import NO_INPUTS
+from rlhf.chat.seams import Seams
+from rlhf.chat.templates import PLAIN, set_template
 from rlhf.data.rows import BadRow
-from rlhf.data.seams import Seams
-from rlhf.data.templates import PLAIN, set_template
 from tests.data import agent_shapes as shapes
 from tests.data.agent_shapes import FAMILIES, TOOLS, chat_with, ids_of, written
 from tests.data.template_shapes import BASIC, assistant, call, each_turn, user

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 import rlhf
 from rlhf.config.data import DataSource
 from rlhf.data import cache
+from rlhf.data.read.sources import open_source
 from rlhf.data.rows import canonical
-from rlhf.data.sources import open_source
 from tests.support import tiny
 from tests.support.views import demonstrations, prompts
 

@@ -11,8 +11,8 @@ import re
 
 import pytest
 
-from rlhf.data.chat import Chat
-from rlhf.data.render import TemplateInputs
+from rlhf.chat.encoder import Chat
+from rlhf.chat.render import TemplateInputs
 from rlhf.data.rows import BadRow
 from tests.data.template_shapes import PROMPT, assistant, call, result, tokenizer_with, user
 from tests.support.views import marked

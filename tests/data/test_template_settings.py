@@ -10,8 +10,8 @@ import pytest
 
 import rlhf
 from rlhf import run
+from rlhf.chat.encoder import Chat
 from rlhf.data import cache
-from rlhf.data.chat import Chat
 from rlhf.data.prepare import DataSpec, prepare
 from tests.data import template_shapes as shapes
 from tests.data.template_shapes import assistant, call, user

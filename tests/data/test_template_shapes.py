@@ -6,8 +6,8 @@ import pytest
 import tokenizers
 
 import rlhf
-from rlhf.data.chat import Chat
-from rlhf.data.messages import with_response
+from rlhf.chat.encoder import Chat
+from rlhf.chat.messages import with_response
 from tests.data import template_shapes as shapes
 from tests.data.template_shapes import assistant, call, result, shown, shown_call, user
 from tests.support import tiny

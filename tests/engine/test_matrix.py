@@ -50,11 +50,15 @@ def accumulating_in_bf16(*args):
     ("target", "fault", "cell"),
     [
         (
-            "rlhf.trainers.critic.value_loss",
+            "rlhf.trainers.rl.critic.value_loss",
             value_loss_in_16_bits,
             matrix.Cell("ppo", "fp16", 0, 1),
         ),
-        ("rlhf.trainers.sft.masked_mean", mean_by_multiplying, matrix.Cell("sft", "fp32", 0, 1)),
+        (
+            "rlhf.trainers.supervised.sft.masked_mean",
+            mean_by_multiplying,
+            matrix.Cell("sft", "fp32", 0, 1),
+        ),
     ],
 )
 def test_it_catches_a_loss_that_is_not_safe(world, tmp_path, target, fault, cell):

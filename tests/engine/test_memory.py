@@ -11,7 +11,7 @@ from tests.support.ranks import on_ranks, opened
 
 def shares_held_after_loading(settings):
     """For each model as from_pretrained returns it, the share of its elements on this rank."""
-    from rlhf.models.source import Source
+    from rlhf.models.loading.source import Source
 
     load, shares = Source.load, []
 

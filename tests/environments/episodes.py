@@ -1,6 +1,6 @@
 """Short ways to play the policy's part."""
 
-from rlhf.data.calls import Call
+from rlhf.chat.calls.reader import Call
 from rlhf.environments.session import Action, Task
 
 PATIENCE = 60  # seconds after which a test fails rather than hangs

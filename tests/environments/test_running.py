@@ -14,7 +14,7 @@ from random import choice
 import numpy as np
 import pytest
 
-from rlhf.data.calls import Call
+from rlhf.chat.calls.reader import Call
 from rlhf.environments import running
 from rlhf.environments.session import Action, EnvironmentFailed, EnvironmentTimedOut
 from tests.environments.episodes import PATIENCE, call, calling, say, start, task

@@ -8,9 +8,9 @@ from typing import Literal
 import pytest
 from transformers.utils import get_json_schema
 
+from rlhf.chat.calls.reader import Call
 from rlhf.config.rewards import RewardTermConfig
 from rlhf.config.rl import EnvConfig
-from rlhf.data.calls import Call
 from rlhf.environments.session import Action, Reply
 from rlhf.environments.spec import EnvironmentSpec
 from rlhf.errors import RLHFError

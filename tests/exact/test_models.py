@@ -10,10 +10,10 @@ import torch
 from rlhf.engine.recovery import MemoryBudget
 from rlhf.errors import RLHFError
 from rlhf.models.exact import cpu
-from rlhf.rollout.graphs import Graphs
-from rlhf.rollout.paged import PagedSampler
-from rlhf.rollout.params import SamplingParams
-from rlhf.rollout.sampler import Request
+from rlhf.sampler.graphs import Graphs
+from rlhf.sampler.interface import Request
+from rlhf.sampler.paged import PagedSampler
+from rlhf.sampler.params import SamplingParams
 from tests.support import families, tiny
 from tests.support.policies import ROWS, answered, stock_logprobs, wrap
 from tests.support.threads import threads

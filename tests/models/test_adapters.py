@@ -9,7 +9,7 @@ import transformers
 
 import rlhf
 from rlhf.cli import main
-from rlhf.models.source import find_model
+from rlhf.models.loading.source import find_model
 from tests.support import tiny
 from tests.support.families import tiny_model
 from tests.support.ranks import error_of, train

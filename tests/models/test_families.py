@@ -10,9 +10,9 @@ from safetensors.torch import save_file
 
 from rlhf.cli import main
 from rlhf.models.body import BodyOptions
-from rlhf.models.lora import choose_targets
+from rlhf.models.loading.source import find_model
 from rlhf.models.policy import Policy
-from rlhf.models.source import find_model
+from rlhf.models.tuning.lora import choose_targets
 from tests.support import tiny
 from tests.support.families import Family, tiny_model
 from tests.support.policies import ROWS

@@ -13,7 +13,7 @@ import torch
 
 import rlhf
 from rlhf.job import Job
-from rlhf.models.source import find_model
+from rlhf.models.loading.source import find_model
 from tests.support import tiny
 from tests.support.ranks import error_of, free_port, train
 

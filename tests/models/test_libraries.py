@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 
-from rlhf.models.lora import add_adapters
+from rlhf.models.tuning.lora import add_adapters
 from tests.support import tiny
 from tests.support.ranks import on_ranks
 

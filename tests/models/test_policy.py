@@ -5,9 +5,9 @@ import rlhf
 from rlhf.models import attention, head
 from rlhf.models.body import BodyOptions
 from rlhf.models.fused import fuse
+from rlhf.models.loading.source import find_model
 from rlhf.models.packing import PackedLayout
 from rlhf.models.scorer import Scorer
-from rlhf.models.source import find_model
 from tests.support import tiny
 from tests.support.policies import ROWS, answered, stock_logprobs, wrap
 

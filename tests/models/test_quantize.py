@@ -10,10 +10,10 @@ import transformers
 import rlhf
 from rlhf.models.body import BodyOptions
 from rlhf.models.libraries import import_bitsandbytes, import_peft
+from rlhf.models.loading.source import Source, find_model
 from rlhf.models.policy import Policy
-from rlhf.models.quantize import QuantizedLinear, quantize
-from rlhf.models.source import Source, find_model
-from rlhf.models.tuning import Tuning
+from rlhf.models.tuning.parts import Tuning
+from rlhf.models.tuning.quantize import QuantizedLinear, quantize
 from rlhf.planning import advice
 from rlhf.planning.choose import choose, fits
 from rlhf.planning.hardware import Hardware
@@ -192,7 +192,7 @@ def test_what_cannot_be_combined_is_refused_before_weights_load(world, tmp_path,
     assert "stacked experts" in refusal(*NF4, family="mixtral")
     assert "quantized already, by gptq" in refusal(*NF4, stored_by("gptq"))
     assert "bitsandbytes' own layers" in refusal(stored_by("bitsandbytes"))
-    monkeypatch.setattr("rlhf.models.quantize.has_bitsandbytes", lambda: False)
+    monkeypatch.setattr("rlhf.models.tuning.quantize.has_bitsandbytes", lambda: False)
     assert "pip install bitsandbytes" in refusal(*NF4)
 
 

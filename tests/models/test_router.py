@@ -6,7 +6,7 @@ import torch
 from rlhf.batch import Sequences
 from rlhf.models.body import BodyOptions
 from rlhf.models.policy import Policy
-from rlhf.models.tuning import Tuning
+from rlhf.models.tuning.parts import Tuning
 from tests.support import tiny
 from tests.support.ranks import error_of, train
 

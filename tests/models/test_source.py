@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from rlhf.models.source import find_model
+from rlhf.models.loading.source import find_model
 
 
 @pytest.mark.parametrize(("switch", "asked"), [(None, False), ("NO", False), ("1", True)])

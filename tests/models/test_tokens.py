@@ -8,10 +8,10 @@ import transformers
 
 from rlhf.batch import Sequences
 from rlhf.models.body import BodyOptions
+from rlhf.models.loading.source import find_model
+from rlhf.models.loading.vocabulary import untrained_tokens
 from rlhf.models.policy import Policy
-from rlhf.models.source import find_model
-from rlhf.models.tuning import Tuning
-from rlhf.models.vocabulary import untrained_tokens
+from rlhf.models.tuning.parts import Tuning
 from tests.cuda.observing import on_tuned_path
 from tests.support import tiny
 from tests.support.ranks import on_ranks, train, train_all

@@ -12,14 +12,14 @@ import transformers
 
 import rlhf
 from rlhf.engine.ranks import Ranks, join
-from rlhf.models.source import Source, find_model
+from rlhf.models.loading.source import Source, find_model
 from rlhf.planning import advice, estimate
 from rlhf.planning.choose import EFFICIENT_TOKENS, choose, fits
 from rlhf.planning.hardware import GIB, Hardware
 from rlhf.planning.models import ModelUse
 from rlhf.planning.plan import assess, plan_run
 from rlhf.planning.workload import BLOCK_SIZE, Workload
-from rlhf.rollout import paged
+from rlhf.sampler import paged
 from tests.planning.shapes import config_folder
 from tests.support import tiny
 from tests.support.cuda import counters, install, on_virtual_gpus

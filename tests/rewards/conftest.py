@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import rlhf
+from rlhf.chat.encoder import Chat
+from rlhf.chat.templates import DIALOGUE
 from rlhf.config.rewards import term_configs
-from rlhf.data.chat import Chat
-from rlhf.data.templates import DIALOGUE
 from rlhf.job import Job
-from rlhf.models.source import find_model
+from rlhf.models.loading.source import find_model
 from rlhf.rewards.mixture import MixtureSpec
 from rlhf.rewards.scores import RewardInput
 from rlhf.rewards.terms import find_terms

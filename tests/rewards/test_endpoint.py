@@ -6,7 +6,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from rlhf.rollout.paged import PagedSampler
+from rlhf.sampler.paged import PagedSampler
 from tests.support import tiny
 from tests.support.ranks import error_of, train
 

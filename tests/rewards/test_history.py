@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import tokenizers
 
-from rlhf.models.source import find_model
+from rlhf.models.loading.source import find_model
 from rlhf.rewards.scores import Interaction
 from rlhf.rewards.tokenizer import RewardTokenizer
 from tests.data import agent_shapes as shapes

@@ -9,9 +9,9 @@ import transformers
 from rlhf.engine.recovery import MemoryBudget
 from rlhf.models.body import BodyOptions
 from rlhf.models.policy import Policy
-from rlhf.rollout import padded, paged
-from rlhf.rollout.decoders import CachedDecoder
-from rlhf.rollout.padded import PaddedSampler
+from rlhf.sampler import padded, paged
+from rlhf.sampler.decoders import CachedDecoder
+from rlhf.sampler.padded import PaddedSampler
 from tests.cuda.observing import observe
 from tests.rollout.test_samplers import MANY, STOPS, sample
 from tests.rollout.test_turns import ENDLESS, Played, assert_logprobs_of_a_whole_pass

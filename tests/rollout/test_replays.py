@@ -9,11 +9,11 @@ from rlhf.cpu_kernels.recording import Recording, record
 from rlhf.engine.recovery import MemoryBudget
 from rlhf.models.packed_weights import packed_weights
 from rlhf.precision import products
-from rlhf.rollout.graphs import Graphs
-from rlhf.rollout.paged import PagedSampler
-from rlhf.rollout.params import SamplingParams
-from rlhf.rollout.replays import why_replays_fail
-from rlhf.rollout.sampler import Request
+from rlhf.sampler.graphs import Graphs
+from rlhf.sampler.interface import Request
+from rlhf.sampler.paged import PagedSampler
+from rlhf.sampler.params import SamplingParams
+from rlhf.sampler.replays import why_replays_fail
 from tests.support import tiny
 from tests.support.policies import wrap
 from tests.support.ranks import train
@@ -72,7 +72,7 @@ def test_onednns_products_are_replayed_unless_they_have_to_be_exact(replayed, mo
 
 @needs_kernels
 def test_a_step_that_would_keep_too_much_memory_runs_as_it_is(replayed, monkeypatch):
-    monkeypatch.setattr("rlhf.rollout.replays._MOST_BYTES", 10_000)
+    monkeypatch.setattr("rlhf.sampler.replays._MOST_BYTES", 10_000)
     monkeypatch.setattr(products, "_has_intels_avx512", lambda: False)
     policy = wrap(tiny.make_model(), exact=True)
     assert sample(policy, may_replay=True) == sample(policy, may_replay=False)

@@ -8,13 +8,13 @@ import torch
 
 from rlhf.engine.recovery import MemoryBudget
 from rlhf.models import packing
-from rlhf.rollout import paged, runner
-from rlhf.rollout.graphs import Graphs
-from rlhf.rollout.padded import PaddedSampler
-from rlhf.rollout.paged import PagedSampler, why_paging_fails
-from rlhf.rollout.params import SamplingParams
-from rlhf.rollout.sampler import Request
-from rlhf.rollout.scheduler import Scheduler
+from rlhf.sampler import paged, runner
+from rlhf.sampler.graphs import Graphs
+from rlhf.sampler.interface import Request
+from rlhf.sampler.padded import PaddedSampler
+from rlhf.sampler.paged import PagedSampler, why_paging_fails
+from rlhf.sampler.params import SamplingParams
+from rlhf.sampler.scheduler import Scheduler
 from tests.support import tiny
 from tests.support.policies import PROMPTS, answered, stock_logprobs, wrap
 

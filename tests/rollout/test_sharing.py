@@ -6,8 +6,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from rlhf.rollout import paged
-from rlhf.rollout.sampler import Request
+from rlhf.sampler import paged
+from rlhf.sampler.interface import Request
 from tests.rollout.test_samplers import STOPS, paged_sampler, sample
 from tests.rollout.test_turns import (
     ENDLESS,

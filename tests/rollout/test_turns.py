@@ -10,12 +10,12 @@ import torch
 from rlhf.engine.recovery import MemoryBudget
 from rlhf.models.body import BodyOptions
 from rlhf.models.policy import Policy
-from rlhf.rollout.cache import PagedCache
-from rlhf.rollout.graphs import CudaCapture, Graphs
-from rlhf.rollout.padded import PaddedSampler
-from rlhf.rollout.paged import PagedSampler
-from rlhf.rollout.params import SamplingParams
-from rlhf.rollout.sampler import Request
+from rlhf.sampler.cache import PagedCache
+from rlhf.sampler.graphs import CudaCapture, Graphs
+from rlhf.sampler.interface import Request
+from rlhf.sampler.padded import PaddedSampler
+from rlhf.sampler.paged import PagedSampler
+from rlhf.sampler.params import SamplingParams
 from tests.cuda.observing import on_tuned_path
 from tests.rollout.test_samplers import MANY, SAMPLERS, STOPS, decode, paged_sampler
 from tests.support import tiny

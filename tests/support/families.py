@@ -12,7 +12,7 @@ import transformers
 
 import rlhf
 from rlhf.models.classes import language_model_class
-from rlhf.models.source import find_model
+from rlhf.models.loading.source import find_model
 from rlhf.trainers.api import AnyTrainer
 from tests.support import tiny
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import rlhf
-from rlhf.trainers.actor import Actor
+from rlhf.trainers.rl.actor import Actor
 from tests.support import agents, tiny
 from tests.support.ranks import error_of, on_ranks, train
 

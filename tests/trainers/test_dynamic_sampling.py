@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import rlhf
-from rlhf.trainers.grpo import GRPO
+from rlhf.trainers.rl.grpo import GRPO
 from tests.support import tiny
 from tests.support.ranks import error_of
 

@@ -6,7 +6,7 @@ import transformers
 from safetensors.torch import save_file
 
 import rlhf
-from rlhf.models.source import find_model
+from rlhf.models.loading.source import find_model
 from tests.support import reference, tiny
 from tests.support.ranks import error_of, on_ranks, train, train_all
 

@@ -135,7 +135,7 @@ def test_data_from_a_program(world, tmp_path):
 def test_bad_input_is_found_before_weights_load(world, tmp_path, setting, message, monkeypatch):
     setting = setting.format(folder=tmp_path, scorer=world.model(classifier=True))
     settings = world.settings("sft", tmp_path / "run", setting)
-    monkeypatch.delattr("rlhf.models.source.Source.load")
+    monkeypatch.delattr("rlhf.models.loading.source.Source.load")
     assert message in error_of(train, "sft", settings)
     assert not (tmp_path / "run").exists()
 

@@ -8,10 +8,10 @@ from weakref import WeakValueDictionary
 import torch
 import transformers
 
-from rlhf.data.chat import Chat
-from rlhf.data.templates import set_template
+from rlhf.chat.encoder import Chat
+from rlhf.chat.templates import set_template
 from rlhf.errors import RLHFError
-from rlhf.models.source import Source, find_model
+from rlhf.models.loading.source import Source, find_model
 from rlhf.rewards.judge.rubric import CUT_OFF, Verdict
 from rlhf.rewards.placement import device_and_dtype
 

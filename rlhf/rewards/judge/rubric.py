@@ -6,8 +6,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rlhf.data.history import transcript
-from rlhf.data.messages import as_messages, well_formed
+from rlhf.chat.history import transcript
+from rlhf.chat.messages import as_messages, well_formed
 from rlhf.data.rows import canonical
 from rlhf.rewards.scores import RewardInput
 

@@ -1,0 +1,1 @@
+"""Conversations as token ids: chat templates, turns, and the seams between turns."""

@@ -1,0 +1,1 @@
+"""Read the reasoning and the tool calls in a turn that a model wrote."""

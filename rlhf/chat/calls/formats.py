@@ -1,0 +1,210 @@
+"""The formats in which models write a turn: where its reasoning and its calls begin and end."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from transformers.utils.chat_parsing.content_parsers import process_field
+from transformers.utils.chat_parsing.response_templates import load_response_template
+
+from rlhf.chat.calls import syntax as call_syntax
+from rlhf.chat.calls.syntax import WrittenCall
+from rlhf.chat.messages import REASONING_KEYS
+from rlhf.data.rows import as_items
+
+Captures = Mapping[str, str]  # the named groups of a region's two patterns
+Reader = Callable[[str, Captures], list[WrittenCall]]
+
+
+@dataclass(frozen=True)
+class Region:
+    """A kind of stretch in a turn. Regions don't nest, and text outside them is content.
+
+    Attributes:
+        kind: What the stretch is in the message.
+        opening: A compiled pattern, of `re` or of `regex`.
+        closing: Another, which may match the turn's stop token. None if it runs to the turn's end.
+        read: For calls: the reader of the text between the two.
+        only_first: It can open only at the start of a turn.
+    """
+
+    kind: Literal["content", "reasoning", "calls"]
+    opening: Any
+    closing: Any
+    read: Reader | None = None
+    only_first: bool = False
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """A part of a turn's text.
+
+    Attributes:
+        region: Its kind, or None for text outside any.
+        whole: Its text, with the opening and the closing.
+        body: Without those.
+        captures: What the patterns' named groups matched.
+        is_closed: False if the turn ended before the closing came.
+    """
+
+    region: Region | None
+    whole: str
+    body: str
+    captures: Captures
+    is_closed: bool = True
+
+
+Format = Sequence[Region]
+
+
+def _text(kind: Literal["content", "reasoning"], opening: str, closing: str) -> Region:
+    return Region(kind, re.compile(opening), re.compile(closing))
+
+
+def _calls(opening: str, closing: str | None, read: Callable[[str], list[WrittenCall]]) -> Region:
+    ending = re.compile(closing) if closing else None
+    return Region("calls", re.compile(opening), ending, lambda body, _: read(body))
+
+
+_THINK = _text("reasoning", "<think>", "</think>")
+# How an object starts that is a call, and not an answer in JSON.
+_JSON_CALL = (
+    r'(?:"type"\s*+:\s*+"function"|"function"\s*+:\s*+\{'
+    r'|"name"\s*+:\s*+"[^"]{1,200}"\s*+,\s*+"(?:parameters|arguments)")'
+)
+_HARMONY_START = r"(?:<\|start\|>assistant)?"
+
+# Where a model's template writes a call that several of these read, the first one is used.
+FORMATS: dict[str, Format] = {
+    "Hermes": [_THINK, _calls("<tool_call>", "</tool_call>", call_syntax.json_calls)],
+    "Qwen3-Coder": [_THINK, _calls("<tool_call>", "</tool_call>", call_syntax.xml_call)],
+    "GLM": [_THINK, _calls("<tool_call>", "</tool_call>", call_syntax.glm_call)],
+    "Llama 3": [
+        _THINK,
+        _calls(r"<\|python_tag\|>", None, call_syntax.llama_calls),
+        replace(
+            _calls(
+                rf"\s*+(?=\{{\s*+{_JSON_CALL})",
+                None,
+                call_syntax.json_calls,
+            ),
+            only_first=True,
+        ),
+    ],
+    "Mistral": [
+        _text("reasoning", r"\[THINK\]", r"\[/THINK\]"),
+        _calls(r"\[TOOL_CALLS\]", r"(?=\[TOOL_CALLS\])|\Z", call_syntax.mistral_calls),
+    ],
+    "DeepSeek V3": [
+        _THINK,
+        _calls(
+            "<｜tool▁calls▁begin｜>(?:<｜tool▁call▁begin｜>)?|<｜tool▁call▁begin｜>",
+            r"<｜tool▁call▁end｜>\s*+(?:<｜tool▁calls▁end｜>)?",
+            call_syntax.deepseek_call,
+        ),
+    ],
+    "DeepSeek V3.2": [
+        _THINK,
+        _calls(r"<｜DSML｜ ?\w{0,9}calls>", r"</｜DSML｜ ?\w{0,9}calls>", call_syntax.dsml_calls),
+    ],
+    "gpt-oss": [
+        _text("reasoning", _HARMONY_START + r"<\|channel\|>analysis<\|message\|>", r"<\|end\|>"),
+        _text("content", _HARMONY_START + r"<\|channel\|>\w{1,20}<\|message\|>", r"<\|end\|>"),
+        _calls(
+            r"(?:\A|<\|start\|>assistant|(?=<\|channel\|>))(?:<\|channel\|>\w{1,20})? to=",
+            r"<\|call\|>",
+            call_syntax.harmony_call,
+        ),
+    ],
+    "Gemma 4": [
+        _text("reasoning", r"<\|channel>(?:thought\n)?", r"<channel\|>"),
+        _calls(r"<\|tool_call>", r"<tool_call\|>", call_syntax.gemma_call),
+    ],
+    "LFM2": [
+        _THINK,
+        _calls(r"<\|tool_call_start\|>", r"<\|tool_call_end\|>", call_syntax.python_calls),
+    ],
+    "Olmo 3": [_THINK, _calls("<function_calls>", "</function_calls>", call_syntax.python_calls)],
+    "dialogue": [
+        _THINK,
+        _calls(
+            rf'(?=\[\{{(?:"id": "[^"]{{0,99}}", )?{_JSON_CALL})',
+            None,
+            call_syntax.json_calls,
+        ),
+    ],
+}
+
+
+def from_response_template(template: Mapping[str, Any]) -> Format:
+    """The format that a tokenizer's `response_template` describes.
+
+    transformers' own parser is not used: one malformed call makes it raise for the whole turn, it
+    takes an unclosed call as valid, and it keeps only the last stretch of content.
+    """
+    regions = []
+    for name, field in load_response_template(template).fields.items():
+        if field.open_re is None:
+            continue
+        if name == "tool_calls":
+            regions.append(Region("calls", field.open_re, field.close_re, _field_reader(field)))
+        elif name == "content":
+            regions.append(Region("content", field.open_re, field.close_re))
+        elif name in REASONING_KEYS:
+            # Some open wherever a closing tag lies ahead. Searching for that takes quadratic time.
+            looks_ahead = "(?=" in field.open_re.pattern
+            regions.append(Region("reasoning", field.open_re, field.close_re, None, looks_ahead))
+    return regions
+
+
+def _field_reader(field: Any) -> Reader:
+    is_text = field.content in ("xml-inline", "kv-lines")
+    is_text = is_text and "value_parser_by" not in field.content_args
+    if is_text:  # the tool's schema knows better than the template whether 1.50 is a number
+        field = replace(field, content_args=field.content_args | {"value_parser": None})
+
+    def read(body: str, captures: Captures) -> list[WrittenCall]:
+        try:
+            value = process_field(body, field, captures)
+        except (ValueError, KeyError):  # their messages repeat the whole call
+            raise ValueError("it is not written in the format of a call") from None
+        return [replace(call_syntax.from_object(item), is_text=is_text) for item in as_items(value)]
+
+    return read
+
+
+def stretches(regions: Format, text: str, stop: str = "") -> Iterator[Stretch]:
+    """Split a turn's `text`, which the token `stop` follows, into consecutive stretches.
+
+    Of regions that open at one place, spaces aside, the first in `regions` is taken.
+    """
+    whole, position = text + stop, 0
+    upcoming = {
+        x: x.opening.match(text) if x.only_first else x.opening.search(text) for x in regions
+    }
+    while position < len(text):
+        # A pattern is searched for again only once its match is passed, so the text is read once.
+        for region, found in upcoming.items():
+            if found and found.start() < position:
+                upcoming[region] = (
+                    None if region.only_first else region.opening.search(text, position)
+                )
+        starts = {x: found.end() - len(found[0].lstrip()) for x, found in upcoming.items() if found}
+        if not starts:
+            break
+        region = min(starts, key=starts.__getitem__)
+        opened = upcoming[region]
+        closed = region.closing.search(whole, opened.end()) if region.closing else None
+        body_end, end = closed.span() if closed else (len(text), len(text))
+        if end == position:  # nothing but two empty matches
+            upcoming[region] = None
+            continue
+        outside = text[position : opened.start()]
+        yield Stretch(None, outside, outside, {})
+        groups = [*opened.groupdict().items(), *(closed.groupdict().items() if closed else ())]
+        captures = {name: value for name, value in groups if value is not None}
+        body, is_closed = text[opened.end() : body_end], bool(closed) or not region.closing
+        yield Stretch(region, text[opened.start() : end], body, captures, is_closed)
+        position = end
+    yield Stretch(None, text[position:], text[position:], {})

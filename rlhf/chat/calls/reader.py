@@ -1,0 +1,246 @@
+"""Read the tool calls in a turn that a model wrote."""
+
+import json
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from rlhf.chat.calls.formats import FORMATS, Format, Stretch, from_response_template, stretches
+from rlhf.chat.calls.syntax import WrittenCall, read_value
+from rlhf.chat.encoder import TOOLS_ADVICE, Chat
+from rlhf.chat.messages import Message
+from rlhf.chat.render import QUESTION, TemplateInputs, example_message
+from rlhf.chat.tool_calls import Tools, name_of, parameters_of
+from rlhf.data.rows import MAX_DEPTH, BadRow, as_items
+from rlhf.errors import RLHFError, first_line
+
+_PREFIX_TOKENS = 16  # of a prompt's end, in which a template may have opened the reasoning
+# Where the formats put a tool's name, to tell it even in a malformed call.
+_NAME = re.compile(
+    r'(?:"name"\s*:\s*"|<function=|invoke name="|call:|functions\.|function<｜tool▁sep｜>)([\w.-]+)'
+    r"|\A[\s\[]*([\w.-]+)\s*(?:<arg_key>|<｜tool▁sep｜>|\[ARGS\]|\[CALL_ID\]|\()"
+)
+_JSON_TYPES: dict[str, tuple[type, ...]] = {
+    "integer": (int,),
+    "number": (int, float),
+    "boolean": (bool,),
+    "null": (type(None),),
+    "array": (list,),
+    "object": (dict,),
+}
+
+
+@dataclass(frozen=True)
+class Call:
+    """A call of a tool.
+
+    Attributes:
+        name: The tool's, or "" if the call is too malformed to tell.
+        arguments: By name.
+        problem: Why it can't be run as written, in words for the model. None if it is well formed.
+    """
+
+    name: str
+    arguments: dict[str, Any] = field(default_factory=dict)
+    problem: str | None = None
+
+
+@dataclass(frozen=True)
+class ParsedTurn:
+    """What a model wrote in one turn.
+
+    Attributes:
+        message: In transformers' form, with `content` and perhaps `reasoning_content` and
+            `tool_calls`. A malformed call stays in the content, as it was written.
+        calls: All of them in their order, the malformed ones included.
+    """
+
+    message: Message
+    calls: list[Call]
+
+
+class CallParser:
+    """Reads turns in the format in which the model's own chat template writes a call."""
+
+    def __init__(self, chat: Chat, tools: Tools) -> None:
+        """Raises RLHFError if the model cannot be shown `tools`, or no call could be recognized."""
+        self._chat = chat
+        chat.require_shown(tools)
+        self._regions = self._find_format(TemplateInputs(tools))
+
+    def parse(self, prefix_ids: Sequence[int], turn_ids: Sequence[int], tools: Tools) -> ParsedTurn:
+        """Read a turn. Nothing that the model wrote is run, and none of it raises an error.
+
+        Args:
+            prefix_ids: All that came before the turn. Only its last few tokens are read.
+            turn_ids: The turn, with its stop token.
+            tools: The definitions by which arguments that were written as text get their types.
+        """
+        return self._parse(self._regions, prefix_ids, turn_ids, tools)
+
+    def _parse(
+        self, regions: Format, prefix_ids: Sequence[int], turn_ids: Sequence[int], tools: Tools
+    ) -> ParsedTurn:
+        text = self._chat.decode(turn_ids, keep_special_tokens=True)
+        stopped = len(turn_ids) > 0 and turn_ids[-1] in self._chat.stop_ids
+        stop = self._chat.tokenizer.decode(turn_ids[-1:]) if stopped else ""
+        prefix = self._chat.tokenizer.decode(prefix_ids[-_PREFIX_TOKENS:])
+        content, reasoning, calls = [], [], []
+        tool_calls: list[dict[str, Any]] = []
+        for stretch in stretches(regions, _opened_reasoning(regions, prefix) + text, stop):
+            kind = stretch.region.kind if stretch.region else "content"
+            if kind == "reasoning":
+                reasoning.append(stretch.body.strip())
+            elif kind == "content":
+                content.append(stretch.body)
+            else:
+                try:
+                    written = _read_calls(stretch, tools)
+                except ValueError as error:
+                    calls.append(Call(_name_in(stretch), {}, f"The call is malformed: {error}."))
+                    content.append(stretch.whole)
+                    continue
+                tool_calls += map(_in_transformers_form, written)
+                # A tool gets a copy, since it may change its arguments.
+                calls += [Call(x.name, json.loads(json.dumps(x.arguments))) for x in written]
+        message: Message = {"role": "assistant", "content": "".join(content).strip()}
+        if any(reasoning):
+            message["reasoning_content"] = "\n".join(filter(None, reasoning))
+        if tool_calls:
+            message["tool_calls"] = tool_calls
+        return ParsedTurn(message, calls)
+
+    def _find_format(self, inputs: TemplateInputs) -> Format:
+        """The known format and the response template, if they read back what the template writes.
+
+        A response template often misses a call that is malformed near its start, and a known format
+        lacks what is particular to one model. So where both read the test call, both are used.
+        """
+        declared = self._declared_format()
+        example = Call("look_up", {"text": "a b", "count": 3})
+        call = _in_transformers_form(WrittenCall(example.name, example.arguments))
+        messages = [
+            example_message("user", QUESTION),
+            example_message("assistant", tool_calls=[call]),
+        ]
+        try:
+            row = self._chat.encode(messages, 1, inputs)
+        except BadRow:
+            if any(region.kind == "calls" for region in declared):
+                return declared
+            raise RLHFError(
+                f"The chat template has no place for a tool call. {TOOLS_ADVICE}"
+            ) from None
+        turn = [token for token, is_own in zip(row.ids, row.response, strict=True) if is_own]
+        prefix = row.ids[: row.response.index(True)]
+
+        def reads_back(regions: Format) -> bool:
+            return self._parse(regions, prefix, turn, None).calls == [example]
+
+        known = next(filter(reads_back, FORMATS.values()), ())
+        regions = [*known, *(declared if reads_back(declared) else ())]
+        if not regions:
+            written = self._chat.decode(turn, keep_special_tokens=True)
+            raise RLHFError(
+                f"The chat template writes a tool call as {written!r}. That is no known format, "
+                f"and the tokenizer has no response template that reads it. {TOOLS_ADVICE}"
+            )
+        return regions
+
+    def _declared_format(self) -> Format:
+        template = getattr(self._chat.tokenizer, "response_template", None)
+        try:
+            return from_response_template(template) if template else ()
+        except ValueError as error:
+            raise RLHFError(
+                f"The response template is not valid: {first_line(error)}. {TOOLS_ADVICE}"
+            ) from None
+
+
+def _opened_reasoning(regions: Format, prefix: str) -> str:
+    """The end of `prefix`, if it opens the reasoning of the turn that follows. Otherwise ""."""
+    for region in regions:
+        for found in region.opening.finditer(prefix) if region.kind == "reasoning" else ():
+            if found[0].strip() and not prefix[found.end() :].strip():
+                return prefix[found.start() :]
+    return ""
+
+
+def _read_calls(stretch: Stretch, tools: Tools) -> list[WrittenCall]:
+    """The calls in a stretch, with their arguments' types. Raises ValueError if it is malformed."""
+    assert stretch.region and stretch.region.read
+    if not stretch.is_closed:
+        raise ValueError("it is not closed")
+    try:
+        calls = [_with_types(x, tools) for x in stretch.region.read(stretch.body, stretch.captures)]
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+    if not calls or not all(call.name for call in calls):
+        raise ValueError("it names no tool")
+    for call in calls:
+        _require_json([call.name, call.id, call.arguments])
+    return calls
+
+
+def _require_json(value: Any) -> None:
+    """Python reads more than JSON has, and a message has to be written as JSON again."""
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        nests = [
+            x.values() if isinstance(x, dict) else x for x in level if isinstance(x, dict | list)
+        ]
+        level = [item for nest in nests for item in nest]
+    if level:
+        raise ValueError("it is nested too deeply")
+    try:
+        json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
+    except (ValueError, TypeError):
+        raise ValueError("it has a number or a character that JSON does not allow") from None
+
+
+def _with_types(call: WrittenCall, tools: Tools) -> WrittenCall:
+    if not isinstance(call.arguments, dict):
+        raise ValueError("its arguments have to be an object")
+    schemas = next((parameters_of(x) for x in tools or () if name_of(x) == call.name), {})
+    arguments = {
+        key: _cast(x, _types(schemas.get(key)), call.is_text) if isinstance(x, str) else x
+        for key, x in call.arguments.items()
+    }
+    return replace(call, arguments=arguments)
+
+
+def _cast(text: str, types: set[str], has_no_quotes: bool) -> Any:
+    """`text` as a value of one of a schema's `types`. It stays text if it holds no such value."""
+    if "string" in types:
+        is_null = has_no_quotes and "null" in types and text in ("null", "None")
+        return None if is_null else text
+    with suppress(ValueError):
+        if not types:
+            return json.loads(text) if has_no_quotes else text
+        value = read_value(text)
+        if "integer" in types and isinstance(value, float) and value.is_integer():
+            return value if "number" in types else int(value)
+        if any(type(value) in _JSON_TYPES.get(name, ()) for name in types):
+            return value
+    return text
+
+
+def _types(schema: Any) -> set[str]:
+    """The JSON types that a parameter's schema allows. Empty if it does not say."""
+    if not isinstance(schema, dict):
+        return set()
+    types = {name for name in as_items(schema.get("type")) if isinstance(name, str)}
+    types = types.union(*(_types(x) for key in ("anyOf", "oneOf") for x in schema.get(key) or ()))
+    return types | {"null"} if types and schema.get("nullable") else types
+
+
+def _name_in(stretch: Stretch) -> str:
+    found = _NAME.search(stretch.body[:300])
+    return stretch.captures.get("name") or (found[1] or found[2] if found else "")
+
+
+def _in_transformers_form(call: WrittenCall) -> dict[str, Any]:
+    form = {"type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+    return {"id": call.id, **form} if call.id else form

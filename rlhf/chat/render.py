@@ -1,0 +1,314 @@
+"""Run a chat template, giving it messages in the form that it understands.
+
+Templates disagree about that form: content as text or as typed parts, a call's arguments as a
+mapping or as JSON text, and so on. Given the wrong one, most print nothing and raise no error. So
+the form is found once, by rendering small test conversations and seeing what comes through.
+"""
+
+import inspect
+import itertools
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from functools import cached_property
+from typing import Any
+
+import jinja2
+
+from rlhf.batch import Messages
+from rlhf.chat.messages import CALL_TEXT, REASONING_KEYS, Message, reasoning_keys
+from rlhf.chat.tool_calls import (
+    Tools,
+    function_of,
+    name_of,
+    read_tools,
+    with_function,
+    without_undeclared_nulls,
+)
+from rlhf.data.rows import BadRow, canonical, describe_value
+from rlhf.errors import RLHFError, first_line
+
+# Texts for test conversations. They are digits, which no filter of a template changes.
+QUESTION, ANSWER, NAME, VALUE, OTHER = (f"58203719460{digit}" for digit in range(5))
+
+
+def example_call(is_nested: bool = True) -> dict[str, Any]:
+    """A call of the function NAME with the argument VALUE, for a test conversation."""
+    function = {"name": NAME, "arguments": {"key": VALUE}}
+    return {"function": function} if is_nested else function
+
+
+def example_message(role: str, content: str = "", **more: Any) -> Message:
+    """A message for a test conversation."""
+    return {"role": role, "content": content, **more}
+
+
+@dataclass(frozen=True)
+class TemplateInputs:
+    """What a row gives its chat template besides the messages.
+
+    Attributes:
+        tools: The definitions of the tools that the assistant may call.
+        args: Keyword arguments of the template, such as `enable_thinking`.
+    """
+
+    tools: Tools = None
+    args: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of_row(cls, fields: Mapping[str, Any]) -> "TemplateInputs":
+        """From a row's columns `tools` and `chat_template_kwargs`. Either may be JSON text."""
+        columns = {canonical(name): value for name, value in fields.items()}
+        args = columns.get("chat_template_kwargs")
+        try:
+            args = json.loads(args.strip() or "{}") if isinstance(args, str) else args
+        except (ValueError, RecursionError):
+            raise BadRow("field 'chat_template_kwargs' is not valid JSON") from None
+        if args is not None and not isinstance(args, dict):
+            found = describe_value(args)
+            raise BadRow(f"field 'chat_template_kwargs' must be an object, not {found}")
+        given = {name: value for name, value in (args or {}).items() if value is not None}
+        return cls(read_tools(columns.get("tools")), given)
+
+
+NO_INPUTS = TemplateInputs()
+
+
+@dataclass(frozen=True)
+class _MessageFormat:
+    """The form in which a template wants its input. The defaults leave a row as it is."""
+
+    roles_with_parts: frozenset[str] = frozenset()  # whose content must be typed parts
+    calls_nested: bool | None = None  # under "function", or flat. None if both work.
+    tools_nested: bool | None = None
+    arguments_as_json: bool = False
+    calls_need_ids: bool = False  # and a type
+    shows_calls: bool = True
+
+    def messages(self, messages: Messages) -> Messages:
+        converted = [self._message(message) for message in messages]
+        return _with_call_ids(converted) if self.calls_need_ids else converted
+
+    def tools(self, tools: Tools) -> Tools:
+        return [_reshaped(tool, self.tools_nested) for tool in tools] if tools else None
+
+    def _message(self, message: Message) -> Message:
+        message = dict(message)
+        if keys := reasoning_keys(message):
+            message |= dict.fromkeys(REASONING_KEYS, message[keys[0]])
+        if "tool_calls" in message:
+            message["tool_calls"] = [self._call(call) for call in message["tool_calls"]]
+        if message["role"] in self.roles_with_parts:
+            message["content"] = [{"type": "text", "text": message["content"]}]
+        return message
+
+    def _call(self, call: Any) -> Any:
+        call = _reshaped(call, self.calls_nested)
+        if not self.arguments_as_json or name_of(call) is None:
+            return call
+        function = function_of(call)
+        arguments = function.get("arguments", {})
+        if not isinstance(arguments, str):
+            arguments = json.dumps(arguments, ensure_ascii=False, default=str)
+        return with_function(call, function | {"arguments": arguments})
+
+
+class Renderer:
+    """A tokenizer's chat template, with the arguments and the date that hold for a whole run.
+
+    Attributes:
+        source: The template's Jinja. If it reads the clock, the date is fixed in it.
+        args: The keyword arguments that every conversation gets, unless its row has others.
+    """
+
+    def __init__(self, tokenizer: Any, args: Mapping[str, Any], today: datetime) -> None:
+        self._tokenizer, self.args = tokenizer, args
+        try:
+            template = tokenizer.get_chat_template()
+        except ValueError:
+            raise RLHFError("The tokenizer has no default chat template.") from None
+        self.source = _with_fixed_clock(template, today)
+        self._words = set(re.findall(r"\w+", template))
+        # These steer transformers instead of reaching the template.
+        options = inspect.signature(tokenizer.apply_chat_template).parameters
+        self._reserved = {*options, "messages"} - {"documents"}
+        for name in args:
+            if name in self._reserved or not self.reads(name):
+                raise RLHFError(f"data.template_args: the chat template has no argument {name!r}.")
+
+    def reads(self, name: str) -> bool:
+        """Whether the template mentions the variable `name`."""
+        return name in self._words
+
+    def render(
+        self,
+        messages: Messages,
+        inputs: TemplateInputs = NO_INPUTS,
+        add_generation_prompt: bool = False,
+    ) -> str:
+        """The conversation as text. Raises BadRow if the template raises an error.
+
+        Args:
+            messages: In the form that `to_messages` gives.
+            inputs: The row's tools and template arguments.
+            add_generation_prompt: End with the header of an assistant's turn.
+        """
+        return self._render(self._format, messages, inputs, add_generation_prompt)
+
+    def prepare(self, messages: Messages, inputs: TemplateInputs) -> Messages:
+        """The messages whose every piece has to come through `render`.
+
+        A turn that the data wrote as the text of a call stays text if the template shows no calls.
+        """
+        if not self._format.shows_calls:
+            messages = [_call_as_text(message) for message in messages]
+        return without_undeclared_nulls(messages, inputs.tools) if inputs.tools else messages
+
+    def _render(
+        self,
+        form: _MessageFormat,
+        messages: Messages,
+        inputs: TemplateInputs,
+        add_generation_prompt: bool = False,
+    ) -> str:
+        if reserved := self._reserved & inputs.args.keys():
+            raise BadRow(f"field 'chat_template_kwargs' cannot set {min(reserved)!r}")
+        try:
+            return self._tokenizer.apply_chat_template(
+                form.messages(messages),
+                tools=form.tools(inputs.tools),
+                chat_template=self.source,
+                tokenize=False,
+                add_generation_prompt=add_generation_prompt,
+                **{**self.args, **inputs.args},
+            )
+        except jinja2.TemplateSyntaxError as error:
+            raise RLHFError(f"The chat template is not valid Jinja: {first_line(error)}") from None
+        except (jinja2.TemplateError, TypeError, ValueError, LookupError, AttributeError) as error:
+            raise BadRow(f"the chat template refuses it: {first_line(error)}") from None
+
+    @cached_property
+    def _format(self) -> _MessageFormat:
+        form = self._with_call_format(self._content_format())
+        for role in ("system", "tool"):
+            form = self._change_if_needed(
+                form, role, roles_with_parts=form.roles_with_parts | {role}
+            )
+        form = self._change_if_needed(form, "tool", calls_need_ids=True)
+        with_ids = replace(form, calls_need_ids=True)
+        if self._names_results(with_ids) and not self._names_results(form):
+            form = with_ids
+        schema = {"type": "object", "properties": {"key": {"type": "string", "description": "d"}}}
+        tool = {"name": NAME, "description": "d", "parameters": schema | {"required": ["key"]}}
+        question = [example_message("user", QUESTION)]
+        flat, nested = (
+            NAME in self._try(form, question, [_reshaped(tool, is_nested)])
+            for is_nested in (False, True)
+        )
+        return replace(form, tools_nested=None if flat == nested else nested)
+
+    def _content_format(self) -> _MessageFormat:
+        messages = [example_message("user", QUESTION), example_message("assistant", ANSWER)]
+        for roles in ((), ("user",), ("assistant",), ("user", "assistant")):
+            form = _MessageFormat(frozenset(roles))
+            if _shows(self._try(form, messages), QUESTION, ANSWER):
+                return form
+        return _MessageFormat()
+
+    def _with_call_format(self, base: _MessageFormat) -> _MessageFormat:
+        def shows_call(form: _MessageFormat, is_nested: bool) -> bool:
+            call = example_message("assistant", tool_calls=[example_call(is_nested)])
+            return _shows(self._try(form, [example_message("user", QUESTION), call]), NAME, VALUE)
+
+        for needs_ids, as_json in itertools.product((False, True), repeat=2):
+            form = replace(base, calls_need_ids=needs_ids, arguments_as_json=as_json)
+            flat, nested = shows_call(form, False), shows_call(form, True)
+            if flat or nested:
+                return replace(form, calls_nested=None if flat == nested else nested)
+        return replace(base, shows_calls=False)
+
+    def _change_if_needed(self, form: _MessageFormat, role: str, **change: Any) -> _MessageFormat:
+        """Make the `change` if the template shows a message of this `role` only with it."""
+        question, other = example_message("user", QUESTION), example_message(role, OTHER)
+        call = example_message("assistant", tool_calls=[example_call()])
+        messages = [other, question] if role == "system" else [question, call, other]
+        changed = replace(form, **change)
+        if OTHER not in self._try(form, messages) and _shows(self._try(changed, messages), OTHER):
+            return changed
+        return form
+
+    def _names_results(self, form: _MessageFormat) -> bool:
+        """Whether the first of two results gets its own call's name. Gemma 4 goes by the ids."""
+        calls = [{"function": {"name": OTHER, "arguments": {}}}, example_call()]
+        messages = [
+            example_message("user", QUESTION),
+            example_message("assistant", tool_calls=calls),
+            *(example_message("tool", ANSWER, name=name) for name in (OTHER, NAME)),
+        ]
+        return OTHER in self._try(form, messages).partition(VALUE)[2]
+
+    def _try(self, form: _MessageFormat, messages: Messages, tools: Tools = None) -> str:
+        """A test conversation as text, or "" if the template refuses it."""
+        try:
+            return self._render(form, messages, TemplateInputs(tools))
+        except BadRow:
+            return ""
+
+
+def _shows(text: str, *values: str) -> bool:
+    """Whether `text` has all the values, and none as Python prints a mapping: {'key': 'value'}."""
+    return all(value in text and f"': '{value}'" not in text for value in values)
+
+
+def _reshaped(call: Any, is_nested: bool | None) -> Any:
+    """A call or a tool definition, nested under "function" or flat. None leaves it as it is."""
+    function = function_of(call)
+    if is_nested is None or name_of(call) is None or is_nested == (function is not call):
+        return call
+    outer = {key: call[key] for key in ("id", "type") if key in call}
+    if not is_nested:
+        return outer | function
+    inner = {key: value for key, value in call.items() if key not in outer}
+    return {"type": "function", **outer, "function": inner}
+
+
+def _with_call_ids(messages: Messages) -> Messages:
+    """Give each call an id and a type, and each result its call's id and name, if missing."""
+    numbers, unanswered = itertools.count(1), []
+    for message in messages:
+        if "tool_calls" in message:
+            # Mistral's templates want exactly nine characters.
+            message["tool_calls"] = [
+                {"id": f"call{next(numbers):05d}", "type": "function"} | call
+                for call in message["tool_calls"]
+            ]
+            unanswered = list(message["tool_calls"])
+        elif message["role"] == "tool" and unanswered:
+            call_id = message.setdefault("tool_call_id", unanswered[0]["id"])
+            call = next((x for x in unanswered if x["id"] == call_id), unanswered[0])
+            message.setdefault("name", name_of(call))
+            unanswered.remove(call)
+    return messages
+
+
+def _call_as_text(message: Message) -> Message:
+    if CALL_TEXT not in message:
+        return message
+    rest = {key: value for key, value in message.items() if key not in ("tool_calls", CALL_TEXT)}
+    return rest | {"content": message[CALL_TEXT]}
+
+
+def _with_fixed_clock(template: str, today: datetime) -> str:
+    """The template, preceded by a macro that makes `strftime_now` describe `today`.
+
+    transformers passes no functions to a template, so the macro replaces each directive, such as
+    %d, by its value. It holds only the directives that the template uses, so the result (and the
+    cache's key) changes no more often than the rendered text does.
+    """
+    if "strftime_now" not in template:
+        return template
+    directives = sorted(set(re.findall(r"(?<!\{)%[-_0^]?[A-Za-z]", template)))
+    steps = "".join(f".replace('{x}', {json.dumps(today.strftime(x))})" for x in directives)
+    return f"{{% macro strftime_now(format) %}}{{{{ format{steps} }}}}{{% endmacro %}}\n{template}"

@@ -1,0 +1,1 @@
+"""From rows to prompts and responses, whatever the names of their columns."""

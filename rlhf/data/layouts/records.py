@@ -1,0 +1,290 @@
+"""Read a row of any layout into a prompt and its responses."""
+
+import os
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from rlhf.batch import Messages, Prompt
+from rlhf.chat.messages import as_list, as_messages, parse_transcript, to_messages
+from rlhf.data.labels import spelling
+from rlhf.data.layouts.columns import Kind, Layout, needs_label, parts_of, setting_of, used_columns
+from rlhf.data.layouts.fields import Fields
+from rlhf.data.layouts.prompt_template import PromptTemplate
+from rlhf.data.layouts.responses import read_responses, turn_lists
+from rlhf.data.layouts.row_flags import RowFlag, is_good
+from rlhf.data.layouts.winners import WinnerColumn
+from rlhf.data.rows import BadRow, Row, canonical
+
+# The part that holds the prompt, in the layouts that need no response.
+_PROMPT_PARTS = {Layout.PROMPT: "prompt", Layout.CONVERSATION: "messages", Layout.TEXT: "text"}
+
+
+@dataclass(frozen=True)
+class Record:
+    """What a row says, whatever its layout was.
+
+    Attributes:
+        prompt: Text or messages. For raw text, the whole text.
+        responses: Each is the messages that continue the prompt. Empty for raw text, and where
+            only the prompt is needed.
+        scores: One for each response. Higher is better, and only their order matters.
+        frame: The fixed text at the start and the end of a prompt template, which truncation keeps.
+        tools: The tools that the model may call.
+        trains_every_turn: Whether the assistant's turns inside the prompt are trained too.
+        labels: For regression, the target. For a pair, one number for each response: the margin
+            and 0, or for a cost model 1 if the response is unsafe and -1 if it is safe.
+            For a single response that is labelled, 1 if it is good and 0 if it is bad.
+    """
+
+    prompt: Prompt
+    responses: list[Messages]
+    scores: list[float]
+    frame: tuple[str, str] = ("", "")
+    tools: list[Any] | None = None
+    trains_every_turn: bool = False
+    labels: list[float] = field(default_factory=list)
+
+
+class Dropped(Exception):
+    """A well-formed row that can't be used. The summary counts such rows by this message."""
+
+
+class RecordReader:
+    """Reads the rows of one source, all in one layout, into records."""
+
+    def __init__(
+        self,
+        kind: Kind,
+        layout: Layout,
+        columns: dict[str, str],
+        template: PromptTemplate | None,
+        winners: WinnerColumn | None,
+        flags: Sequence[RowFlag],
+        has_environment: bool = False,
+    ) -> None:
+        """
+        Args:
+            kind: What the rows are needed for.
+            layout: Their layout.
+            columns: The column of each part of a row.
+            template: Builds the prompt from columns, if the user gave one.
+            winners: How the winner column is read, if the layout has one.
+            flags: The columns that can leave a row out. Among prompts, they only mark it.
+            has_environment: An environment starts each episode, so a row needs no prompt.
+        """
+        self._has_environment = has_environment
+        self._kind, self._layout, self._columns, self._template = kind, layout, columns, template
+        self._parts = parts_of(layout, kind)
+        self._winners = winners
+        self._flags = [flag for flag in flags if flag.drops and kind != Kind.PROMPTS]
+        self._marks = flags if kind == Kind.PROMPTS else ()
+        self._used = used_columns(layout, kind, columns) | set(template.columns if template else ())
+
+    @property
+    def reads_winners(self) -> bool:
+        """Whether `data.winners` would have an effect on these rows."""
+        return self._winners is not None
+
+    def layout_summary(self, names: Collection[str]) -> str:
+        """A line that names the layout, and says which of the columns `names` are read."""
+        read = self._used | {flag.column for flag in self._flags} | {"chat_template_kwargs"}
+        used = [name for name in sorted(names) if canonical(name) in read]
+        others = [name for name in sorted(names) if name not in used]
+        fate = "not in the prompt" if self._kind == Kind.PROMPTS else "not read"
+        rest = f"; {fate}: {', '.join(others)}" if others else ""
+        return f"{self._layout} (columns: {', '.join(used)}{rest})"
+
+    def marking_columns(self, source: Row) -> list[str]:
+        """For a prompt, the columns that would leave its row out of supervised training."""
+        if not self._marks:
+            return []
+        row = Fields(source.fields, self._columns)
+        flags = [flag for flag in self._marks if flag.column not in self._used]
+        return [flag.column for flag in flags if spelling(row.by_name(flag.column)) in flag.drops]
+
+    def read(self, source: Row) -> Record:
+        """Raises BadRow if the row is malformed, and Dropped if it is of no use."""
+        if source.problem:
+            raise BadRow(source.problem)
+        row = Fields(source.fields, self._columns)
+        for flag in self._flags:
+            if reason := flag.reason_to_drop(row):
+                raise Dropped(reason)
+        tools = _tools(row.optional("tools"))
+        if self._has_environment and self._lacks_prompt(row):
+            return Record(_in_context(row, ""), [], [], tools=tools)
+        if self._layout == Layout.CONVERSATION:
+            return self._conversation(row, tools)
+        if self._layout == Layout.TEXT:
+            return Record(row.text("text"), [], [])
+        prompt, frame = self._prompt(row), self._template.frame if self._template else ("", "")
+        if prompt is not None and self._kind == Kind.PROMPTS:
+            return Record(_in_context(row, prompt), [], [], frame, tools)
+        values, scores = read_responses(row, self._layout, self._winners)
+        if not self._template and (turns := turn_lists(prompt, values)):
+            prompt, values = _last_exchange(*turns)
+        if prompt is None and all(isinstance(x, str) and not parse_transcript(x) for x in values):
+            prompt, values = self._split_off_prompt(source.fields, list(map(str, values)))
+        labels = self._labels(row, scores)
+        prompt, responses = _continuations(prompt, values)
+        return Record(_in_context(row, prompt), responses, scores, frame, tools, labels=labels)
+
+    def _lacks_prompt(self, row: Fields) -> bool:
+        if self._layout == Layout.TASK:
+            return True
+        part = _PROMPT_PARTS.get(self._layout)
+        return bool(part and not self._template and row.optional(part) in (None, []))
+
+    def _labels(self, row: Fields, scores: list[float]) -> list[float]:
+        if needs_label(self._layout, self._kind):
+            return [float(is_good(row))]
+        if self._layout == Layout.TARGET:
+            parts = [part for part in self._columns if setting_of(part) == "score"]
+            return list(map(row.number, parts)) if len(parts) > 1 else row.vector("score")
+        if self._layout == Layout.SAFETY:
+            signs = [-1.0 if row.flag(part) else 1.0 for part in ("safe_a", "safe_b")]
+            if (signs[0] - signs[1]) * (scores[0] - scores[1]) < 0:
+                raise BadRow("the safer response is marked unsafe, and the other one safe")
+            return signs
+        has_margin = "margin" in self._parts and row.optional("margin") not in (None, "")
+        return [row.number("margin"), 0.0] if has_margin else []
+
+    def _split_off_prompt(
+        self, fields: dict[str, Any], texts: list[str]
+    ) -> tuple[str, list[str | Messages]]:
+        """Take the words that all the texts start with as the prompt, and the rest as responses.
+
+        This is refused if an unread column holds a sentence, since that may be the real prompt.
+        """
+        shared = os.path.commonprefix(texts)
+        prompt = shared[: max(shared.rfind(" "), shared.rfind("\n"), 0)].rstrip()
+        others = [x for name, x in fields.items() if canonical(name) not in self._used]
+        if not prompt or any(isinstance(x, str) and " " in x for x in others):
+            raise BadRow(
+                "no field is known to be the prompt. Name it with data.columns.prompt=NAME"
+            )
+        return prompt, [text[len(prompt) :] for text in texts]
+
+    def _prompt(self, row: Fields) -> Prompt | None:
+        prompt: Prompt
+        if self._template:
+            prompt = self._template.fill(row.template_value)
+        elif "prompt" in self._columns:
+            prompt = row.text_or_messages("prompt")
+            if isinstance(prompt, str):
+                prompt += f"\n\n{row.text('input')}" if row.optional("input") else ""
+                prompt = _with_open_turn(prompt)
+            elif row.optional("input"):
+                name, question = row.column("input"), row.column("prompt")
+                raise BadRow(
+                    f"field {name!r} can't be appended to the messages in {question!r}. "
+                    f"Put it into a message, or set data.ignore_columns={name}"
+                )
+        elif "messages" in self._columns:
+            prompt = to_messages(row["messages"], self._columns["messages"])
+        else:
+            return None
+        return prompt
+
+    def _conversation(self, row: Fields, tools: list[Any] | None) -> Record:
+        turns = as_messages(
+            _with_system(row, to_messages(row["messages"], self._columns["messages"]))
+        )
+        if self._kind == Kind.PROMPTS and turns[-1]["role"] != "assistant":
+            return Record(turns, [], [], tools=tools)
+        answers = [index for index, turn in enumerate(turns) if turn["role"] == "assistant"]
+        if not answers or answers[-1] == 0:
+            raise Dropped("no assistant's turn after a prompt")
+        last = answers[-1]
+        record = Record(turns[:last], [[turns[last]]], [0], tools=tools)
+        if self._kind == Kind.LABELLED:  # the label judges the last answer
+            return replace(record, labels=self._labels(row, record.scores))
+        return replace(record, trains_every_turn=True)
+
+
+def _tools(value: Any) -> list[Any] | None:
+    """A list of tools or a single one, which a cell holds as JSON. Other text names no tools."""
+    if isinstance(value, dict):
+        return [value] if value else None
+    if isinstance(value, str) and re.match(r'\s*\{\s*"', value):
+        value = f"[{value}]"
+    if isinstance(value, list | tuple) or str(value).lstrip().startswith("["):
+        return as_list(value, "tools") or None
+    return None
+
+
+def _last_exchange(
+    questions: list[str], answers: list[list[str]]
+) -> tuple[Prompt, list[str | Messages]]:
+    """The prompt and the responses of a row that lists the user's turns and each side's answers."""
+    if any(side[:-1] != answers[0][:-1] for side in answers):
+        raise Dropped("the conversations differ before the last turn")
+    earlier = _history(list(zip(questions[:-1], answers[0][:-1], strict=True)))
+    prompt = earlier + as_messages(questions[-1]) if earlier else questions[-1]
+    return prompt, [side[-1] for side in answers]
+
+
+def _with_open_turn(prompt: str) -> Prompt:
+    """A transcript that ends with "Assistant:" is a conversation."""
+    turns = parse_transcript(prompt) if prompt.rstrip().endswith("Assistant:") else None
+    return turns[:-1] if turns else prompt
+
+
+def _in_context(row: Fields, prompt: Prompt) -> Prompt:
+    """`prompt` after the row's system message and its history, unless it already has them."""
+    history = _history(row["history"]) if row.optional("history") else []
+    if history:
+        system, turns = _split_off_system(as_messages(prompt))
+        earlier_system, earlier = _split_off_system(history)
+        is_repeated = turns[: len(earlier)] == earlier
+        prompt = (system or earlier_system) + (turns if is_repeated else earlier + turns)
+    return _with_system(row, prompt)
+
+
+def _split_off_system(turns: Messages) -> tuple[Messages, Messages]:
+    """The system message at the start, if there is one, and the other turns."""
+    return (turns[:1], turns[1:]) if turns[0]["role"] == "system" else ([], turns)
+
+
+def _with_system(row: Fields, prompt: Prompt) -> Prompt:
+    if not row.optional("system") or as_messages(prompt)[0]["role"] == "system":
+        return prompt
+    return [{"role": "system", "content": row.text("system")}, *as_messages(prompt)]
+
+
+def _history(value: Any) -> Messages:
+    """Alpaca's [[question, answer], ...], or messages."""
+    turns: Messages = []
+    for index, item in enumerate(as_list(value, "history")):
+        if not isinstance(item, dict) and len(pair := as_list(item, f"history[{index}]")) == 2:
+            item = [
+                {"role": r, "content": x} for r, x in zip(("user", "assistant"), pair, strict=True)
+            ]
+        turns += to_messages(item, f"history[{index}]")
+    return turns
+
+
+def _continuations(
+    prompt: Prompt | None, values: Sequence[str | Messages]
+) -> tuple[Prompt, list[Messages]]:
+    """The prompt, and each response as the messages that follow it.
+
+    A row's responses may be bare, or whole conversations that repeat the prompt.
+    """
+    wholes = [parse_transcript(x) if isinstance(x, str) and prompt is None else x for x in values]
+    if all(isinstance(x, list) and x[0]["role"] != "assistant" for x in wholes):
+        chats = [x for x in wholes if isinstance(x, list)]
+        if any(chat[-1]["role"] != "assistant" for chat in chats):
+            raise Dropped("the last turn is not the assistant's")
+        if any(chat[:-1] != chats[0][:-1] for chat in chats):
+            raise Dropped("the conversations differ before the last turn")
+        system, _ = _split_off_system(as_messages(prompt or ""))
+        system = [] if chats[0][0]["role"] == "system" else system
+        return system + chats[0][:-1], [chat[-1:] for chat in chats]
+    if prompt is None:
+        raise BadRow("it has no prompt, and its responses are not whole conversations")
+    return prompt, [
+        [{"role": "assistant", "content": x}] if isinstance(x, str) else x for x in values
+    ]

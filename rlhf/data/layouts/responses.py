@@ -1,0 +1,101 @@
+"""Read a row's responses, and the scores that put them in order."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from rlhf.batch import Messages, Prompt
+from rlhf.chat.messages import as_list, as_text
+from rlhf.data.layouts.columns import (
+    ITEM_RANK_KEYS,
+    ITEM_SCORE_KEYS,
+    ITEM_TEXT_KEYS,
+    REQUIRED_PARTS,
+    Layout,
+)
+from rlhf.data.layouts.fields import Fields, as_number, text_or_messages
+from rlhf.data.layouts.winners import WinnerColumn
+from rlhf.data.rows import BadRow
+
+MAX_RESPONSES = 256  # in a row. Every two make a pair, so 256 already make 32,640.
+Responses = list[str | Messages]
+
+
+def read_responses(
+    row: Fields, layout: Layout, winners: WinnerColumn | None
+) -> tuple[Responses, list[float]]:
+    """The row's responses, and a score for each. Higher is better, and only the order matters.
+
+    `winners` is how the winner column is read, for the layouts that have one.
+    """
+    if layout in (Layout.RESPONSE, Layout.TARGET):
+        return [row.text_or_messages("response")], [0.0]
+    if layout == Layout.CHOSEN:
+        return [row.text_or_messages("chosen"), row.text_or_messages("rejected")], [0.0, -1.0]
+    if "response_a" not in REQUIRED_PARTS[layout]:
+        return _listed_responses(row, layout)
+    sides = [row.text_or_messages("response_a"), row.text_or_messages("response_b")]
+    if winners is None:
+        return sides, [row.flag_or_number("score_a"), row.flag_or_number("score_b")]
+    scores = winners.scores(row)
+    # A cost is higher for the response that is less safe.
+    return sides, scores[::-1] if layout == Layout.SAFETY else scores
+
+
+def turn_lists(
+    prompt: Prompt | None, responses: Sequence[str | Messages]
+) -> tuple[list[str], list[list[str]]] | None:
+    """The user's turns and each side's answers, if the row holds them as JSON lists of texts.
+
+    Chatbot Arena's CSV files do. For any other row, this is None.
+    """
+    questions = _json_texts(prompt)
+    if not questions or len(responses) != 2:
+        return None
+    answers = [_json_texts(response) for response in responses]
+    return (questions, answers) if all(len(x) == len(questions) for x in answers) else None
+
+
+def _json_texts(value: Any) -> list[str]:
+    if not isinstance(value, str) or not value.startswith("["):
+        return []
+    try:
+        items = ["" if item is None else item for item in json.loads(value)]
+    except (ValueError, RecursionError):
+        return []
+    if not all(isinstance(item, str) for item in items):
+        return []
+    return [as_text(item, "a turn") for item in items]
+
+
+def _listed_responses(row: Fields, layout: Layout) -> tuple[Responses, list[float]]:
+    parts = REQUIRED_PARTS[layout]
+    name = row.column(parts[0])
+    items = as_list(row[parts[0]], name)
+    if len(items) > MAX_RESPONSES:
+        raise BadRow(f"field {name!r} has {len(items):,} responses; the limit is {MAX_RESPONSES}")
+    if layout == Layout.SCORED:
+        scores = row.numbers("scores")
+    elif layout == Layout.RANKED:
+        scores = [-rank for rank in row.numbers("ranks")]
+    elif layout == Layout.RATED_ITEMS:
+        rated = [_rated_item(item, f"{name}[{index}]") for index, item in enumerate(items)]
+        items, scores = [text for text, _ in rated], [score for _, score in rated]
+    else:
+        scores = [-position for position in range(len(items))]
+    if not items:
+        raise BadRow(f"field {name!r} has no responses")
+    if len(scores) != len(items):
+        raise BadRow(f"field {name!r} has {len(items)} responses and {len(scores)} {parts[-1]}")
+    return [text_or_messages(item, f"{name}[{i}]") for i, item in enumerate(items)], scores
+
+
+def _rated_item(item: Any, field: str) -> tuple[Any, float]:
+    """The response and the score of an object such as {"answer": ..., "rank": 1}."""
+    keys = [key for key in item if item[key] is not None] if isinstance(item, dict) else []
+    text = next((key for key in ITEM_TEXT_KEYS if key in keys), None)
+    rating = next((key for key in (*ITEM_RANK_KEYS, *ITEM_SCORE_KEYS) if key in keys), None)
+    if text is None or rating is None:
+        raise BadRow(f"field {field!r} must be an object with a response, and a rank or a score")
+    number = as_number(item[rating], f"{field}.{rating}")
+    return item[text], -number if rating in ITEM_RANK_KEYS else number

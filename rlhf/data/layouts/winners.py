@@ -1,0 +1,158 @@
+"""Read the column that says which of two responses won."""
+
+import logging
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rlhf.data.labels import spelling
+from rlhf.data.layouts.fields import Fields
+from rlhf.data.rows import BadRow, describe_value
+
+log = logging.getLogger(__name__)
+
+FIRST, SECOND, TIE = 0, 1, 2
+_SCORES = {FIRST: [1.0, 0.0], SECOND: [0.0, 1.0], TIE: [0.0, 0.0]}
+_WORDS = {
+    **dict.fromkeys(("a", "left", "first", "a>b", "a>>b", "b<a"), FIRST),
+    **dict.fromkeys(("b", "right", "second", "b>a", "b>>a", "a<b"), SECOND),
+}
+_TIE = re.compile(r"(tie|draw|equal|same|both|neither|none|no_(pref|winner|diff)).*|a?=b?|0\.5")
+# What people write around the name of a side, as in "Model A" and "response_1_is_better".
+_NOUN = r"model|response|answer|output|completion|assistant|option|candidate|summary"
+_SIDE = re.compile(
+    rf"(?:(?P<noun>{_NOUN})_?)?\(?(?P<side>[ab012]|left|right|first|second)\)?(?:_(?:{_NOUN}))?"
+    r"(?:_?(?:(?:is_)?(?:much_|slightly_)?(?:better|preferred)|wins?|won|vote))?"
+)
+_DIGITS = ("0", "1", "2")
+
+
+@dataclass(frozen=True)
+class WinnerColumn:
+    """How the values of one winner column are read.
+
+    Attributes:
+        part: "winner", or "safer" for a cost model.
+        sides: The names of the two responses' columns.
+        values: The values that mean the first response, the second, and optionally a tie.
+        is_set_by_user: Whether `values` is `data.winners`. Then the usual names of the sides are
+            not read, since the user may have turned them around.
+    """
+
+    part: str
+    sides: tuple[str, str]
+    values: tuple[str, ...]
+    is_set_by_user: bool
+
+    def scores(self, row: Fields) -> list[float]:
+        """The two responses' scores: 1 for the winner, and otherwise 0."""
+        value = row[self.part]
+        outcome = self._outcome(value, row)
+        if outcome is not None:
+            return _SCORES[outcome]
+        first, second = self.values[:2] or _suffixes(self.sides)
+        tie = self.values[TIE] if len(self.values) > TIE else "tie"
+        raise BadRow(
+            f"field {row.column(self.part)!r} must be {first}, {second} or {tie}, not "
+            f"{describe_value(value)}. Other values can be named: data.winners=[FIRST,SECOND,TIE]"
+        )
+
+    def _outcome(self, value: Any, row: Fields) -> int | None:
+        said = spelling(value)
+        if said in self.values:
+            return self.values.index(said)
+        if not self.is_set_by_user:
+            outcome = _named_side(said, self.sides)
+            if outcome is None and said not in _DIGITS:
+                outcome = _quoted_side(value, self.sides, row)
+            if outcome is not None:
+                return outcome
+        return TIE if _TIE.fullmatch(said) else None
+
+
+def choose_winner_values(
+    where: str, column: str, sides: tuple[str, str], counts: Counter[str]
+) -> tuple[str, ...]:
+    """Decide what 0, 1 and 2 mean in a winner column, and warn if they could mean something else.
+
+    Args:
+        where: The source, for the warning.
+        column: The winner column's name.
+        sides: The names of the two responses' columns.
+        counts: How many rows of the whole source have each value.
+
+    Returns:
+        The values for the first response, the second and perhaps a tie. It is empty if nothing
+        speaks for any reading, and a row with a number is then refused.
+    """
+    found, suffixes = {x for x in _DIGITS if counts[x]}, _suffixes(sides)
+    values: tuple[str, ...]
+    if suffixes == ("0", "1") and "2" not in found:
+        return suffixes
+    if not found:
+        return ()
+    if suffixes == ("1", "2") and found != {"0", "1"}:
+        values = ("1", "2", "0") if "0" in found else ("1", "2")
+    elif found == {"1"} or any(re.fullmatch(r"-\d+|[3-9]", x) for x in counts):
+        # 1 alone may be either side, and a wider range is a scale of its own.
+        return () if suffixes == ("a", "b") else suffixes
+    elif "0" in found:
+        values = ("0", "1", "2") if "2" in found else ("0", "1")
+    else:
+        values = ("1", "2")
+    log.warning("%s: %s", where, _explanation(column, sides, values, counts))
+    return values
+
+
+def _explanation(column: str, sides: Sequence[str], values: Sequence[str], n: Counter[str]) -> str:
+    meanings = [f"{sides[FIRST]} wins", f"{sides[SECOND]} wins", "a tie"]
+    taken = [
+        f"{x} as {meaning} ({n[x]:,} rows)" for x, meaning in zip(values, meanings, strict=False)
+    ]
+    other = "[1,2,0]" if values[FIRST] == "0" else "[0,1,2]"
+    text = (
+        f"the numbers in {column!r} can be read in more than one way. Reading {', '.join(taken)}, "
+        f"which is data.winners=[{','.join(values)}]. Set that to confirm it, or set your own "
+        f"[FIRST,SECOND,TIE], such as data.winners={other}."
+    )
+    # When the sides are shuffled, each wins about as often as the other.
+    if len(values) > TIE:
+        taken_gap = _imbalance(n[values[FIRST]], n[values[SECOND]])
+        if taken_gap > 3 and _imbalance(n["1"], n[values[TIE]]) < 2:
+            text += f" The counts speak for {other}, under which both sides win about as often."
+    return text
+
+
+def _imbalance(first: int, second: int) -> float:
+    """By how many standard deviations two counts differ, if a fair coin decided each row."""
+    return abs(first - second) / max(first + second, 1) ** 0.5
+
+
+def _suffixes(sides: Sequence[str]) -> tuple[str, str]:
+    """How the responses' columns end: 0 and 1, or 1 and 2. Any others count as a and b."""
+    ends = (sides[FIRST][-1], sides[SECOND][-1])
+    return ends if ends in (("0", "1"), ("1", "2")) else ("a", "b")
+
+
+def _named_side(said: str, sides: Sequence[str]) -> int | None:
+    """The side that a value names, as "b", "Model B", "right" and "Response 2" do."""
+    if said in sides:
+        return sides.index(said)
+    found = _SIDE.fullmatch(said)
+    if not found:
+        return _WORDS.get(said)
+    if found["noun"] and found["side"] in _suffixes(sides):
+        return _suffixes(sides).index(found["side"])
+    return _WORDS.get(found["side"])
+
+
+def _quoted_side(value: Any, sides: Sequence[str], row: Fields) -> int | None:
+    """The side whose text the value repeats, or the name of whose model, as in `model_a`."""
+    models = [f"model_{suffix}" for suffix in _suffixes(sides)]
+    for columns in (sides, models):
+        matches = [isinstance(value, str) and row.by_name(name) == value for name in columns]
+        if matches.count(True) == 1 and value.strip():
+            return matches.index(True)
+    return None

@@ -1,0 +1,208 @@
+"""Choose the files of one config and one split in a folder.
+
+A data set that was downloaded from the hub lists its configs and splits in its README.md, or names
+its files SPLIT-00000-of-00001. The files chosen are those that `datasets.load_dataset` would read.
+"""
+
+import logging
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from rlhf.config.data import DataSource
+from rlhf.data.read.local_files import FORMATS, file_format, glob_files, no_data_files
+from rlhf.data.rows import as_items
+from rlhf.errors import RLHFError, first_line
+
+log = logging.getLogger(__name__)
+
+# The usual names of the split for each use, best first.
+_SPLITS = {
+    "train": ("train", "training"),
+    "eval": ("validation", "valid", "val", "dev", "eval", "evaluation", "test", "testing"),
+}
+_SHARD_NAME = re.compile(r"(\w+(?:\.\w+)*)-\d{5}-of-\d{5}.*")
+_FILE_KEYS = {"config_name", "data_files", "data_dir", "default", "description", "version"}
+
+
+def folder_files(where: str, use: str, source: DataSource, folder: Path) -> list[Path]:
+    """The files of the source's `name` and `split`.
+
+    Args:
+        where: The setting with its value, which starts an error's message.
+        use: "train" or "eval", which decides the default split.
+        source: The source's options.
+        folder: Its path.
+
+    Returns:
+        The files; or an empty list if only `datasets` can read them as the source asks. That is so
+        for a slice such as train[:100], for a config that passes options to its reader, and for
+        formats such as Arrow.
+    """
+    if source.split and re.search(r"[\[+]", source.split):
+        return []
+    configs = _declared_configs(where, folder)
+    if not configs:
+        return _files_by_name(where, use, source, _subfolder(where, source, folder))
+    config = configs[_choose_config(where, source, folder, configs)]
+    folder = folder / config.get("data_dir", "")
+    if set(config) - _FILE_KEYS:
+        return []
+    if "data_files" not in config:
+        return _files_by_name(where, use, source, folder)
+    splits = _declared_splits(config, folder)
+    split = choose_split(where, use, source, splits)
+    if not splits[split]:
+        raise RLHFError(f"{where}: the files that README.md lists for {split!r} are not there.")
+    return [file for file in splits[split] if file_format(file) in FORMATS]
+
+
+def names_config(where: str, source: DataSource, folder: Path) -> bool:
+    """Whether the source's `name` chooses a config or a subfolder."""
+    if source.name is None:
+        return False
+    is_subfolder = (folder / source.name).is_dir()
+    return is_subfolder or source.name == "default" or bool(_declared_configs(where, folder))
+
+
+def choose_split(where: str, use: str, source: DataSource, splits: Collection[str]) -> str:
+    """The source's `split`, or else the one of `splits` that is meant for this `use`."""
+    for wanted in [source.split] if source.split else _SPLITS[use]:
+        if wanted in splits:
+            return wanted
+    if not source.split:
+        similar = [split for split in splits if any(_mentions(split, x) for x in _SPLITS[use])]
+        if len(similar) == 1:
+            log.info("%s: reading the split %r.", where, similar[0])
+            return similar[0]
+    raise RLHFError(
+        f"{where} has the splits {', '.join(splits)}. Name one: {{path:NAME,split:SPLIT}}"
+    )
+
+
+def _declared_configs(where: str, folder: Path) -> dict[str, dict[str, Any]]:
+    """The `configs` in the YAML header of the folder's README.md, by name."""
+    card = folder / "README.md"
+    text = card.read_text("utf-8-sig", errors="replace") if card.is_file() else ""
+    header = re.match(r"(?s)\s*---[ \t]*\n(.*?)\n---", text)
+    if not header or "config_name" not in header[1]:
+        return {}
+    try:
+        configs = yaml.safe_load(header[1]).get("configs") or []
+        return {str(config["config_name"]): config for config in configs}
+    except (yaml.YAMLError, AttributeError, KeyError, TypeError) as error:
+        raise RLHFError(
+            f"{where}: cannot read the configs in its README.md ({first_line(error)})."
+        ) from None
+
+
+def _choose_config(
+    where: str, source: DataSource, folder: Path, configs: dict[str, dict[str, Any]]
+) -> str:
+    if source.name is not None:
+        candidates = [source.name] if source.name in configs else []
+    else:
+        candidates = [x for x, config in configs.items() if x == "default" or config.get("default")]
+        # People often download only the config that they want.
+        candidates = candidates or [x for x in configs if _is_downloaded(configs[x], folder)]
+    if len(candidates) != 1:
+        raise RLHFError(
+            f"{where} has the configs {', '.join(configs)}. Name one: {{path:NAME,name:CONFIG}}"
+        )
+    return candidates[0]
+
+
+def _is_downloaded(config: dict[str, Any], folder: Path) -> bool:
+    folder = folder / config.get("data_dir", "")
+    if "data_files" in config:
+        return any(_declared_splits(config, folder).values())
+    return folder.is_dir()
+
+
+def _declared_splits(config: dict[str, Any], folder: Path) -> dict[str, list[Path]]:
+    """The files of each split. `data_files` is one pattern, several, or a list of {split, path}."""
+    splits: dict[str, list[Path]] = {}
+    for entry in as_items(config["data_files"]):
+        if not isinstance(entry, dict):
+            entry = {"path": entry}
+        files = splits.setdefault(str(entry.get("split", "train")), [])
+        for pattern in as_items(entry.get("path", [])):
+            files += [x for x in glob_files(str(pattern), folder) if not _is_documentation(x)]
+    return splits
+
+
+def _subfolder(where: str, source: DataSource, folder: Path) -> Path:
+    """Without a README.md that lists the configs, a config is the subfolder of its name."""
+    if source.name is None or source.name == "default":
+        return folder
+    if (folder / source.name).is_dir():
+        return folder / source.name
+    if any(folder.rglob("*.xls[xm]*")):  # the name is a sheet's
+        return folder
+    raise RLHFError(f"{where} has no config or subfolder named {source.name!r}.")
+
+
+def _files_by_name(where: str, use: str, source: DataSource, folder: Path) -> list[Path]:
+    """The data files whose names say that they belong to the split, so no test row is trained."""
+    files = [file for file in sorted(folder.rglob("*")) if _is_data(file, folder)]
+    if not files:
+        raise no_data_files(where)
+    names = {file: str(file.relative_to(folder)) for file in files}
+    if not source.split and not any(map(_mentions_usual_split, names.values())):
+        return files
+    if shards := _shards_by_split(files, folder):
+        chosen = shards[choose_split(where, use, source, shards)]
+        if len(parents := sorted({file.parent.name for file in chosen})) > 1:
+            log.warning(
+                "%s: reading the subfolders %s together. For just one: {path:NAME,name:%s}",
+                *(where, ", ".join(parents), parents[0]),
+            )
+        return chosen
+    wanted = (source.split,) if source.split else _SPLITS[use]
+    for split in wanted:
+        if chosen := [file for file in files if _mentions(names[file], split)]:
+            if len(chosen) < len(files):
+                counts = (len(chosen), split, len(files))
+                log.info("%s: reading the %d files named %r, of %d.", where, *counts)
+            return chosen
+    raise RLHFError(f"{where} has no file named {wanted[0]!r}. Name the files, or a glob.")
+
+
+def _shards_by_split(files: list[Path], folder: Path) -> dict[str, list[Path]]:
+    """Group files that are named SPLIT-00000-of-00001. Empty if that isn't how they are named."""
+    found = {file: _SHARD_NAME.fullmatch(file.name) for file in files}
+    # The hub puts its shards in data/, and then reads nothing else.
+    found = {x: name for x, name in found.items() if name and x.parent == folder / "data"} or found
+    shards: dict[str, list[Path]] = {}
+    for file, name in found.items():
+        if name is None:
+            return {}
+        shards.setdefault(name[1], []).append(file)
+    return shards if any(map(_mentions_usual_split, shards)) else {}
+
+
+def _mentions_usual_split(name: str) -> bool:
+    return any(_mentions(name, split) for splits in _SPLITS.values() for split in splits)
+
+
+def _mentions(name: str, split: str) -> bool:
+    """Whether the split stands in the name as a whole word: "train_2" does, "pretrain" doesn't."""
+    end = r"(?![a-z0-9])" if split[-1:].isdigit() else r"(?![a-z])"
+    return bool(re.search(rf"(?<![a-z]){re.escape(split.lower())}{end}", name.lower()))
+
+
+def _is_data(file: Path, folder: Path) -> bool:
+    if not file.is_file() or file_format(file) not in FORMATS or _is_documentation(file):
+        return False
+    inside = file.relative_to(folder)
+    is_hidden = any(part.startswith((".", "~$")) for part in inside.parts)
+    # A run marks its output_dir with a file named .run, and its logs are not data.
+    is_output = any((folder / parent / ".run").exists() for parent in inside.parents[:-1])
+    return not is_hidden and not is_output
+
+
+def _is_documentation(file: Path) -> bool:
+    return bool(re.match(r"(?i)readme|licen[cs]e|dataset_info", file.name))

@@ -1,0 +1,222 @@
+"""Read JSON in its usual forms: a row a line, an array, or indented objects one after another.
+
+No form is held in memory whole.
+"""
+
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, TextIO
+
+from rlhf.data.read.text import MAX_STORED_ROW, lines
+from rlhf.data.rows import (
+    MAX_ROW_CHARACTERS,
+    TOO_DEEP,
+    TOO_LARGE,
+    Row,
+    make_row,
+    too_deep,
+    too_large,
+)
+from rlhf.errors import RLHFError
+
+# The keys under which a file such as {"data": [...]} holds its rows.
+_WRAPPER_KEYS = ("data", "rows", "records", "items", "examples", "instances", "train")
+_SEPARATORS = re.compile(r"[\s,\ufeff]*")
+_DECODER = json.JSONDecoder(strict=False)  # a raw tab in a string is unambiguous
+_BLOCK = 2**20  # characters
+
+
+class _TooLarge(RLHFError):
+    """A JSON value is longer than any row may be."""
+
+
+def json_rows(name: str, file: TextIO) -> Iterator[Row]:
+    """The rows of a JSON or JSONL file, whatever its extension says. `name` is for messages."""
+    is_jsonl = _is_jsonl(file)
+    file.seek(0)
+    return _jsonl_rows(name, file) if is_jsonl else _document_rows(_Document(name, file))
+
+
+def _is_jsonl(file: TextIO) -> bool:
+    """Whether the first line is a row of its own. Then a broken line spoils only that row."""
+    head = file.read(MAX_ROW_CHARACTERS + _BLOCK).removeprefix("\ufeff")
+    first, _, rest = head.lstrip().partition("\n")
+    first, rest = first.rstrip(), rest.lstrip()
+    opens_document = first.startswith("[") or first == "{" or (first[:1], first[-1:]) == ("{", "[")
+    if not rest or opens_document:
+        return False
+    return rest.startswith("{") or first.endswith(("}", '"'))
+
+
+def _jsonl_rows(name: str, file: TextIO) -> Iterator[Row]:
+    for number, line in enumerate(lines(file), 1):
+        origin = f"{name}, line {number}"
+        if line is None:
+            yield too_large(origin)
+        elif line := line.strip().removesuffix(","):
+            try:
+                yield make_row(origin, _DECODER.decode(line))
+            except RecursionError:
+                yield too_deep(origin)
+            except ValueError as error:
+                yield Row(origin, {}, _invalid(error))
+
+
+class _Document:
+    """A position in a JSON file, of which only the value being read is in memory."""
+
+    def __init__(self, name: str, file: TextIO) -> None:
+        self.name = name
+        self._file, self._text, self._position = file, "", 0
+        self._line = 1  # of the position
+        self._first_column = 0  # how many characters of its first line the text has lost
+
+    @property
+    def origin(self) -> str:
+        return f"{self.name}, line {self._line}"
+
+    def peek(self) -> str:
+        """Skip spaces and commas, and return the next character; or "" at the end of the file."""
+        skipped = 0
+        while skipped <= MAX_STORED_ROW:
+            gap = _SEPARATORS.match(self._text, self._position)
+            assert gap is not None
+            skipped += gap.end() - self._position
+            self._advance(gap.end())
+            if self._position < len(self._text) or not self._read_more():
+                return self._text[self._position : self._position + 1]
+        raise self._too_large()
+
+    def take(self, character: str) -> bool:
+        """Move past the next character if it is this one, and say whether it was."""
+        found = self.peek() == character
+        if found:
+            self._position += 1
+        return found
+
+    def value(self) -> Any:
+        """Decode the next value, reading as much of the file as it needs."""
+        self.peek()
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self._text, self._position)
+            except RecursionError:
+                raise RLHFError(f"{self.origin}: {TOO_DEEP}.") from None
+            except ValueError as error:
+                if not (self._may_be_cut_off(error) and self._read_more()):
+                    raise self._syntax_error(error) from None
+            else:
+                # A number that stands near the end of the text may go on in the next block.
+                may_go_on = isinstance(value, int | float) and end > len(self._text) - 3
+                length = end - self._position
+                if not (may_go_on and self._read_more()):
+                    self._advance(self._position + length)
+                    return value
+
+    def _read_more(self) -> bool:
+        """Forget the text before the position, and read on. False at the end of the file."""
+        unread = len(self._text) - self._position
+        if unread > MAX_STORED_ROW:
+            raise self._too_large()
+        block = self._file.read(max(_BLOCK, unread))
+        if not block:
+            return False
+        newline = self._text.rfind("\n", 0, self._position)
+        self._first_column += self._position
+        if newline >= 0:
+            self._first_column = self._position - newline - 1
+        self._text, self._position = self._text[self._position :] + block, 0
+        return True
+
+    def _advance(self, position: int) -> None:
+        self._line += self._text.count("\n", self._position, position)
+        self._position = position
+
+    def _may_be_cut_off(self, error: ValueError) -> bool:
+        if not isinstance(error, json.JSONDecodeError):
+            return False
+        return error.msg.startswith("Unterminated") or error.pos > len(self._text) - 20
+
+    def _syntax_error(self, error: ValueError) -> RLHFError:
+        if isinstance(error, json.JSONDecodeError):
+            self._advance(error.pos)
+            if error.lineno == 1:
+                error.colno += self._first_column
+        return RLHFError(f"{self.origin}: {_invalid(error)}.")
+
+    def _too_large(self) -> _TooLarge:
+        return _TooLarge(f"{self.origin}: {TOO_LARGE}.")
+
+
+def _document_rows(document: _Document) -> Iterator[Row]:
+    if document.take("["):
+        for number, (origin, value) in enumerate(_array_items(document), 1):
+            yield make_row(f"{origin} (row {number})", value)
+        if document.peek():
+            raise RLHFError(f"{document.origin}: there is more after the end of the array.")
+        return
+    for number in itertools.count(1):
+        if not document.peek():
+            return
+        origin, wrapped = document.origin, None
+        try:
+            value = document.value()
+        except _TooLarge as error:
+            if number > 1:
+                raise
+            wrapped = _streamed_wrapped_rows(document, error)
+        else:
+            if number == 1 and not document.peek():
+                wrapped = _wrapped_rows(value)
+        if wrapped is None:
+            yield make_row(origin, value)
+        else:
+            for index, item in enumerate(wrapped, 1):
+                yield make_row(f"{document.name}, row {index}", item)
+
+
+def _array_items(document: _Document) -> Iterator[tuple[str, Any]]:
+    """Each item with its origin, up to the closing bracket. The opening one has been taken."""
+    while not document.take("]"):
+        origin = document.origin
+        yield origin, document.value()
+
+
+def _wrapped_rows(value: Any) -> Iterator[Any] | None:
+    """The rows of a file such as {"data": [...]}, or None if the value is a row itself."""
+    for key in _WRAPPER_KEYS if isinstance(value, dict) else ():
+        rows = value.get(key)
+        if isinstance(rows, list) and rows and isinstance(rows[0], dict):
+            return iter(rows)
+    return None
+
+
+def _streamed_wrapped_rows(document: _Document, too_large_error: _TooLarge) -> Iterator[Any]:
+    """As `_wrapped_rows`, for an object that is too large to decode at once."""
+    found = False
+    if not document.take("{"):
+        raise too_large_error
+    while not document.take("}"):
+        key = document.value()
+        if not document.take(":"):
+            raise RLHFError(f"{document.origin}: not valid JSON (expecting ':').")
+        if not document.take("["):
+            document.value()
+            continue
+        holds_rows = not found and key in _WRAPPER_KEYS and document.peek() == "{"
+        if not (holds_rows or found or document.peek() in '{"]'):
+            raise too_large_error  # rather than walk through millions of numbers
+        for _, item in _array_items(document):
+            if holds_rows:
+                yield item
+        found = found or holds_rows
+    if not found:
+        raise too_large_error
+
+
+def _invalid(error: ValueError) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        return f"not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
+    return f"not valid JSON ({error})"

@@ -1,0 +1,215 @@
+"""Read a source's rows: local files by their extension, and anything else through `datasets`."""
+
+import hashlib
+import json
+import zlib
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import datasets
+import pyarrow
+import pyarrow.parquet
+
+from rlhf.config.data import DataSource
+from rlhf.data.read.folders import choose_split, folder_files, names_config
+from rlhf.data.read.json_rows import json_rows
+from rlhf.data.read.local_files import FORMATS, file_format, local_path, matching_files
+from rlhf.data.read.spreadsheets import delimited_rows, excel_rows
+from rlhf.data.read.text import (
+    ENCODING_ADVICE,
+    MAX_STORED_ROW,
+    detect_encoding,
+    lines,
+    open_bytes,
+    open_text,
+)
+from rlhf.data.rows import MAX_ROW_CHARACTERS, Row, make_row, too_large
+from rlhf.data.stored import store
+from rlhf.errors import RLHFError, first_line
+
+_WORKBOOKS = {"xlsx", "xlsm"}
+_BINARY_FORMATS = {*_WORKBOOKS, "parquet"}
+_PARQUET_BATCH_ROWS = 16  # few, since each may have millions of characters
+
+
+@dataclass(frozen=True)
+class Table:
+    """A source's rows.
+
+    Attributes:
+        name: What messages call it.
+        digest: A hash of its content.
+        rows: Each call starts again from the first row.
+        fills_nulls: Whether it is stored by Arrow, which gives each nested object the keys of all
+            the others, as nulls.
+    """
+
+    name: str
+    digest: str
+    rows: Callable[[], Iterator[Row]]
+    fills_nulls: bool = False
+
+
+def open_source(setting: str, use: str, source: DataSource, known: Collection[str]) -> Table:
+    """Open a file, a folder, a glob or a hub data set.
+
+    Args:
+        setting: The setting or flag that named the source, for messages.
+        use: "train" or "eval", which decides the default split.
+        source: The path and its options.
+        known: Column names that have a meaning, by which a spreadsheet's header is found.
+    """
+    where, path = f"{setting}={source.path}", local_path(source)
+    if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
+        _refuse_options(where, source, "name", "revision", "encoding")
+        if (path / "state.json").is_file():
+            _refuse_options(where, source, "split")
+        return _from_datasets(where, use, source, partial(datasets.load_from_disk, str(path)))
+    if path.is_dir():
+        _refuse_options(where, source, "revision")
+        files = folder_files(where, use, source, path)
+    else:
+        files = matching_files(where, source)
+    if not files:
+        _refuse_options(where, source, "encoding")
+        location = str(path.absolute()) if path.is_dir() else source.path
+        choice = {"revision": source.revision, "split": source.split}
+        load = partial(datasets.load_dataset, location, source.name, **choice)
+        return _from_datasets(where, use, source, load)
+
+    formats = {file_format(file) for file in files}
+    if not path.is_dir():
+        _refuse_options(where, source, "revision", "split")
+        if not formats <= _WORKBOOKS:
+            _refuse_options(where, source, "name")
+    if formats <= _BINARY_FORMATS:
+        _refuse_options(where, source, "encoding")
+    needs_sheet = not (path.is_dir() and names_config(where, source, path))
+    return _from_files(source, files, known, needs_sheet)
+
+
+def open_objects(name: str, data: Any) -> Table:
+    """Open a `datasets.Dataset`, a pandas DataFrame, or a list of dicts or of prompts."""
+    if isinstance(data, datasets.Dataset):
+        rows = partial(_numbered, name, data.with_format(None))
+        return Table(name, data._fingerprint, rows, fills_nulls=True)
+    if hasattr(data, "columns") and hasattr(data, "notna"):
+        data = data.astype(object).where(data.notna(), None).to_dict("records")
+    if isinstance(data, str | bytes | dict) or not isinstance(data, Iterable):
+        raise RLHFError(
+            f"{name} takes a Dataset, a DataFrame or a list of rows, not {type(data).__name__}."
+        )
+    digest, items = hashlib.sha256(), list(data)
+    for row in _numbered(name, items):
+        digest.update(store(row.problem or row.fields).encode())
+    return Table(name, digest.hexdigest(), partial(_numbered, name, items))
+
+
+def to_json(value: Any) -> str:
+    """Arrays become lists; what JSON has no type for, such as a date, becomes its text."""
+    try:
+        return json.dumps(value, default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x))
+    except (TypeError, ValueError):  # a tuple as a key, or a number of thousands of digits
+        return store(value)
+
+
+def _from_files(
+    source: DataSource, files: list[Path], known: Collection[str], needs_sheet: bool
+) -> Table:
+    path = local_path(source)
+    names = {file: source.path if file == path else str(file) for file in files}
+    digest, encodings = hashlib.sha256(), {}
+    for file, name in names.items():
+        if file_format(file) not in FORMATS:
+            raise RLHFError(f"{name}: cannot tell its format. Known endings: {', '.join(FORMATS)}.")
+        with _reading(name), file.open("rb") as content:
+            digest.update(file.name.encode() + hashlib.file_digest(content, "sha256").digest())
+            if file_format(file) not in _BINARY_FORMATS:
+                encodings[file] = source.encoding or detect_encoding(file)
+                digest.update(encodings[file].encode())
+
+    def rows() -> Iterator[Row]:
+        for file in files:
+            with _reading(names[file]):
+                if file in encodings:
+                    yield from _text_rows(names[file], file, encodings[file], known)
+                elif file_format(file) == "parquet":
+                    yield from _parquet_rows(names[file], file)
+                else:
+                    yield from excel_rows(names[file], file, source.name, known, needs_sheet)
+
+    has_parquet = any(file_format(file) == "parquet" for file in files)
+    return Table(source.path, digest.hexdigest(), rows, fills_nulls=has_parquet)
+
+
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
+    """Turn what a damaged file raises into a message with the file's name."""
+    try:
+        yield
+    except UnicodeError as error:
+        raise RLHFError(
+            f"{name}: cannot read it ({first_line(error)}). {ENCODING_ADVICE}"
+        ) from None
+    except (OSError, EOFError, zlib.error, LookupError, pyarrow.ArrowException) as error:
+        raise RLHFError(f"{name}: cannot read it ({first_line(error)}).") from None
+
+
+def _text_rows(name: str, path: Path, encoding: str, known: Collection[str]) -> Iterator[Row]:
+    with open_text(path, encoding) as file:
+        if file_format(path) == "txt":
+            yield from _prompt_lines(name, lines(file))
+        elif file_format(path) in ("csv", "tsv"):
+            yield from delimited_rows(name, file, known)
+        else:
+            yield from json_rows(name, file)
+
+
+def _prompt_lines(name: str, texts: Iterator[str | None]) -> Iterator[Row]:
+    for number, line in enumerate(texts, 1):
+        if line is None:
+            yield too_large(f"{name}, line {number}")
+        elif line.strip():
+            yield make_row(f"{name}, line {number}", line.removesuffix("\n"))
+
+
+def _parquet_rows(name: str, path: Path) -> Iterator[Row]:
+    with open_bytes(path) as content:
+        # By default, Arrow would read each row group into memory whole.
+        file = pyarrow.parquet.ParquetFile(content, buffer_size=2**20, pre_buffer=False)
+        for group in map(file.metadata.row_group, range(file.num_row_groups)):
+            if group.total_byte_size > MAX_STORED_ROW * max(group.num_rows, 1):
+                raise RLHFError(f"{name} has a row of more than {MAX_ROW_CHARACTERS:,} characters.")
+        batches = file.iter_batches(_PARQUET_BATCH_ROWS, use_threads=False)
+        yield from _numbered(name, (row for batch in batches for row in batch.to_pylist()))
+
+
+def _from_datasets(where: str, use: str, source: DataSource, load: Callable[[], Any]) -> Table:
+    try:
+        data = load()
+    except Exception as error:  # the hub client and each builder have their own
+        if str(error).startswith("Config name is missing"):
+            choices = " ".join(str(error).splitlines()[1:2])
+            raise RLHFError(
+                f"{where} has several configs. {choices}, as in {{path:NAME,name:CONFIG}}"
+            ) from None
+        problem = "no such file or folder, and it could not be loaded from the hub"
+        problem = "cannot read it" if local_path(source).exists() else problem
+        raise RLHFError(f"{where}: {problem} ({first_line(error)})") from None
+    if isinstance(data, datasets.DatasetDict):
+        data = data[choose_split(where, use, source, list(data))]
+    return open_objects(source.path, data)
+
+
+def _numbered(name: str, items: Iterable[Any]) -> Iterator[Row]:
+    return (make_row(f"{name}, row {number}", item) for number, item in enumerate(items, 1))
+
+
+def _refuse_options(where: str, source: DataSource, *keys: str) -> None:
+    for key in keys:
+        if getattr(source, key) is not None:
+            raise RLHFError(f"{where}: {key} has no effect on this kind of source.")

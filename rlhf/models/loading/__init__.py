@@ -1,0 +1,1 @@
+"""Find a model, and read its config, tokenizer, weights and adapter."""

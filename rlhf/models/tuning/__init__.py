@@ -1,0 +1,1 @@
+"""Train part of a model, and keep the rest frozen."""

@@ -1,0 +1,108 @@
+"""A request while it is being generated."""
+
+import math
+
+import numpy as np
+
+from rlhf.sampler.interface import Completion, Request
+from rlhf.sampler.params import SamplingParams
+
+# Tokens decoded before those that can hold a stop string. A tokenizer may strip a space from the
+# start of a text, or start in the middle of a character.
+_DECODING_MARGIN = 4
+
+
+class ActiveRequest:
+    """A request in a sampler: its tokens so far, on the host, and whether it has ended."""
+
+    def __init__(self, request: Request, params: SamplingParams) -> None:
+        self.request, self._params = request, params
+        self.blocks: list[int] = []  # of the paged cache, in the order of their tokens
+        self.num_cached = 0  # how many of its first tokens those hold
+        self.prefix_key = b""  # the ids in its first prompt's full blocks: equal keys share them
+        self._ids: list[int] = []
+        self._logprobs: list[float] = []
+        self._num_candidates: list[int] = []
+        self._stopped = False
+        self._random = np.random.default_rng(request.seed)
+        self._unused_uniforms = np.empty(0, dtype=np.float32)
+
+    @property
+    def id(self) -> int:
+        return self.request.id
+
+    @property
+    def length(self) -> int:
+        """The prompt's tokens plus the new ones."""
+        return len(self.request.prompt_ids) + len(self._ids)
+
+    @property
+    def max_length(self) -> int:
+        return len(self.request.prompt_ids) + self.request.max_new_tokens
+
+    @property
+    def max_total_length(self) -> int:
+        """The most tokens that it can reach, in this turn or a later one."""
+        return max(self.request.max_total_length or 0, self.max_length)
+
+    @property
+    def has_ended(self) -> bool:
+        return self._stopped or self.length == self.max_length
+
+    @property
+    def last_token(self) -> int:
+        return self._ids[-1]
+
+    def all_ids(self) -> np.ndarray:
+        return np.concatenate([self.request.prompt_ids, np.array(self._ids, dtype=np.int64)])
+
+    def uniforms(self, count: int) -> np.ndarray:
+        """[count] the random numbers of the next tokens. The n-th token always gets the n-th."""
+        if len(self._unused_uniforms) < count:
+            more = self._random.random(max(count, 256), dtype=np.float32)
+            self._unused_uniforms = np.concatenate([self._unused_uniforms, more])
+        return self._unused_uniforms[:count]
+
+    def extend(self, drawn: list[list[float]]) -> None:
+        """Append tokens, each as [id, log-prob, num_candidates]. Any after the end are dropped."""
+        before = len(self._ids)
+        for token, logprob, num_candidates in drawn[: self.max_length - self.length]:
+            if self._stopped:
+                break
+            self._ids.append(int(token))
+            self._logprobs.append(logprob)
+            self._num_candidates.append(int(num_candidates))
+            self._stopped = int(token) in self._params.stop_ids or not math.isfinite(logprob)
+        self._unused_uniforms = self._unused_uniforms[len(self._ids) - before :]
+        if self._params.stop_strings:
+            self._cut_at_stop_string(before)
+        # The newest token has not been through the model yet, or was overwritten by a dropped one.
+        self.num_cached = self.length - 1
+
+    def completion(self) -> Completion:
+        return Completion(
+            self.request,
+            np.array(self._ids, dtype=np.int64),
+            np.array(self._logprobs, dtype=np.float32),
+            np.array(self._num_candidates, dtype=np.int32),
+            self._stopped,
+        )
+
+    def _cut_at_stop_string(self, checked: int) -> None:
+        """End at the token that completes a stop string. The first `checked` tokens hold none."""
+        stops = self._params.stop_strings
+        # A token is at least a byte, so a stop string spans at most as many tokens as it has bytes.
+        span = max(len(stop.encode()) for stop in stops)
+        start = max(checked - span - _DECODING_MARGIN, 0)
+
+        def has_stop(start: int, end: int) -> bool:
+            text = self._params.decode(self._ids[start:end])
+            return any(stop in text for stop in stops)
+
+        if not has_stop(start, len(self._ids)):
+            return
+        for end in range(checked + 1, len(self._ids) + 1):
+            if has_stop(start, end) and has_stop(0, end):
+                del self._ids[end:], self._logprobs[end:], self._num_candidates[end:]
+                self._stopped = True
+                return

@@ -1,0 +1,167 @@
+"""Decode a batch of rows with any model: on transformers' own cache and masks, or with no cache."""
+
+import inspect
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, sdpa_mask
+
+from rlhf.batch import Sequences, prefix_mask
+from rlhf.errors import first_line, is_out_of_memory
+from rlhf.models.body import Body
+from rlhf.precision.dtypes import to_device
+from rlhf.sampler.interface import RunPass
+
+log = logging.getLogger(__name__)
+
+# The cache's name depends on the model and on the release of transformers.
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+
+
+class CachedDecoder:
+    """B rows that are padded on the left, with transformers' cache of their earlier tokens."""
+
+    def __init__(self, body: Body, prompts: Sequence[list[int]]) -> None:
+        self._body = body
+        self._accepted = inspect.signature(body.module.forward).parameters
+        mask = prefix_mask(torch.tensor(list(map(len, prompts)))).flip(1)
+        ids = torch.zeros(mask.shape, dtype=torch.long)
+        ids.masked_scatter_(mask, torch.tensor([token for row in prompts for token in row]))
+        self._ids, self._mask = to_device(ids, body.device), to_device(mask.long(), body.device)
+        self._cache: dict[str, Any] = {}  # by its name, once there is one
+
+    def last_hidden(self) -> Tensor:
+        """[B, H] the hidden state of each row's last token. Call it once for each `append`."""
+        inputs = {"input_ids": self._ids, "attention_mask": self._mask, **self._cache}
+        if "position_ids" in self._accepted:
+            positions = (self._mask.cumsum(1) - 1).clamp(min=0)
+            inputs["position_ids"] = positions[:, -self._ids.shape[1] :]
+        masks = _masks_without_waiting() if self._mask.is_cuda and self._cache else nullcontext()
+        with self._body.stock_attention(), masks:
+            output = self._body.module(**inputs, use_cache=True)
+        names = [name for name in _CACHE_NAMES if name in self._accepted and name in output]
+        self._cache = {name: output[name] for name in names[:1]}
+        return output.last_hidden_state[:, -1]
+
+    def append(self, tokens: Tensor) -> None:
+        """Add `tokens` [B], one to each row."""
+        self._ids, self._mask = tokens[:, None], nn.functional.pad(self._mask, (0, 1), value=1)
+
+    def keep(self, rows: list[int]) -> None:
+        """Drop all other rows."""
+        index = to_device(torch.tensor(rows), self._body.device)
+        self._ids, self._mask = self._ids[index], self._mask[index]
+        for cache in self._cache.values():
+            cache.reorder_cache(index)
+
+    def cache_bytes(self) -> int:
+        return _bytes_in(self._cache, set())
+
+
+class UncachedDecoder:
+    """The same, by running the whole rows again for every token, as training runs them."""
+
+    def __init__(self, body: Body, prompts: Sequence[list[int]]) -> None:
+        self._body, self._rows = body, [list(prompt) for prompt in prompts]
+
+    def last_hidden(self) -> Tensor:
+        sequences = Sequences.of(self._rows)
+        return self._body.hidden(sequences, sequences.ends)
+
+    def append(self, tokens: Tensor) -> None:
+        for row, token in zip(self._rows, tokens.tolist(), strict=True):
+            row.append(token)
+
+    def keep(self, rows: list[int]) -> None:
+        self._rows = [self._rows[row] for row in rows]
+
+
+Decoder = CachedDecoder | UncachedDecoder
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """How a model is decoded.
+
+    Attributes:
+        decoder_class: The fastest that gives the model's own hidden states.
+        can_drop_rows: Whether it still does so after `keep`.
+        row_bytes: What a row takes in the cache whatever its length, such as recurrent states.
+        token_bytes: What each of its tokens adds, padding included.
+    """
+
+    decoder_class: type[Decoder]
+    can_drop_rows: bool = True
+    row_bytes: int = 0
+    token_bytes: int = 0
+
+
+@torch.no_grad()
+def find_decoding(body: Body, run_pass: RunPass) -> Decoding:
+    """Try the model's cache on a few tokens. If it is of no use, it says so.
+
+    Some families have no cache, and some recurrent ones let the padding into their state.
+    """
+    whole = body.probe()
+    expected = run_pass(UncachedDecoder(body, whole.tolist()).last_hidden).float()
+    sizes: list[int] = []  # of the cache, before and after the last token
+
+    def why_it_fails(kept_rows: list[int] | None) -> str | None:
+        try:
+            decoder = CachedDecoder(body, [row[:-1] for row in whole.tolist()])
+            run_pass(decoder.last_hidden)
+            sizes.append(decoder.cache_bytes())
+            decoder.append(whole.ids[whole.ends].to(body.device))
+            if kept_rows:
+                decoder.keep(kept_rows)
+            wanted = expected[kept_rows or slice(None)]
+            difference = run_pass(decoder.last_hidden).float() - wanted
+            sizes.append(decoder.cache_bytes())
+        except Exception as error:  # each family fails in its own way
+            if is_out_of_memory(error):
+                raise
+            return f"decoding from its cache failed ({first_line(error)})"
+        # In 16 bits, rounding may send a token to another expert.
+        tolerance = 1e-3 if body.dtype == torch.float32 else 0.25
+        differs = difference.norm() > tolerance * wanted.norm()  # an overflow is reported later
+        return "cached and whole passes did not agree" if differs else None
+
+    if reason := why_it_fails(None):
+        kind = body.module.config.model_type
+        log.warning("This %s samples without a cache, which is slower: %s.", kind, reason)
+        return Decoding(UncachedDecoder)
+    before, after = (size // len(whole) for size in sizes)
+    token_bytes = max(after - before, 0)
+    row_bytes = max(after - token_bytes * max(whole.sizes), 0)
+    return Decoding(CachedDecoder, why_it_fails([1, 2]) is None, row_bytes, token_bytes)
+
+
+@contextmanager
+def _masks_without_waiting() -> Iterator[None]:
+    """transformers reads a mask to see whether it can be left out, which makes the host wait."""
+
+    def always_a_mask(*args: Any, **options: Any) -> Any:
+        return sdpa_mask(*args, **options | {"allow_is_causal_skip": False})
+
+    ALL_MASK_ATTENTION_FUNCTIONS["sdpa"] = always_a_mask
+    try:
+        yield
+    finally:
+        del ALL_MASK_ATTENTION_FUNCTIONS["sdpa"]  # the library's own entry lies below ours
+
+
+def _bytes_in(value: Any, seen: set[int]) -> int:
+    """Of all tensors in a cache, whatever its class."""
+    if id(value) in seen or isinstance(value, nn.Module | type):
+        return 0
+    seen.add(id(value))
+    if isinstance(value, Tensor):
+        return value.nbytes
+    if not isinstance(value, list | tuple):
+        value = (value if isinstance(value, dict) else getattr(value, "__dict__", {})).values()
+    return sum(_bytes_in(part, seen) for part in value)

@@ -1,0 +1,139 @@
+"""A sampler on transformers' own cache and masks. It is slow, but runs any model."""
+
+import math
+from collections import deque
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+
+from rlhf.engine.recovery import MemoryBudget
+from rlhf.models.body import Body
+from rlhf.models.policy import Policy
+from rlhf.precision.dtypes import to_device
+from rlhf.sampler.active import ActiveRequest
+from rlhf.sampler.decoders import Decoder, Decoding, find_decoding
+from rlhf.sampler.interface import Completion, Request, RunPass, Sampler, run_directly
+from rlhf.sampler.paged import BYTES_PER_LOGIT, DECODE_STEPS
+from rlhf.sampler.params import SamplingParams
+
+_decodings: WeakKeyDictionary[Body, Decoding] = WeakKeyDictionary()  # each model is tried once
+# The most tokens in a batch's first pass, with padding. On a GPU the memory plan counts that pass.
+PREFILL_TOKENS = {"cpu": 16384, "cuda": math.inf}
+# About how many tokens can be prefilled in the time that decoding one takes.
+_PREFILL_SPEEDUP = 8
+# Dropping rows copies the cache, which is worth it once this share of them has ended.
+_ENDED_SHARE = 1 / 8
+
+
+class PaddedSampler(Sampler):
+    """Decodes one left-padded batch at a time, and keeps no cache between turns.
+
+    Rows can leave transformers' cache, but none can join it. So to take in requests that arrive
+    later, it starts a new batch, and prefills the unfinished rows again.
+    """
+
+    def __init__(
+        self,
+        policy: Policy,
+        params: SamplingParams,
+        budget: MemoryBudget,
+        run_pass: RunPass = run_directly,
+    ) -> None:
+        body = policy.body
+        self._policy, self._params, self._run_pass = policy, params, run_pass
+        self._max_rows, self._cache_bytes = budget.rollout_rows or math.inf, budget.cache_bytes
+        self._logit_bytes = BYTES_PER_LOGIT * body.module.config.get_text_config().vocab_size
+        self._device, self._decode_steps = body.device, DECODE_STEPS[body.device.type]
+        if body not in _decodings:
+            _decodings[body] = find_decoding(body, run_pass)
+        self._decoding = _decodings[body]
+        self._waiting: deque[ActiveRequest] = deque()
+        self._batch: list[ActiveRequest] = []
+        self._decoder: Decoder | None = None
+        self._has_arrivals = False  # since the batch started
+        self._missed_tokens = 0  # what those could have decoded by now
+        self._steps_left = 0  # until the batch is as wide as its longest row may become
+
+    def add(self, request: Request) -> None:
+        self._waiting.append(ActiveRequest(request, self._params))
+        self._has_arrivals = True
+
+    def release(self, request_id: int) -> None:
+        """Nothing was kept."""
+
+    @property
+    def has_requests(self) -> bool:
+        return bool(self._waiting or self._batch)
+
+    @torch.no_grad()
+    def step(self) -> list[Completion]:
+        unfinished = [state for state in self._batch if not state.has_ended]
+        must_start = not unfinished or not self._steps_left
+        if must_start or self._has_arrivals:
+            joining = self._room_beside(unfinished)
+            self._missed_tokens += joining * self._decode_steps
+            # Start again once the waiting has cost as much as that will.
+            cost = sum(state.length for state in unfinished)
+            if must_start or _PREFILL_SPEEDUP * self._missed_tokens >= cost:
+                self._start_batch([*unfinished, *(self._waiting.popleft() for _ in range(joining))])
+        completions = self._decode()
+        self._drop_ended()
+        return completions
+
+    def close(self) -> None:
+        self._batch, self._decoder = [], None
+
+    def _room_beside(self, unfinished: list[ActiveRequest]) -> int:
+        """How many waiting requests fit into a new batch with these. One row always fits."""
+        width = final_width = 0
+        for rows, state in enumerate([*unfinished, *self._waiting], 1):
+            width, final_width = max(width, state.length), max(final_width, state.max_length)
+            cache = self._decoding.row_bytes + final_width * self._decoding.token_bytes
+            fits = (
+                rows <= self._max_rows
+                and rows * (cache + self._logit_bytes) <= self._cache_bytes
+                and rows * width <= PREFILL_TOKENS[self._device.type]
+            )
+            if not fits and rows > max(len(unfinished), 1):
+                return rows - 1 - len(unfinished)
+        return len(self._waiting)
+
+    def _start_batch(self, batch: list[ActiveRequest]) -> None:
+        prompts = [state.all_ids().tolist() for state in batch]
+        width = max(map(len, prompts))
+        self._batch, self._has_arrivals, self._missed_tokens = batch, False, 0
+        # Rows that have ended may be decoded further, and must not run past the model's context.
+        self._steps_left = max(state.max_length for state in batch) - width
+        self.prefilled_tokens += len(batch) * width
+        self._decoder = self._decoding.decoder_class(self._policy.body, prompts)
+
+    def _decode(self) -> list[Completion]:
+        """Draw a few tokens for each row. The host waits once, for the results."""
+        batch, decoder, drawn = self._batch, self._decoder, []
+        assert decoder is not None
+        most = max(state.max_length - state.length for state in batch if not state.has_ended)
+        steps = min(self._decode_steps, self._steps_left, most)
+        self._steps_left -= steps
+        uniforms = torch.from_numpy(np.stack([state.uniforms(steps) for state in batch], 1))
+        for own_uniforms in to_device(uniforms, self._device):
+            logits = self._run_pass(lambda: self._policy.logits(decoder.last_hidden()))
+            drawn.append(self._params.draw(logits, own_uniforms, self._policy.logit_kernels))
+            decoder.append(drawn[-1].tokens)
+        completions: list[Completion] = []
+        by_row = torch.stack([x.stacked() for x in drawn], 1).tolist()
+        for state, tokens in zip(batch, by_row, strict=True):
+            if not state.has_ended:
+                state.extend(tokens)
+                if state.has_ended:
+                    completions.append(state.completion())
+        return completions
+
+    def _drop_ended(self) -> None:
+        rows = [row for row, state in enumerate(self._batch) if not state.has_ended]
+        if not rows:
+            self.close()
+        elif self._decoding.can_drop_rows and len(rows) <= (1 - _ENDED_SHARE) * len(self._batch):
+            assert self._decoder is not None
+            self._decoder.keep(rows)
+            self._batch = [self._batch[row] for row in rows]

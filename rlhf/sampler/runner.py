@@ -1,0 +1,164 @@
+"""Run the model on a batch of requests: a prefill pass, or a few decode steps."""
+
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlhf.models.packing import AttentionLayout, run_layout
+from rlhf.models.policy import Policy
+from rlhf.precision.dtypes import to_device
+from rlhf.sampler.active import ActiveRequest
+from rlhf.sampler.cache import SCRATCH_BLOCK, DecodeLayout, PagedCache, PrefillLayout, PrefillRow
+from rlhf.sampler.graphs import DecodeFn, Graphs
+from rlhf.sampler.interface import RunPass, run_directly
+from rlhf.sampler.params import SamplingParams
+from rlhf.sampler.replays import Replays
+
+
+@dataclass(frozen=True)
+class DecodeState:
+    """The tensors that a decode step reads and updates in place, for B rows and up to S steps."""
+
+    tokens: Tensor  # [B] the newest token, which is not in the cache yet
+    positions: Tensor  # [B] its position
+    last_positions: Tensor  # [B] a row that has reached its token limit stays here
+    block_tables: Tensor  # [B, W]
+    uniforms: Tensor  # [S, B]
+    drawn: Tensor  # [S, B, 3] the results, as `Drawn.stacked` gives them
+    step_index: Tensor  # [1] which of the S steps comes next
+
+    def tensors(self) -> list[Tensor]:
+        return list(vars(self).values())
+
+
+class ModelRunner:
+    """Runs the model for the sampler. `prefill` and `decode` append new tokens to requests."""
+
+    def __init__(
+        self,
+        policy: Policy,
+        params: SamplingParams,
+        cache: PagedCache,
+        decode_steps: int,
+        graphs: Graphs,
+        run_pass: RunPass,
+        may_replay: bool = False,
+    ) -> None:
+        """
+        Args:
+            decode_steps: How many tokens one call of `decode` draws for each request.
+            may_replay: Whether this is a CPU on which the model passed `why_replays_fail`.
+        """
+        self._replays = Replays(policy.body, cache) if may_replay else None
+        self._policy, self.cache = policy, cache
+        self._draw = partial(params.draw, kernels=policy.logit_kernels)
+        self._decode_steps, self._graphs, self._run_pass = decode_steps, graphs, run_pass
+        self._device = policy.body.device
+        self._recorded: dict[tuple[int, int], tuple[DecodeState, DecodeFn]] = {}  # by B and W
+        self._addresses: list[int] = []  # of the weights that those graphs read
+
+    def prefill(self, requests: list[ActiveRequest]) -> int:
+        """Cache all the requests' tokens, and draw the next. Returns how many it had to compute."""
+        # Sorting makes neighbours of prompts that start alike, and their common start is then
+        # computed only once.
+        requests = sorted(requests, key=lambda x: x.all_ids().tolist())
+        rows = [PrefillRow(x.all_ids(), x.blocks, x.num_cached) for x in requests]
+        layout = PrefillLayout(self.cache, rows, self._device)
+        uniforms = torch.from_numpy(np.concatenate([x.uniforms(1) for x in requests]))
+        logits = self._run_pass(partial(self._logits, layout, layout.last_tokens))
+        drawn = self._draw(logits, to_device(uniforms, self._device)).stacked()
+        for request, token in zip(requests, drawn.tolist(), strict=True):
+            request.extend([token])
+        return len(layout.ids)
+
+    def decode(self, requests: list[ActiveRequest]) -> None:
+        """Draw `decode_steps` tokens for each request. The host waits once, for the results.
+
+        So a request that stops on the way is decoded further, and those tokens are dropped.
+        """
+        if self._graphs.enabled:
+            state, step = self._graph_for(requests)
+        else:
+            width = max(len(request.blocks) for request in requests)
+            inputs = self._inputs(requests, len(requests), width)
+            state = DecodeState(*(to_device(x, self._device) for x in inputs.tensors()))
+            step = partial(self._decode_step, state)
+        steps = min(self._decode_steps, max(x.max_length - x.length for x in requests))
+        # Inference mode makes each operation cheaper. ZeRO-3 can't gather weights inside it.
+        is_plain = self._device.type == "cpu" and self._run_pass is run_directly
+        with torch.inference_mode() if is_plain else nullcontext():
+            for _ in range(steps):
+                step()
+        drawn = state.drawn[:steps, : len(requests)].transpose(0, 1).tolist()
+        for request, tokens in zip(requests, drawn, strict=True):
+            request.extend(tokens)
+
+    def begin_rollout(self) -> None:
+        """Empty the cache. The graphs of earlier rollouts stay, unless a weight has moved."""
+        self.cache.clear()
+        module = self._policy.module
+        addresses = [x.data_ptr() for x in (*module.parameters(), *module.buffers())]
+        if addresses != self._addresses:
+            self.forget_graphs()
+        self._addresses = addresses
+
+    def forget_graphs(self) -> None:
+        """Call this when the cache's tensors move or go."""
+        self._recorded.clear()
+        if self._replays:
+            self._replays.forget()
+
+    def _graph_for(self, requests: list[ActiveRequest]) -> tuple[DecodeState, DecodeFn]:
+        """A graph has fixed shapes. Rounding them up to powers of two keeps the graphs few."""
+        longest = max(request.max_length for request in requests)
+        width = _next_power_of_two(-(-longest // self.cache.block_size))
+        rows = _next_power_of_two(len(requests))
+        inputs = self._inputs(requests, rows, width).tensors()
+        if (rows, width) not in self._recorded:
+            state = DecodeState(*(to_device(x, self._device) for x in inputs))
+            step = self._graphs.record(partial(self._decode_step, state), state.tensors())
+            self._recorded[rows, width] = state, step
+            return state, step
+        state, step = self._recorded[rows, width]
+        for tensor, value in zip(state.tensors(), inputs, strict=True):
+            tensor.copy_(to_device(value, self._device))
+        return state, step
+
+    def _inputs(self, requests: list[ActiveRequest], rows: int, width: int) -> DecodeState:
+        """On the host. Rows beyond the requests are padding, and stay in the scratch block."""
+        tokens, positions, last_positions = np.zeros((3, rows), dtype=np.int64)
+        block_tables = np.full((rows, width), SCRATCH_BLOCK, dtype=np.int64)
+        uniforms = np.zeros((self._decode_steps, rows), dtype=np.float32)
+        for row, request in enumerate(requests):
+            tokens[row], positions[row] = request.last_token, request.length - 1
+            last_positions[row] = request.max_length - 1
+            block_tables[row, : len(request.blocks)] = request.blocks
+            uniforms[:, row] = request.uniforms(self._decode_steps)
+        drawn = np.zeros((self._decode_steps, rows, 3), dtype=np.float32)
+        step_index = np.zeros(1, dtype=np.int64)
+        arrays = (tokens, positions, last_positions, block_tables, uniforms, drawn, step_index)
+        return DecodeState(*map(torch.from_numpy, arrays))
+
+    def _decode_step(self, state: DecodeState) -> None:
+        inputs = (state.tokens, state.positions, state.block_tables)
+        if self._replays:
+            logits = self._policy.logits(self._replays.hidden(*inputs))
+        else:
+            layout = DecodeLayout(self.cache, *inputs)
+            logits = self._run_pass(partial(self._logits, layout, slice(None)))
+        drawn = self._draw(logits, state.uniforms.index_select(0, state.step_index)[0])
+        state.drawn.index_copy_(0, state.step_index, drawn.stacked()[None])
+        state.tokens.copy_(drawn.tokens)
+        state.positions.add_(1).clamp_(max=state.last_positions)
+        state.step_index.add_(1)
+
+    def _logits(self, layout: AttentionLayout, tokens: Tensor | slice) -> Tensor:
+        return self._policy.logits(run_layout(self._policy.body.module, layout)[tokens])
+
+
+def _next_power_of_two(number: int) -> int:
+    return 1 << (number - 1).bit_length()

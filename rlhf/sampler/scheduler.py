@@ -1,0 +1,200 @@
+"""Decide which requests run next, and which blocks of the KV cache they own. No tensors here."""
+
+import math
+from collections import Counter, deque
+from dataclasses import dataclass
+from itertools import takewhile
+
+import numpy as np
+
+from rlhf.batch import common_prefix_length
+from rlhf.sampler.active import ActiveRequest
+from rlhf.sampler.cache import BlockAllocator
+
+# A prefill pass copies a cached token's keys and values, one layer at a time. That takes about this
+# share of the memory of a token that it computes.
+_COST_OF_A_CACHED_TOKEN = 1 / 8
+
+
+@dataclass
+class SchedulerLimits:
+    """How much the scheduler starts at once.
+
+    Attributes:
+        max_running: Most requests that are decoded together.
+        prefill_tokens: A prefill pass takes requests until it has this many tokens.
+        decode_steps: Tokens decoded for each request before the scheduler is asked again.
+    """
+
+    max_running: int
+    prefill_tokens: int
+    decode_steps: int
+
+
+class Scheduler:
+    """Continuous batching: first come, first served.
+
+    Preempted requests and an episode's later turns go before new requests.
+
+    A request takes blocks as it grows. When none is free, they are evicted from the caches that are
+    kept between turns. When none of those is left, the newest running request is preempted: it
+    gives its blocks up, and waits again. Whatever a request has lost is later prefilled again.
+
+    Prefix caching: a request that starts shares any full blocks that hold its first tokens.
+    Nothing writes to a block with several owners, apart from the prefill pass that fills it.
+    """
+
+    def __init__(self, allocator: BlockAllocator, limits: SchedulerLimits) -> None:
+        self._allocator, self.limits = allocator, limits
+        self.running: list[ActiveRequest] = []
+        self._new: deque[ActiveRequest] = deque()  # waiting
+        self._resuming: deque[ActiveRequest] = deque()  # waiting: preempted, or a further turn
+        self._between_turns: dict[int, ActiveRequest] = {}  # ended, by id, the oldest first
+
+    @property
+    def has_requests(self) -> bool:
+        return bool(self.running or self._resuming or self._new)
+
+    def all_requests(self) -> list[ActiveRequest]:
+        """Those that run, wait or are kept."""
+        return [*self.running, *self._resuming, *self._new, *self._between_turns.values()]
+
+    def add(self, request: ActiveRequest) -> None:
+        """Queue a request. It takes over the cache kept under its id, as far as both agree."""
+        earlier = self._between_turns.pop(request.id, None)
+        if earlier is None:
+            ids, size = request.all_ids(), self._allocator.block_size
+            request.prefix_key = ids[: (len(ids) - 1) // size * size].tobytes()
+            self._new.append(request)
+            return
+        # The last token has to be computed in any case, since the next is drawn from its logits.
+        self._truncate(earlier, common_prefix_length(earlier.all_ids(), request.all_ids()[:-1]))
+        request.blocks, request.num_cached = earlier.blocks, earlier.num_cached
+        if request.all_ids().tobytes().startswith(earlier.prefix_key):
+            request.prefix_key = earlier.prefix_key
+        self._resuming.append(request)
+
+    def shared_blocks(self) -> int:
+        """How many blocks `all_requests` save, at least, by sharing their prompts."""
+        prompts = Counter(request.prefix_key for request in self.all_requests())
+        saved = sum(len(ids) * (count - 1) for ids, count in prompts.items())
+        return saved // (np.int64().itemsize * self._allocator.block_size)
+
+    def release(self, request_id: int) -> None:
+        """Free the blocks that are kept under this id, if any."""
+        if request_id in self._between_turns:
+            self._truncate(self._between_turns.pop(request_id), 0)
+
+    def schedule_prefill(self) -> list[ActiveRequest]:
+        """Start as many waiting requests as fit. Returns them: they need a prefill pass now."""
+        started, tokens = list[ActiveRequest](), 0.0
+        unfilled: set[int] = set()  # the blocks that this pass will fill
+        size = self._allocator.block_size
+        # A spare block for each request that will grow keeps new ones from being preempted at once.
+        spare = sum(map(self._will_grow, self.running)) if self._resuming or self._new else 0
+        most = self.limits.max_running
+        while (queue := self._resuming or self._new) and len(self.running) < most:
+            request, ids = queue[0], queue[0].all_ids()
+            # A repeated prompt is not computed again, so a full pass still takes it.
+            repeats = bool(started) and np.array_equal(ids, started[-1].all_ids())
+            if tokens >= self.limits.prefill_tokens and not repeats:
+                break
+            shared = self._share_prefix(request, ids, unfilled)
+            if not self._grow(request, spare):
+                if shared:  # or it would wait with blocks that cannot be evicted
+                    self._truncate(request, 0)
+                break
+            # The last token is left out: a request that shares these blocks has to compute its own.
+            self._allocator.offer(ids[:-1], request.blocks)
+            unfilled.update(request.blocks[request.num_cached // size :])
+            self.running.append(queue.popleft())
+            started.append(request)
+            cached = max(request.num_cached, shared * size)
+            if repeats:
+                tokens += _COST_OF_A_CACHED_TOKEN * (request.length - cached)
+            else:
+                tokens += request.length - (1 - _COST_OF_A_CACHED_TOKEN) * cached
+            spare += self._will_grow(request)
+        return started
+
+    def schedule_decode(self) -> list[ActiveRequest]:
+        """The requests to decode now. Each has blocks for its next `decode_steps` tokens."""
+        index = 0
+        while index < len(self.running):
+            if self._grow(self.running[index]):
+                index += 1
+            else:
+                preempted = self.running.pop()
+                self._truncate(preempted, 0)
+                self._resuming.appendleft(preempted)
+        return list(self.running)
+
+    def remove_ended(self) -> list[ActiveRequest]:
+        """Take out the requests that have ended, free or keep their blocks, and return them."""
+        ended = [request for request in self.running if request.has_ended]
+        if ended:
+            self.running = [request for request in self.running if not request.has_ended]
+        for request in ended:
+            if request.request.may_continue:
+                self.release(request.id)  # in case two requests with one id ran at once
+                self._truncate(request, request.num_cached)
+                self._between_turns[request.id] = request
+            else:
+                self._truncate(request, 0)
+        return ended
+
+    def _share_prefix(self, request: ActiveRequest, ids: np.ndarray, unfilled: set[int]) -> int:
+        """Swap a request's blocks for others', if those hold more of it. Returns their number."""
+        allocator = self._allocator
+        blocks = allocator.find(ids[:-1])
+        if len(blocks) * allocator.block_size <= request.num_cached:
+            return 0
+        allocator.share(blocks)
+        allocator.free(request.blocks)
+        filled = list(takewhile(lambda block: block not in unfilled, blocks))
+        request.blocks, request.num_cached = blocks, len(filled) * allocator.block_size
+        return len(blocks)
+
+    def _grow(self, request: ActiveRequest, spare: int = 0) -> bool:
+        """Give a request the blocks for its next tokens, if `spare` more could still be had."""
+        allocator = self._allocator
+        tokens = min(request.length + self.limits.decode_steps, request.max_length)
+        missing = math.ceil(tokens / allocator.block_size) - len(request.blocks)
+        if missing + spare > allocator.free_blocks:
+            # In the order of eviction: a cache that will be used soon goes last.
+            idle = [*self._between_turns.values(), *reversed(self._resuming)]
+            idle = [x for x in idle if x.blocks and x is not request]
+            owners = Counter(block for x in idle for block in x.blocks)
+            unused = {block for block, count in owners.items() if count == allocator.owners[block]}
+            if missing + spare > allocator.free_blocks + len(unused):
+                return False
+            self._evict(idle, unused, missing)
+        request.blocks += allocator.allocate(missing)
+        return True
+
+    def _evict(self, idle: list[ActiveRequest], unused: set[int], wanted: int) -> None:
+        """Free `wanted` blocks in all, out of the `unused` ones, which only `idle` requests own.
+
+        A cache loses its last blocks, so the rest is still of use.
+        """
+        allocator = self._allocator
+        for request in idle:
+            while allocator.free_blocks < wanted and unused.intersection(request.blocks[-1:]):
+                self._truncate(request, (len(request.blocks) - 1) * allocator.block_size)
+
+    def _will_grow(self, request: ActiveRequest) -> bool:
+        return len(request.blocks) * self._allocator.block_size < request.max_length
+
+    def _truncate(self, request: ActiveRequest, tokens: int) -> None:
+        """Leave at most the first `tokens` of a request in the cache, and free its other blocks."""
+        allocator = self._allocator
+        request.num_cached = min(request.num_cached, tokens)
+        used, rest = divmod(request.num_cached, allocator.block_size)
+        # The next tokens are written to the rest of the last block, so it cannot be a shared one.
+        if rest and allocator.owners[request.blocks[used]] > 1:
+            request.num_cached -= rest
+        elif rest:
+            allocator.withdraw(request.blocks[used])
+            used += 1
+        allocator.free(request.blocks[used:])
+        del request.blocks[used:]

@@ -1,0 +1,1 @@
+"""The methods that train on the policy's own samples."""

@@ -1,0 +1,210 @@
+"""What every RL method has: prompts, a policy and its reference, a sampler, and rewards."""
+
+import logging
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlhf.batch import Prompts, Sequences, sum_by_row
+from rlhf.config.schema import RLConfig
+from rlhf.data.examples import Examples
+from rlhf.environments.finding import data_options, find_environments
+from rlhf.episodes import Rollout
+from rlhf.errors import RLHFError
+from rlhf.inputs import load_ptx_data
+from rlhf.models.policy import Policy, require_policy
+from rlhf.models.score_head import NewHead
+from rlhf.objectives.kl import kl_estimate
+from rlhf.results import EvalResult
+from rlhf.rewards.mixture import MixtureSpec
+from rlhf.rewards.scores import reward_inputs
+from rlhf.rewards.terms import find_terms, term_configs
+from rlhf.rewards.totals import BatchScores, SignalScores, logged_means
+from rlhf.rollout.collector import CollectorSpec
+from rlhf.rollout.interleave import OnEnd
+from rlhf.run import Run
+from rlhf.runtime import ModelSpec, Runtime
+from rlhf.trainers.rl.summaries import episode_statistics, samples_to_log, term_metrics
+from rlhf.trainers.specs import fit_to_data
+
+log = logging.getLogger(__name__)
+
+# Part of a rollout's seed, so that rollouts for different purposes get different random numbers.
+_TRAIN, _EVAL, _FURTHER_TRAIN = 1, 2, 3
+
+
+class ActorSpec:
+    """Validates an actor's inputs without loading weights."""
+
+    def __init__(
+        self,
+        run: Run,
+        config: RLConfig,
+        from_program: Mapping[str, Any],
+        with_reference: bool = True,
+        with_value_head: bool = False,
+    ) -> None:
+        """
+        Args:
+            from_program: What a program passed as "reward", "cost", "metrics", "tools" or
+                "environment". "is_driven" says that it takes the steps itself, and may score them.
+        """
+        self.config, self.has_reference = config, with_reference
+        source = run.find_model("model.path", config.model.path)
+        require_policy(source)
+        terms = {
+            name: find_terms(
+                name, term_configs(signal), from_program.get(name), run.find_model, run.user_files
+            )
+            for name, signal in config.signals.items()
+        }
+        metric_terms = find_terms(
+            "reward",
+            config.reward.metrics,
+            from_program.get("metrics"),
+            run.find_model,
+            run.user_files,
+        )
+        environments = find_environments(
+            run, config.env, from_program.get("tools"), from_program.get("environment")
+        )
+        self.data = data = run.load_data(source, **data_options(environments))
+        self.source = source = fit_to_data(run, source, data)
+        load_ptx = partial(load_ptx_data, config, source, data.chat)
+        self.ptx_data = run.read("ptx.data", load_ptx) if config.ptx.coef else None
+        self.collector = CollectorSpec(config, data, environments)
+        mixture = partial(
+            MixtureSpec, run, columns=data.train.columns, chat=data.chat, environments=environments
+        )
+        self.order, samples_ahead = run.order(data), config.rollout.ahead > 0
+        self.signals = {
+            name: mixture(found, with_turn_rewards=name == "reward", samples_ahead=samples_ahead)
+            for name, found in terms.items()
+        }
+        self.eval_only_rewards = mixture(metric_terms)
+        if environments and not self.signals["reward"] and not from_program.get("is_driven"):
+            raise RLHFError(
+                "The environment gives no rewards, since it has neither step nor get_reward. Set "
+                "reward.model or reward.fn."
+            )
+        if data.eval and not self.signals["reward"]:
+            raise RLHFError("Evaluation needs a reward. Give the trainer one, or no held-out rows.")
+
+        build = partial(Policy.load, source, temperature=config.rollout.temperature)
+        # If only a part of the policy is trained, its frozen weights are the reference model.
+        is_own_reference = with_reference and bool(config.lora.rank or config.model.top_layers)
+        self.reference = None
+        if with_reference and not is_own_reference:
+            self.reference = ModelSpec("reference", source, "language", build)
+        value_head = NewHead(config.seed) if with_value_head else None
+        self.policy = ModelSpec(
+            "policy",
+            source,
+            "language",
+            partial(build, is_own_reference=is_own_reference, value_head=value_head),
+            config.optimizer,
+            samples=True,
+            has_turns=environments is not None,
+            is_own_reference=is_own_reference,
+        )
+
+    @property
+    def mixtures(self) -> list[MixtureSpec]:
+        return [*self.signals.values(), self.eval_only_rewards]
+
+    @property
+    def models(self) -> list[ModelSpec[Any]]:
+        rewards = [model for mixture in self.mixtures for model in mixture.models]
+        return [self.policy, *filter(None, [self.reference]), *rewards]
+
+    @property
+    def longest_row(self) -> int:
+        episode = self.collector.longest_row
+        return max(episode, self.ptx_data.longest) if self.ptx_data else episode
+
+    def load(self, runtime: Runtime) -> "Actor":
+        return Actor(self, runtime)
+
+
+class Actor:
+    """Samples episodes from the policy, scores them, and gives their log-probs."""
+
+    def __init__(self, spec: ActorSpec, runtime: Runtime) -> None:
+        self.runtime, self.config, self.order = runtime, spec.config, spec.order
+        self.data, self.ptx_data, self.has_reference = spec.data, spec.ptx_data, spec.has_reference
+        self.signals = {name: mixture.load(runtime) for name, mixture in spec.signals.items()}
+        self._eval_only_rewards = spec.eval_only_rewards.load(runtime)
+        self._reference = runtime.load_frozen(spec.reference) if spec.reference else None
+        self.policy = runtime.load_trained(spec.policy)
+        rewards_read_environments = any(mixture.reads_environments for mixture in spec.mixtures)
+        self.collector = spec.collector.load(runtime, self.policy, rewards_read_environments)
+
+    def rollout(
+        self, prompts: Prompts, step: int, earlier_rollouts: int = 0, on_end: OnEnd | None = None
+    ) -> Rollout:
+        """Sample a group of episodes for each prompt.
+
+        Args:
+            earlier_rollouts: How many rollouts this step has had. Each gets different random
+                numbers.
+            on_end: Called for each episode of this rank.
+        """
+        purpose = (_FURTHER_TRAIN, step, earlier_rollouts) if earlier_rollouts else (_TRAIN, step)
+        seed = (self.config.seed, *purpose)
+        return self.collector.collect(prompts, seed, self.config.samples, on_end=on_end)
+
+    def score(self, rollout: Rollout) -> SignalScores:
+        """The rollout's scores by every signal."""
+        return {name: self.score_signal(name, rollout) for name in self.signals}
+
+    def score_signal(self, name: str, rollout: Rollout) -> BatchScores:
+        """The rollout's scores by one signal. "reward" also includes each `Turn.reward`."""
+        return self.signals[name](reward_inputs(rollout))
+
+    def logprobs(self, sequences: Sequences, minibatches: list[list[int]] | None = None) -> Tensor:
+        """[N] the policy's log-probs of the response tokens. See `Engine.infer_tokens`."""
+        return self.policy.infer_tokens(sequences, Policy.logprobs, minibatches)
+
+    def reference_logprobs(
+        self, sequences: Sequences, minibatches: list[list[int]] | None = None
+    ) -> Tensor:
+        """[N] the reference model's log-probs of the response tokens."""
+        if self._reference is None:
+            return self.policy.infer_tokens(sequences, Policy.reference_logprobs, minibatches)
+        return self._reference.infer_tokens(sequences, Policy.logprobs, minibatches)
+
+    def evaluate(self, examples: Examples) -> EvalResult:
+        """One episode for each prompt. Every evaluation uses the same random numbers.
+
+        A signal's mean leaves out the responses that it could not score.
+        """
+        rows, size = range(len(examples)), self.config.train.batch_size * self.config.samples
+        by_episode, scores, metric_scores, samples = [], [], [], []
+        for start in rows[::size]:
+            prompts = examples.prompts(rows[start : start + size])
+            seed = (self.config.seed, _EVAL, start)
+            rollout = self.collector.collect(prompts, seed, may_be_empty=start > 0)
+            by_episode.append(episode_statistics(rollout))
+            if not len(rollout):
+                continue
+            scores.append(self.score(rollout))
+            metric_scores.append(self._eval_only_rewards(reward_inputs(rollout)))
+            numbers = {name: x.known_totals for name, x in scores[-1].items()}
+            if self.has_reference:
+                sequences = rollout.sequences
+                kl = kl_estimate(self.logprobs(sequences), self.reference_logprobs(sequences))
+                numbers["kl"] = sum_by_row(kl, rollout.response_lengths)
+            by_episode[-1] = numbers | by_episode[-1]
+            samples += samples_to_log(rollout, scores[-1])
+        metrics = {}
+        for name in by_episode[0]:
+            values = torch.cat([batch[name] for batch in by_episode if name in batch])
+            if len(values):
+                metrics[name] = values.mean().item()
+            else:
+                log.warning("No held-out response got a %s, so eval/%s is not logged.", name, name)
+        metrics |= term_metrics(scores) | logged_means("metric", metric_scores)
+        return EvalResult(metrics, samples)

@@ -1,0 +1,93 @@
+"""On-policy distillation (Agarwal et al., 2024).
+
+The student samples responses, and at each of their tokens it learns the teacher's distribution.
+"""
+
+import math
+from functools import partial
+
+import torch
+
+from rlhf.batch import Sequences
+from rlhf.checkpoint.store import Stateful
+from rlhf.config.distillation import DivergenceConfig
+from rlhf.config.schema import DistillConfig
+from rlhf.data.examples import Examples
+from rlhf.engine.update import LossTerm
+from rlhf.episodes import Rollout
+from rlhf.metrics import Clock, LossOutput, LossStats
+from rlhf.models.divergence import Divergence
+from rlhf.models.policy import Policy
+from rlhf.objectives.divergences import forward_kl, jensen_shannon, reverse_kl
+from rlhf.precision import masked_mean
+from rlhf.results import EvalResult, Sample, StepResult
+from rlhf.rollout.collector import CollectorSpec
+from rlhf.run import Run
+from rlhf.trainers.rl.summaries import episode_statistics
+from rlhf.trainers.rl.teacher import TeacherSpec
+from rlhf.trainers.specs import policy_and_data
+
+# Part of a rollout's seed, so that training and evaluation get different random numbers.
+_TRAIN, _EVAL = 1, 2
+
+
+class Distillation:
+    def __init__(self, run: Run) -> None:
+        config = run.config
+        assert isinstance(config, DistillConfig)
+        self._config, self._divergence = config, _chosen_divergence(config.distill)
+        student, self.data = policy_and_data(run, config.rollout.temperature)
+        collector = CollectorSpec(config, self.data, None)
+        tokenizer, longest_row = self.data.chat.tokenizer, collector.longest_row
+        teacher = TeacherSpec(run, config, student.source, tokenizer, longest_row)
+        self.runtime = run.make_runtime([student, teacher.model], longest_row)
+        self._teacher = teacher.load(self.runtime)
+        self.policy = self.runtime.load_trained(student)
+        self.collector = collector.load(self.runtime, self.policy)
+        self.state: dict[str, Stateful] = {}
+
+    def step(self, rows: list[int], step: int) -> StepResult:
+        clock, seed = Clock(), (self._config.seed, _TRAIN, step)
+        with clock("rollout"):
+            rollout = self.collector.collect(self.data.train.prompts(rows), seed)
+        with clock("update"):
+            batch = self._teacher.readable(rollout.sequences)
+            stats = self.runtime.updater.step(LossTerm(self.policy, batch, self._loss))
+        if not math.isfinite(stats.loss):
+            self._teacher.require_finite(batch)
+        metrics = _response_metrics([rollout]) | stats.metrics() | clock.metrics()
+        return StepResult(len(batch.ids), stats.loss, metrics=metrics, samples=_samples([rollout]))
+
+    def evaluate(self, examples: Examples) -> EvalResult:
+        """The divergence on one response to each prompt, always with the same random numbers."""
+        rows, size = range(len(examples)), self._config.train.batch_size
+        rollouts, stats = [], []
+        for start in rows[::size]:
+            prompts = examples.prompts(rows[start : start + size])
+            rollouts.append(self.collector.collect(prompts, (self._config.seed, _EVAL, start)))
+            batch = self._teacher.readable(rollouts[-1].sequences)
+            stats.append(self.policy.evaluate(batch, self._loss))
+            if not math.isfinite(stats[-1].mean_loss):
+                self._teacher.require_finite(batch)
+        metrics = {"loss": LossStats.merge(stats).mean_loss} | _response_metrics(rollouts)
+        return EvalResult(metrics, _samples(rollouts))
+
+    def _loss(self, student: Policy, batch: Sequences) -> LossOutput:
+        """The mean divergence over one micro-batch's response tokens."""
+        divergences = student.divergences(batch, self._teacher.predict(batch), self._divergence)
+        return LossOutput(masked_mean(divergences, batch.mask))
+
+
+def _chosen_divergence(config: DivergenceConfig) -> Divergence:
+    if config.divergence == "jsd":
+        return partial(jensen_shannon, beta=config.beta)
+    return reverse_kl if config.divergence == "reverse_kl" else forward_kl
+
+
+def _response_metrics(rollouts: list[Rollout]) -> dict[str, float]:
+    numbers = list(map(episode_statistics, rollouts))
+    return {name: torch.cat([x[name] for x in numbers]).mean().item() for name in numbers[0]}
+
+
+def _samples(rollouts: list[Rollout]) -> list[Sample]:
+    return [Sample(x.prompt, x.response, reward=None) for rollout in rollouts for x in rollout]

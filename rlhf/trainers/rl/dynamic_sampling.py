@@ -1,0 +1,83 @@
+"""`grpo.drop_flat_groups`: DAPO's dynamic sampling (Yu et al., 2025).
+
+In a flat group all scores are equal, so it gives no advantage. Further prompts take its place.
+"""
+
+import logging
+import math
+from dataclasses import dataclass, field, replace
+
+from rlhf.config.schema import GRPOConfig
+from rlhf.data.order import Order
+from rlhf.episodes import Rollout
+from rlhf.metrics import Clock
+from rlhf.rewards.totals import SignalScores
+from rlhf.trainers.rl.rollout_queue import RolloutQueue
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Selection:
+    """All that a step has sampled, and the part that it trains on.
+
+    Attributes:
+        left_out: For each episode that is not trained on, by its row, the reason.
+    """
+
+    rollout: Rollout
+    scores: SignalScores
+    left_out: dict[int, str] = field(default_factory=dict)
+    metrics: dict[str, float] = field(default_factory=dict)
+
+
+class DynamicSampling:
+    def __init__(self, config: GRPOConfig, rollouts: RolloutQueue, order: Order) -> None:
+        """`order` is that of the steps. Further prompts are shuffled with another seed."""
+        self._rollouts, self._limit = rollouts, config.grpo.max_rollouts
+        self._order = replace(order, seed=config.seed + 1)
+        self._has_warned = False
+
+    def fill(
+        self, rollout: Rollout, scores: SignalScores, step: int, wanted: int, clock: Clock
+    ) -> Selection:
+        """Sample until `wanted` groups are not flat, or the limit is reached. Collective."""
+        count = 1
+        while len(varied := _varied_groups(rollout, scores)) < wanted and count < self._limit:
+            sampled = len(rollout.groups.unique())
+            needed = math.ceil((wanted - len(varied)) * sampled / max(len(varied), 1))
+            rows = self._order.batch((step - 1) * (self._limit - 1) + count)[:needed]
+            more, more_scores = self._rollouts.take_further(rows, step, count, clock)
+            scores = {name: x + more_scores[name] for name, x in scores.items()}
+            rollout, count = rollout + more, count + 1
+        if len(varied) < wanted and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "After %d rollouts (grpo.max_rollouts), only %d of the %d groups that step %d "
+                "needs have scores that differ. Such a step trains on those. If there are none, it "
+                "trains on the first groups that it sampled.",
+                *(count, len(varied), wanted, step),
+            )
+        groups = rollout.groups.unique().tolist()
+        reasons = dict.fromkeys(groups, "flat group")
+        reasons |= dict.fromkeys(varied[wanted:], "batch was full")
+        for group in (varied or list(_distinct_scores(rollout, scores)))[:wanted]:
+            del reasons[group]
+        left_out = {row: reasons[x.group] for row, x in enumerate(rollout) if x.group in reasons}
+        dropped = sum(reason == "flat group" for reason in reasons.values())
+        metrics = {"grpo/rollouts": float(count), "grpo/dropped_groups": float(dropped)}
+        return Selection(rollout, scores, left_out, metrics)
+
+
+def _varied_groups(rollout: Rollout, scores: SignalScores) -> list[int]:
+    """The groups with at least two different scores, in the order of sampling."""
+    return [group for group, x in _distinct_scores(rollout, scores).items() if len(x) > 1]
+
+
+def _distinct_scores(rollout: Rollout, scores: SignalScores) -> dict[int, set[float]]:
+    """Those of each group that has any."""
+    distinct: dict[int, set[float]] = {}
+    for episode, total in zip(rollout, scores["reward"].tolist(), strict=True):
+        if total is not None:
+            distinct.setdefault(episode.group, set()).add(total)
+    return distinct

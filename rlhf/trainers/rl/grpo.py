@@ -1,0 +1,120 @@
+"""PPO's update with no critic: an episode's advantage comes from comparing it with others.
+
+GRPO and Dr. GRPO have the KL penalty in their loss. RLOO and REINFORCE++ have it in the reward.
+With a user's advantage it is in the loss, unless the function takes the penalty itself.
+"""
+
+import logging
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from rlhf.batch import sum_by_row
+from rlhf.config.schema import GRPOConfig
+from rlhf.episodes import Rollout
+from rlhf.metrics import Clock
+from rlhf.objectives.advantages import rewards_to_go, whiten
+from rlhf.rewards.totals import SignalScores
+from rlhf.run import Run
+from rlhf.trainers.rl.actor import ActorSpec
+from rlhf.trainers.rl.experience import Experience
+from rlhf.trainers.rl.group_advantage import GroupAdvantage
+from rlhf.trainers.rl.learner import Learner, TrainingResult
+from rlhf.trainers.rl.policy_loss import PolicyLoss
+from rlhf.trainers.rl.trainer import RLTrainer, shaped_reward_metric
+
+log = logging.getLogger(__name__)
+
+
+class GRPO(RLTrainer):
+    def __init__(self, run: Run, **from_program: Any) -> None:
+        config = run.config
+        assert isinstance(config, GRPOConfig)
+        policy_loss = PolicyLoss(run, config, from_program.get("policy_loss"))
+        own_advantage = from_program.get("advantage")
+        self._kind = config.grpo.advantage if own_advantage is None else None
+        self._kl_in_reward = self._kind in ("rloo", "reinforce_pp")
+        self._by_group = None  # REINFORCE++ has an advantage for each token, and no groups
+        if self._kind != "reinforce_pp":
+            self._by_group = GroupAdvantage(run, config.grpo, own_advantage)
+        self._kl_in_advantage = bool(self._by_group and self._by_group.takes_kl_penalty)
+        # When rewards are equal, whitening amplifies the sampler's rounding error in the KL
+        # penalty to advantages of full size. So REINFORCE++ recomputes the old log-probs.
+        self._recomputes_old = self._kind == "reinforce_pp" and config.kl.coef > 0
+        with_reference = bool(
+            config.kl.coef or config.kl.budget or policy_loss.takes("reference_logprobs")
+        )
+        spec = ActorSpec(run, config, from_program, with_reference=with_reference)
+        actor = spec.load(run.make_runtime(spec.models, spec.longest_row))
+        kl_in_loss = not (self._kl_in_reward or self._kl_in_advantage)
+        self.learner = Learner(run, config, actor, policy_loss, kl_in_loss)
+        self._has_noted_summing = False
+        super().__init__(actor, self.learner.state)
+
+    @property
+    def standardizes_rewards(self) -> bool:
+        return self._kind in ("grpo", "reinforce_pp")
+
+    def train_on_rollout(
+        self, rollout: Rollout, scores: SignalScores, step: int, clock: Clock
+    ) -> TrainingResult:
+        learner = self.learner
+        minibatches = learner.minibatches(rollout, step)
+        shaped = learner.shaped_scores(rollout, scores["reward"])
+        metrics = shaped_reward_metric(shaped, rollout)
+        if self._by_group:
+            metrics["grpo/flat_groups"] = _share_of_flat_groups(shaped, rollout)
+            self._note_per_token_rewards(scores["reward"].by_token, rollout)
+        with clock("experience"):
+            experience = learner.old_and_reference_logprobs(
+                rollout, minibatches, self._recomputes_old
+            )
+            advantages, logged = self._advantages(shaped, rollout, experience)
+            experience = replace(experience, advantages=advantages)
+        with clock("update"):
+            return learner.train(experience, minibatches, step).with_metrics(metrics | logged)
+
+    def _note_per_token_rewards(self, rewards: Tensor, rollout: Rollout) -> None:
+        if not self._has_noted_summing and _has_per_token_rewards(rewards, rollout):
+            self._has_noted_summing = True
+            log.warning(
+                "With an advantage by group, per-token rewards are summed, and all tokens of a "
+                "response get the same advantage. To credit single tokens, use "
+                "grpo.advantage=reinforce_pp or PPO."
+            )
+
+    def _advantages(
+        self, shaped: Tensor, rollout: Rollout, experience: Experience
+    ) -> tuple[Tensor, dict[str, float]]:
+        """Each token's advantage [N] from the shaped scores [N], and metrics about them."""
+        lengths, rewards, kl_penalty = rollout.response_lengths, shaped, None
+        if self._kl_in_reward:
+            rewards = shaped - self.learner.kl_penalty(experience)
+        elif self._kl_in_advantage:
+            kl_penalty = sum_by_row(self.learner.kl_penalty(experience), lengths)
+        if self._by_group is None:
+            return whiten(rewards_to_go(rewards, lengths)), {}
+        by_episode, logged = self._by_group(rollout, sum_by_row(rewards, lengths), kl_penalty)
+        return by_episode.repeat_interleave(lengths), logged
+
+
+def _has_per_token_rewards(rewards: Tensor, rollout: Rollout) -> bool:
+    """Whether `rewards` [N] has any before an episode's end, besides an environment's by turn."""
+    for episode, tokens in zip(rollout, rollout.sequences.response_slices, strict=True):
+        early, by_turn = rewards.numpy()[tokens][:-1], episode.turn_rewards
+        if by_turn is not None:
+            early = early[early != by_turn[:-1]]
+        if early.any():
+            return True
+    return False
+
+
+def _share_of_flat_groups(rewards: Tensor, rollout: Rollout) -> float:
+    """In a flat group, all episodes have the same total reward."""
+    totals: dict[int, set[float]] = {}
+    for episode, total in zip(
+        rollout, sum_by_row(rewards, rollout.response_lengths).tolist(), strict=True
+    ):
+        totals.setdefault(episode.group, set()).add(total)
+    return sum(len(distinct) == 1 for distinct in totals.values()) / len(totals)

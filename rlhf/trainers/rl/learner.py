@@ -1,0 +1,252 @@
+"""The policy update that every RL method makes, once it has its advantages."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from statistics import fmean
+
+import torch
+from torch import Tensor
+
+from rlhf.batch import Sequences
+from rlhf.checkpoint.store import Stateful
+from rlhf.config.schema import RLConfig
+from rlhf.engine.update import LossTerm, UpdateStats
+from rlhf.episodes import Rollout
+from rlhf.metrics import LossOutput, measure
+from rlhf.models.policy import Policy
+from rlhf.objectives.kl import KLController, kl_estimate
+from rlhf.objectives.losses import episode_weights, importance_weights, kl_loss
+from rlhf.objectives.scores import ScoreShaper
+from rlhf.precision import masked_mean
+from rlhf.precision.statistics import stats_of_mean
+from rlhf.rewards.totals import BatchScores
+from rlhf.run import Run
+from rlhf.trainers.rl.actor import Actor
+from rlhf.trainers.rl.critic import Critic
+from rlhf.trainers.rl.experience import Experience, ExperienceRows, Minibatches, PaddedExperience
+from rlhf.trainers.rl.policy_loss import PolicyLoss
+from rlhf.trainers.supervised import sft
+
+# For a critic that is a value head on the policy: its loss, from the values [B, R] that the
+# policy's forward pass gives.
+ValueHeadLoss = Callable[[Tensor, PaddedExperience], LossOutput]
+
+
+@dataclass(frozen=True)
+class TrainingResult:
+    """The result of all optimizer steps on one rollout. Its fields are those of `StepResult`."""
+
+    loss: float
+    kl: float | None
+    metrics: dict[str, float]
+
+    def with_metrics(self, more: dict[str, float]) -> "TrainingResult":
+        return replace(self, metrics=self.metrics | more)
+
+
+class Learner:
+    """Shapes the scores, computes the policy's loss, and takes the optimizer steps."""
+
+    def __init__(
+        self,
+        run: Run,
+        config: RLConfig,
+        actor: Actor,
+        policy_loss: PolicyLoss,
+        kl_in_loss: bool = False,
+    ) -> None:
+        """With `kl_in_loss`, the loss has the KL penalty. Otherwise the rewards do."""
+        self._config, self._actor, self._kl_in_loss = config, actor, kl_in_loss
+        self._policy_loss = policy_loss
+        self._kl = KLController(config.kl.coef, config.kl.target, config.kl.horizon)
+        self._estimator = str(config.kl.estimator)
+        if self._estimator == "auto":
+            self._estimator = "k3" if kl_in_loss else "k1"
+        reward = config.reward
+        self._shaper = ScoreShaper(reward.clip, reward.scale, reward.unfinished_penalty)
+        self.state: dict[str, Stateful] = {"kl": self._kl, "scores": self._shaper.moments}
+        self._ptx_order = None
+        if actor.ptx_data:
+            minibatch = math.ceil(config.train.batch_size * config.samples / config.ppo.minibatches)
+            self._ptx_order = run.order(actor.ptx_data, config.ptx.batch_size or minibatch)
+
+    def minibatches(self, rollout: Rollout, step: int) -> Minibatches:
+        ppo, seed = self._config.ppo, (self._config.seed, step)
+        return Minibatches.shuffled(len(rollout), ppo.epochs, ppo.minibatches, seed)
+
+    def shaped_scores(self, rollout: Rollout, scored: BatchScores) -> Tensor:
+        """[N] the scores, clipped, scaled, and penalized if the response was cut off."""
+        return self._shaper(scored.by_token, rollout.response_lengths, rollout.finished)
+
+    def old_and_reference_logprobs(
+        self, rollout: Rollout, minibatches: Minibatches, always_recompute: bool = False
+    ) -> Experience:
+        """Start the rollout's `Experience` with these log-probs. The trainer adds the advantages.
+
+        Args:
+            always_recompute: Run a pass for the old log-probs even if the rollout has only one
+                optimizer step. Normally that step's own forward pass gives them. It has no effect
+                where the sampler's log-probs serve as the old ones.
+        """
+        actor, sequences = self._actor, rollout.sequences
+        # Rounding depends on a batch's shape, so these passes use the minibatches that training
+        # will use first. With numerics.exact, the shape makes no difference.
+        first_epoch = None if actor.runtime.numerics.is_exact else minibatches.first_epoch
+        lag = fmean(actor.policy.version - episode.policy_version for episode in rollout)
+        if rollout.is_on_policy(actor.policy.version):
+            from_sampler = actor.runtime.numerics.is_exact  # its log-probs are the trainer's
+        else:
+            # The weights that sampled are gone, so the sampler's log-probs are the old ones. With
+            # a cap, the current policy's are, and importance weights correct for the difference.
+            from_sampler = self._config.ppo.importance_cap is None
+            always_recompute |= not self._kl_in_loss and self._kl.coef > 0  # for `kl_penalty`
+        # Where episodes wait for tools, timing decides which are sampled together, and so how the
+        # sampler rounds. That must not reach the gradient.
+        has_waited = rollout.depends_on_timing or any(len(x.turns) > 1 for x in rollout)
+        old = None
+        if from_sampler:
+            old = rollout.logprobs
+        elif len(minibatches) > 1 or always_recompute or has_waited:
+            old = actor.logprobs(sequences, first_epoch)
+        reference = (
+            actor.reference_logprobs(sequences, first_epoch) if actor.has_reference else None
+        )
+        return Experience(
+            sequences, rollout.logprobs, old, reference, old_from_sampler=from_sampler, lag=lag
+        )
+
+    def kl_penalty(self, experience: Experience) -> Tensor:
+        """[N] β·KL at every token, to be subtracted from the rewards (Ziegler et al., 2019).
+
+        Where no pass has computed the old log-probs, the sampler's stand in for them.
+        """
+        old = experience.old_logprobs
+        logprobs = experience.sampler_logprobs if old is None else old
+        if experience.reference_logprobs is None:
+            return torch.zeros_like(logprobs)
+        kl = kl_estimate(logprobs, experience.reference_logprobs, estimator=self._estimator)
+        return kl.mul_(self._kl.coef)
+
+    def train(
+        self,
+        experience: Experience,
+        minibatches: Minibatches,
+        step: int,
+        critics: Sequence[tuple[Critic, Experience]] = (),
+    ) -> TrainingResult:
+        """Take an optimizer step of the policy and the critics for each minibatch.
+
+        Args:
+            experience: The rollout, with the policy's advantages filled in.
+            critics: Pairs of a critic and the experience that holds its values and returns. In
+                PPO-Lagrangian these differ between the two critics.
+        """
+        config, updates = self._config, list[UpdateStats]()
+        value_head_loss = next((critic.loss for critic, _ in critics if critic.is_value_head), None)
+        for rows in minibatches:
+            lengths = experience.sequences.response_lengths[rows]
+            weights = episode_weights(lengths, config.ppo.average, config.rollout.max_new_tokens)
+            batch = ExperienceRows(experience, rows, weights)
+            terms = [LossTerm(self._actor.policy, batch, partial(self._loss, value_head_loss))]
+            terms += self._ptx_terms(step, len(updates))
+            terms += [
+                LossTerm(
+                    critic.engine,
+                    replace(batch, experience=critic_experience),
+                    critic.separate_critic_loss,
+                )
+                for critic, critic_experience in critics
+                if critic.engine is not None
+            ]
+            updates.append(self._actor.runtime.updater.step(*terms))
+
+        stats = UpdateStats.merge(updates)
+        policy_stats = stats.terms[0]
+        kl = None if policy_stats.kl is None else policy_stats.kl.mean.item()
+        metrics = stats.metrics() | {"kl_coef": self._kl.coef}
+        if experience.lag or config.rollout.ahead:
+            metrics["rollout/lag"] = experience.lag
+        if not experience.lag:
+            metrics |= _rounding_metrics(updates, experience.old_from_sampler)
+        if kl is not None:
+            self._kl.update(kl, len(experience.sequences))
+        return TrainingResult(stats.loss, kl, metrics)
+
+    def _loss(
+        self, value_head_loss: ValueHeadLoss | None, policy: Policy, batch: PaddedExperience
+    ) -> LossOutput:
+        """The policy's loss on one micro-batch. Tensors are [B, R]."""
+        ppo, mask, reference = self._config.ppo, batch.mask, batch.reference_logprobs
+        trains_entropy = bool(ppo.entropy_coef) or self._policy_loss.takes("entropy")
+        logprobs, entropy, values = policy.outputs(batch.sequences, trains_entropy)
+        old = logprobs.detach() if batch.old_logprobs is None else batch.old_logprobs
+        weights, metrics = batch.weights.expand_as(logprobs), {}
+        if ppo.importance_cap is not None:
+            correction, capped = importance_weights(
+                old,
+                batch.sampler_logprobs,
+                mask,
+                ppo.importance_cap,
+                ppo.importance_level,
+                ppo.importance_mode,
+            )
+            weights, metrics["ppo/capped_fraction"] = weights * correction, measure(capped, mask)
+
+        offered = {
+            "logprobs": logprobs,
+            "old_logprobs": old,
+            "advantages": batch.advantages,
+            "sampler_logprobs": batch.sampler_logprobs,
+            "reference_logprobs": reference,
+            "entropy": entropy,
+        }
+        surrogate = self._policy_loss(offered, mask, weights, batch.count)
+        loss = surrogate.loss - ppo.entropy_coef * masked_mean(entropy, mask)
+        if self._kl_in_loss and reference is not None and self._kl.coef:
+            penalty = kl_loss(logprobs, old, reference, weights, mask, self._estimator)
+            loss = loss + self._kl.coef * penalty
+        metrics |= {
+            "entropy": measure(entropy, mask),
+            "ppo/policy_loss": stats_of_mean(surrogate.loss, batch.count),
+            **surrogate.metrics,
+            "ppo/log_ratio": measure((logprobs - old).abs(), mask),
+        }
+        if not batch.lag:
+            gap = batch.sampler_logprobs - (logprobs if batch.old_from_sampler else old)
+            metrics["precision/sampler_gap"] = measure(gap.abs(), mask)
+        if value_head_loss is not None:
+            assert values is not None
+            value_output = value_head_loss(values, batch)
+            loss, metrics = loss + value_output.loss, metrics | value_output.metrics
+        kl = None if reference is None else measure(kl_estimate(old, reference, mask).sum(1))
+        return LossOutput(loss, metrics, kl=kl, errors=surrogate.errors)
+
+    def _ptx_terms(self, step: int, minibatch: int) -> list[LossTerm]:
+        """The language-model loss on `ptx.data`, if there is any (Ouyang et al., 2022)."""
+        config, data = self._config, self._actor.ptx_data
+        if data is None or self._ptx_order is None:
+            return []
+
+        def loss(policy: Policy, batch: Sequences) -> LossOutput:
+            plain = sft.loss(policy, batch).loss
+            metrics = {"ptx/loss": stats_of_mean(plain, batch.count)}
+            return LossOutput(config.ptx.coef * plain, metrics)
+
+        updates_so_far = (step - 1) * config.ppo.epochs * config.ppo.minibatches + minibatch
+        batch = data.train.sequences(self._ptx_order.batch(updates_so_far + 1))
+        return [LossTerm(self._actor.policy, batch, loss)]
+
+
+def _rounding_metrics(updates: Sequence[UpdateStats], old_from_sampler: bool) -> dict[str, float]:
+    """How far passes with the same weights differ. The rollout must be the policy's own."""
+    # If the old log-probs are the sampler's, the gap is measured on the training pass. Only the
+    # first optimizer step still has the weights that sampled.
+    before_training = updates[0] if old_from_sampler else UpdateStats.merge(updates)
+    gap = before_training.terms[0].metrics["precision/sampler_gap"]
+    return {
+        "precision/sampler_gap": gap.mean.item(),
+        "precision/sampler_gap_max": gap.max.item(),
+        "precision/first_log_ratio": updates[0].metrics()["ppo/log_ratio"],
+    }

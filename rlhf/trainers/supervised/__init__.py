@@ -1,0 +1,1 @@
+"""The methods that train on fixed data."""
