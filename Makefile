@@ -23,7 +23,7 @@ test: $(READY)
 test-quick: $(READY)
 	$(BIN)/python -m pytest -n 2 -m "not slow" $(QUICK)
 
-# PART=resume runs one part, and OUT=... names the result file. See docs/gpu.md.
+# PART=resume runs one part, and OUT=... names the result file or its folder. See docs/gpu.md.
 test-gpu:
 	$(GPU_PYTHON) -m benchmarks.gpu $(PART) $(if $(OUT),--out "$(OUT)")
 

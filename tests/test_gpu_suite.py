@@ -6,11 +6,13 @@ import os
 import sys
 import time
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 
 from benchmarks.gpu import suite
+from benchmarks.gpu.__main__ import main
 from benchmarks.gpu.inputs import Scale, Shape
 from benchmarks.speed.workload import Workload
 from tests.support import cuda
@@ -102,13 +104,21 @@ def test_failures_are_recorded_and_the_suite_goes_on(tmp_path, monkeypatch, caps
 
 
 def test_the_command_runs_one_part_in_spawned_processes(tmp_path):
-    out = tmp_path / "results.json"
-    command = ["make", "test-gpu", "PART=main-every", f"OUT={out}", f"PYTHON={sys.executable}"]
-    output = finish(start(*command, cwd=ROOT, **cuda.environment(gpus=1)))
-    results = json.loads(out.read_text())
+    """Some hosts have a variable OUT that names a folder, and make passes it on."""
+    command = ["make", "test-gpu", "PART=main-every", f"PYTHON={sys.executable}"]
+    output = finish(start(*command, cwd=ROOT, OUT=str(tmp_path), **cuda.environment(gpus=1)))
+    results = json.loads((tmp_path / "test-gpu.json").read_text())
     assert "1 passed, 0 failed, 1 skipped" in output
     assert results["versions"]["torch"] == torch.__version__
     assert results["parts"]["machine"]["figures"]["cards"][0].startswith("Virtual GPU")
+
+
+def test_out_may_name_the_result_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["gpu", "resume", "--out", str(tmp_path / "results.json")])
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    with mock.patch.object(suite, "run") as run_parts:
+        assert main() == 0
+    assert run_parts.call_args.args[1] == tmp_path / "results.json"
 
 
 def test_without_a_gpu_it_says_so():

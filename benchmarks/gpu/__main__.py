@@ -8,6 +8,8 @@ import argparse
 import sys
 from pathlib import Path
 
+_RESULTS = "test-gpu.json"
+
 
 def main() -> int:
     parser = argparse.ArgumentParser(
@@ -16,7 +18,9 @@ def main() -> int:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("parts", nargs="*", metavar="PART")
-    parser.add_argument("--out", type=Path, default=Path("runs/test-gpu.json"))
+    parser.add_argument(
+        "--out", type=Path, default=Path("runs", _RESULTS), help="the result file, or its folder"
+    )
     parser.add_argument("--time-limit", type=float, default=300, help="seconds for each part")
     options = parser.parse_args()
     try:
@@ -31,7 +35,8 @@ def main() -> int:
         parts = suite.select(options.parts)
     except ValueError as error:
         parser.error(str(error))
-    return 0 if suite.run(parts, options.out, options.time_limit) else 1
+    out = options.out / _RESULTS if options.out.is_dir() else options.out
+    return 0 if suite.run(parts, out, options.time_limit) else 1
 
 
 if __name__ == "__main__":
