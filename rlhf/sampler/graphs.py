@@ -17,20 +17,21 @@ class CudaCapture:
     """Records a step as a CUDA graph, and returns the function that replays it."""
 
     def __init__(self) -> None:
-        # All graphs share one memory pool, which the newest graph keeps alive. Otherwise unused
-        # pools would pile up, since the allocator cannot release them during a capture.
-        self._stream, self._pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream()
+        # All graphs share one memory pool, which the newest graph keeps alive. A pool that has
+        # lost its last graph, as after a failed first capture, can never be used again.
         self._newest: torch.cuda.CUDAGraph | None = None
 
     def __call__(self, step: DecodeFn) -> DecodeFn:
         if self._newest is None:
             _require_no_host_wait(step)
-            torch.cuda.empty_cache()  # makes room for the pool
+        pool = self._newest.pool() if self._newest else None
+        torch.cuda.empty_cache()  # during a capture, the allocator can't release what it has cached
         graph = torch.cuda.CUDAGraph()
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
             # NCCL's own thread keeps polling the GPU, which must not count as an error.
-            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
                 step()
             finally:

@@ -1,12 +1,13 @@
 """CUDA graphs that last between rollouts. The virtual device raises if one reads freed memory."""
 
+import gc
 import json
 from unittest import mock
 
 import pytest
 import torch
 
-from rlhf.sampler.graphs import Graphs
+from rlhf.sampler.graphs import CudaCapture, Graphs
 from tests.cuda.observing import observe
 from tests.engine.test_recovery import running_out
 from tests.support import tiny
@@ -88,3 +89,45 @@ def test_running_out_of_memory_a_moved_weight_and_a_larger_rollout(world, tmp_pa
     observe(1, _with_mishaps, world, tmp_path)
     state = json.loads((tmp_path / "full/checkpoints/step-2/state.json").read_text())
     assert state["plan"]["keep_graphs"] is False
+
+
+MIB = 2**20
+
+
+def _step_that_needs(size, total):
+    def step():
+        total.add_(torch.ones(size, dtype=torch.uint8, device="cuda")[0])
+
+    return step
+
+
+def _capture_after_a_large_pass():
+    graphs, total = Graphs(CudaCapture()), torch.zeros(1, device="cuda")
+    first = graphs.record(_step_that_needs(MIB, total), [total])
+    torch.empty(9 * MIB, dtype=torch.uint8, device="cuda")  # the allocator keeps this in its cache
+    second = graphs.record(_step_that_needs(2 * MIB, total), [total])
+    counters.reset()
+    first(), second()
+    return total.item(), counters.replays
+
+
+def test_memory_that_training_left_cached_does_not_fail_a_later_capture():
+    assert observe(1, _capture_after_a_large_pass, memory=10 * MIB).result == (2, 2)
+
+
+def _capture_again_after_running_out():
+    graphs, total = Graphs(CudaCapture()), torch.zeros(1, device="cuda")
+
+    def too_large_in_a_capture():
+        _step_that_needs(11 * MIB if torch.cuda.is_current_stream_capturing() else 1, total)()
+
+    with pytest.raises(torch.OutOfMemoryError):
+        graphs.record(too_large_in_a_capture, [total])
+    gc.collect()
+    graphs.record(_step_that_needs(MIB, total), [total])
+    return graphs.enabled
+
+
+def test_graphs_stay_on_after_the_first_capture_ran_out_of_memory():
+    seen = observe(1, _capture_again_after_running_out, memory=10 * MIB)
+    assert seen.result and not seen.fallbacks

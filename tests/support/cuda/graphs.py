@@ -1,7 +1,8 @@
 """CUDA graphs: record kernels, then run them again on the same memory.
 
 As on a GPU, Python values are frozen at capture, a capture changes no tensor, and a graph keeps no
-tensor alive. Where a real replay would read freed memory, this one raises.
+tensor alive. Where a real replay would read freed memory, this one raises. A capture can't
+use memory that the allocator has cached, nor a pool whose graphs have all gone.
 """
 
 import weakref
@@ -50,6 +51,19 @@ class _Launch(NamedTuple):
     results: list
 
 
+class Pool:
+    """What torch's handle of a memory pool stands for."""
+
+    def __init__(self):
+        self._graphs, self._is_new = weakref.WeakSet(), True
+
+    def add(self, graph):
+        if not self._is_new and not self._graphs:
+            raise RuntimeError("it->second->use_count > 0 INTERNAL ASSERT FAILED")
+        self._graphs.add(graph)
+        self._is_new = False
+
+
 class CUDAGraph:
     def __init__(self, keep_graph=False):
         self.reset()
@@ -60,11 +74,14 @@ class CUDAGraph:
         self._launches, self._borrowed = None, []
 
     def pool(self):
-        return (0, 0)
+        return self._pool
 
     def capture_begin(self, pool=None, capture_error_mode="global", **options):
         if device.capturing:
             raise RuntimeError("CUDA error: a capture is already under way")
+        self._pool = pool or Pool()
+        self._pool.add(self)
+        self.cached = max(device.reserved - counters.held, 0)
         counters.captures += 1
         self._random_state = torch.get_rng_state()
         device.capturing = self

@@ -24,6 +24,8 @@ class Allocation:
 
     def resize(self, size):
         free = device.card.memory - counters.held
+        if device.capturing:
+            free -= device.capturing.cached
         if size - self.size > max(free, 0):
             raise torch.OutOfMemoryError(
                 f"CUDA out of memory. Tried to allocate {size} bytes. GPU {self.index} has a total"
@@ -31,6 +33,8 @@ class Allocation:
             )
         counters.held += size - self.size
         counters.peak = max(counters.peak, counters.held)
+        if not device.capturing:
+            device.reserved = max(device.reserved, counters.held)
         self.size = size
 
     def __del__(self, counters=counters):  # bound here, as globals are cleared at exit

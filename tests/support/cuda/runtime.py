@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import torch
 
 from tests.support.cuda.calls import place_named
-from tests.support.cuda.graphs import CUDAGraph
+from tests.support.cuda.graphs import CUDAGraph, Pool
 from tests.support.cuda.state import counters, device, host_waits
 
 _CpuGenerator = torch.Generator
@@ -66,11 +66,15 @@ class Generator(_CpuGenerator, metaclass=_AnyGenerator):
         return generator
 
 
-def device_count():
+def _visible_gpus():
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is None:
-        return device.card.gpus
-    return len([x for x in visible.split(",") if x.isdigit() and int(x) < device.card.gpus])
+        return range(device.card.gpus)
+    return [int(x) for x in visible.split(",") if x.isdigit() and int(x) < device.card.gpus]
+
+
+def device_count():
+    return len(_visible_gpus())
 
 
 def set_device(name):
@@ -91,6 +95,7 @@ def _using_device(name):
 def get_device_properties(name=None):
     return SimpleNamespace(
         name="Virtual GPU",
+        uuid=f"GPU-{_visible_gpus()[device.index]}",
         total_memory=device.card.memory,
         major=9,
         minor=0,
@@ -116,6 +121,10 @@ def reset_peak_memory_stats(device=None):
     counters.peak = counters.held
 
 
+def empty_cache():
+    device.reserved = counters.held
+
+
 def set_sync_debug_mode(mode):
     device.sync_debug_mode = {"default": 0, "warn": 1, "error": 2}.get(mode, mode)
 
@@ -129,6 +138,7 @@ def install():
         mem_get_info,
         memory_stats,
         reset_peak_memory_stats,
+        empty_cache,
         set_sync_debug_mode,
     )
     vars(torch.cuda).update(
@@ -148,13 +158,12 @@ def install():
         synchronize=lambda device=None: host_waits(),
         get_sync_debug_mode=lambda: device.sync_debug_mode,
         CUDAGraph=CUDAGraph,
-        graph_pool_handle=_returning((0, 0)),
+        graph_pool_handle=Pool,
         is_current_stream_capturing=lambda: device.capturing is not None,
         memory_allocated=lambda device=None: counters.held,
         memory_reserved=lambda device=None: counters.held,
         max_memory_allocated=lambda device=None: counters.peak,
         max_memory_reserved=lambda device=None: counters.peak,
-        empty_cache=_returning(None),
         # The device draws from the CPU's generator, which torch seeds, saves and restores itself.
         manual_seed=_returning(None),
         manual_seed_all=_returning(None),

@@ -54,6 +54,7 @@ class Device:
     index: int = 0  # torch.cuda.current_device()
     sync_debug_mode: int = 0
     capturing: Any = None  # the graph that is being captured
+    reserved: int = 0  # the most bytes held outside a capture since `empty_cache`
 
 
 counters = Counters()
