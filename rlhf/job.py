@@ -13,16 +13,21 @@ from rlhf.planning.numerics import NumericsChoices
 from rlhf.planning.plan import plan_run
 from rlhf.precision.dtypes import body_dtype
 from rlhf.runtime import ModelSpec, Runtime
+from rlhf.tracking.terminal import show_notes
 from rlhf.user_code.loading import UserFiles
 
 
 class Job:
     """Every method is collective. All that the job takes is given back when `cleanup` closes."""
 
-    def __init__(self, config: Config, cleanup: ExitStack) -> None:
+    def __init__(self, config: Config, cleanup: ExitStack, keep_stdout_clear: bool = False) -> None:
+        """With `keep_stdout_clear`, log messages go to stderr."""
         self.config, self.cleanup = without_secrets(config), cleanup
         self.user_files: UserFiles = {}
         self.ranks = join(config.train.timeout)
+        show_notes(self.ranks.is_main, keep_stdout_clear)
+        cleanup.enter_context(self.ranks.relay.collecting())
+        self.ranks.warn_of_unused_hardware()
         set_verbosity(config.deepspeed.verbose)
 
     def find_model(self, setting: str, path: str | None, commit: str | None = None) -> Source:

@@ -26,7 +26,6 @@ from rlhf.job import Job
 from rlhf.models.loading.source import Source
 from rlhf.models.tuning.quantize import require_bitsandbytes
 from rlhf.tracking.services import require_installed
-from rlhf.tracking.terminal import show_notes
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +37,6 @@ class Run(Job):
         """`rows` holds the data that a program passed as "train" or "eval", if it did."""
         self.started, self._rows = time.monotonic(), rows or {}
         super().__init__(config, cleanup)
-        show_notes(self.ranks.is_main)
         require_installed(config.logger)
         if config.model.quantize:
             require_bitsandbytes()

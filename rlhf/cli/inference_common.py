@@ -114,12 +114,9 @@ def start_job(config: RLConfig) -> Iterator["Job"]:
     """Join the ranks, and yield the job. Log messages go to stderr, since results use stdout."""
     from rlhf.engine.recovery import explaining_out_of_memory
     from rlhf.job import Job
-    from rlhf.tracking.terminal import show_notes
 
     with explaining_out_of_memory(), ExitStack() as cleanup:
-        job = Job(config, cleanup)
-        show_notes(job.ranks.is_main, keep_stdout_clear=True)
-        yield job
+        yield Job(config, cleanup, keep_stdout_clear=True)
 
 
 def require_new_file(path: Path | None) -> None:

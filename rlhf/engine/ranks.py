@@ -1,11 +1,13 @@
 """Start the process group, and let the ranks decide things together."""
 
 import atexit
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
@@ -13,9 +15,12 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import distributed_c10d as c10d
 
-from rlhf.engine import network
+from rlhf.engine import devices, memory, network
+from rlhf.engine.relay import Relay
 from rlhf.errors import RLHFError, first_line
 from rlhf.parent_watch import stop_with_launcher
+
+log = logging.getLogger(__name__)
 
 _T = TypeVar("_T")
 _DEFAULT_TIMEOUT = 1800
@@ -32,16 +37,49 @@ class Ranks:
     def is_main(self) -> bool:
         return self.rank == 0
 
+    @cached_property
+    def relay(self) -> Relay:
+        return Relay(self.rank)
+
+    def describe(self) -> str:
+        """Such as "2 ranks on NVIDIA H100, over NCCL". The device is this rank's."""
+        ranks = "1 rank" if self.size == 1 else f"{self.size} ranks"
+        backend = "NCCL" if self._uses_nccl else "gloo"
+        return f"{ranks} on {devices.device_name(self.device)}, over {backend}"
+
+    def warn_of_unused_hardware(self) -> None:
+        """Warn if the job leaves a GPU idle, or uses several without NCCL."""
+        if self.device.type == "cpu":
+            if reason := devices.why_gpu_is_unused():
+                log.warning(
+                    "This machine has an NVIDIA GPU, but the job runs on the CPU: %s. docs/gpu.md "
+                    "says what a GPU needs. If you want the CPU, set CUDA_VISIBLE_DEVICES=-1.",
+                    reason,
+                )
+        elif self.size > 1 and not self._uses_nccl:
+            log.warning(
+                "The ranks communicate over gloo, which copies every tensor through CPU memory. "
+                "For NCCL, give each rank a GPU of its own, and start no gloo group before the run."
+            )
+
+    @property
+    def _uses_nccl(self) -> bool:
+        # A program's own group may name a backend for each kind of device, or none.
+        return self.device.type == "cuda" and dist.get_backend() != "gloo"
+
     def share(self, count: int) -> range:
         """This rank's part of `count` items. The parts, in rank order, make up the whole."""
         return range(count * self.rank // self.size, count * (self.rank + 1) // self.size)
 
     def gather(self, item: _T) -> list[_T]:
-        """Every rank's item, on every rank."""
-        items = [item] * self.size
-        if self.size > 1:
-            dist.all_gather_object(items, item, self._group)
-        return items
+        """Every rank's item, on every rank. The ranks' warnings travel with the items."""
+        if self.size == 1:
+            return [item]
+        own = (item, self.relay.take_unsent())
+        parts = [own] * self.size
+        dist.all_gather_object(parts, own, self._group)
+        self.relay.show([messages for _, messages in parts])
+        return [item for item, _ in parts]
 
     def concatenate(self, items: list[_T]) -> list[_T]:
         """All ranks' lists, joined in rank order."""
@@ -114,13 +152,9 @@ def _set_timeout(timeout: timedelta) -> None:
 
 def _join(timeout: timedelta) -> Ranks:
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
-    device, backend = torch.device("cpu"), "gloo"
-    if torch.cuda.is_available():
-        gpus = torch.cuda.device_count()
-        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % gpus)
-        torch.cuda.set_device(device)
-        backend = "nccl" if local_ranks <= gpus else "gloo"  # NCCL can't share a GPU
-        os.environ["LOCAL_RANK"] = str(device.index)  # DeepSpeed takes this as the GPU's index
+    device = devices.choose_device()
+    if device.type == "cuda":
+        memory.use_expandable_segments()
     elif local_ranks > 1 and "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // local_ranks))
     os.environ.setdefault("LOCAL_RANK", "0")
@@ -129,15 +163,23 @@ def _join(timeout: timedelta) -> Ranks:
     if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) == 1:
         # A store in memory needs no port, and what gloo and NCCL open stays on loopback.
         os.environ.update(GLOO_SOCKET_IFNAME=network.LOOPBACK, NCCL_SOCKET_IFNAME=network.LOOPBACK)
+        backend = _backend_for([devices.gpu_identity(device)])
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
         atexit.register(_leave)
     if dist.is_initialized() and dist.get_world_size() == 1:
         return Ranks(0, 1, device, None)
-    group = _connect(backend, local_ranks, timeout)
-    return Ranks(dist.get_rank(), dist.get_world_size(), device, group)
+    group = _connect(device, local_ranks, timeout)
+    ranks = Ranks(dist.get_rank(), dist.get_world_size(), device, group)
+    kinds = ranks.gather(device.type)
+    if len(set(kinds)) > 1:
+        raise RLHFError(
+            f"Rank {kinds.index('cpu')} has no usable GPU, though rank {kinds.index('cuda')} has "
+            "one. Check its node's driver and CUDA_VISIBLE_DEVICES with `rlhf doctor`."
+        )
+    return ranks
 
 
-def _connect(backend: str, local_ranks: int, timeout: timedelta) -> Any:
+def _connect(device: torch.device, local_ranks: int, timeout: timedelta) -> Any:
     """Start the main group, unless the user's program has, and return a gloo group beside it."""
     if dist.is_initialized():
         store, rank, size = c10d._get_default_store(), dist.get_rank(), dist.get_world_size()
@@ -151,6 +193,9 @@ def _connect(backend: str, local_ranks: int, timeout: timedelta) -> Any:
         if interface := network.choose_interface(route):
             os.environ["GLOO_SOCKET_IFNAME"] = interface
         if not dist.is_initialized():
+            store.set(f"rlhf/gpu/{rank}", devices.gpu_identity(device))
+            gpus = store.multi_get([f"rlhf/gpu/{other}" for other in range(size)])
+            backend = _backend_for([bytes(gpu).decode() for gpu in gpus])
             dist.init_process_group(
                 backend, store=store, rank=rank, world_size=size, timeout=timeout
             )
@@ -163,6 +208,11 @@ def _connect(backend: str, local_ranks: int, timeout: timedelta) -> Any:
             f"Rank {rank} could not connect to the other ranks. {network.connection_advice()} "
             f"({first_line(error)})"
         ) from None
+
+
+def _backend_for(gpus: list[str]) -> str:
+    """NCCL if every rank has a GPU of its own. `gpus` holds each rank's `gpu_identity`."""
+    return "nccl" if all(gpus) and len(set(gpus)) == len(gpus) else "gloo"
 
 
 def _rendezvous(timeout: timedelta) -> tuple[dist.Store, int, int]:

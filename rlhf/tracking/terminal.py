@@ -31,13 +31,15 @@ def show_notes(is_main: bool, keep_stdout_clear: bool = False) -> None:
     """Print the package's log messages to the terminal.
 
     Args:
-        is_main: Whether this is rank 0. Other ranks print only errors, so a message appears once.
+        is_main: Whether this is rank 0. Other ranks print only errors, and send their warnings
+            to rank 0.
         keep_stdout_clear: Print to stderr, for a command whose result goes to stdout.
     """
     _handler.use_stderr = keep_stdout_clear
+    _handler.setLevel(logging.INFO if is_main else logging.ERROR)
     logger = logging.getLogger("rlhf")
     logger.propagate = False
-    logger.setLevel(logging.INFO if is_main else logging.ERROR)
+    logger.setLevel(logging.INFO)
     logger.addHandler(_handler)
 
 
