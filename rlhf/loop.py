@@ -126,6 +126,7 @@ class Loop:
     def end_step(self, result: StepResult, seconds: float) -> dict[str, float]:
         """Log the step, then evaluate and save if that is due. Returns the step's metrics."""
         self.step += 1
+        self._trainer.runtime.count_tokens(result.tokens)
         speed = {"time/step": seconds, "time/tokens_per_second": result.tokens / seconds}
         metrics = (
             result.all_metrics() | self._schedule_metrics | self._trainer.runtime.metrics() | speed

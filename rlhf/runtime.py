@@ -20,7 +20,8 @@ from rlhf.engine.recovery import MemoryBudget
 from rlhf.engine.router_loss import EngineWithRouterLoss
 from rlhf.engine.settings import deepspeed_settings
 from rlhf.engine.update import Updater
-from rlhf.models.body import BodyOptions
+from rlhf.models.classes import blocks
+from rlhf.models.install.options import BodyOptions
 from rlhf.models.loading.source import Source
 from rlhf.models.tuning.parts import Tuning
 from rlhf.models.tuning.quantize import quantize
@@ -99,6 +100,7 @@ class Runtime:
         self.updater = Updater(config.numerics.max_skipped_steps)
         self.progress = (0, 0)  # the step, and how many the run has
         self._engines: dict[ModelSpec[Any], Engine[Any]] = {}
+        self._announced: set[str] = set()
         cleanup.callback(self._close)
         if ranks.device.type == "cpu":
             memory.keep_freed_memory()
@@ -156,6 +158,12 @@ class Runtime:
         rates = [engine.set_lr(step, total) for engine in self.trained]
         return rates[0]
 
+    def count_tokens(self, tokens: int) -> None:
+        """Record that the models have run on this many more tokens, on all ranks together."""
+        self.numerics.tokens += tokens
+        for engine in self.engines:
+            self._compile_if_worthwhile(engine)
+
     def metrics(self) -> dict[str, float]:
         metrics = self.updater.metrics()
         for index, engine in enumerate(self.trained):
@@ -187,8 +195,10 @@ class Runtime:
     def _add(self, spec: ModelSpec[Any], engine: Engine[Any]) -> None:
         """Keep a new engine, and act on what `auto` has chosen for its model."""
         self._engines[spec] = engine
+        self._announce(engine)
+        self._compile_if_worthwhile(engine)
         if spec.samples:
-            self.numerics.record_exact(engine.model.body.is_exact)
+            self.numerics.record_exact(engine.model.body.backend.is_exact)
         plan = replan(self.plan, self._config, self.numerics.models, self.ranks)
         if plan is not self.plan:
             self.plan = plan
@@ -196,6 +206,26 @@ class Runtime:
             self.budget.cache_bytes, self.budget.rollout_rows = plan.cache_bytes, plan.rollout_rows
             self.budget.inference_tokens = plan.inference_tokens
             self.budget.kept_cache_tokens = plan.kept_cache_tokens
+
+    def _announce(self, engine: Engine[Any]) -> None:
+        """A line for the first model, and for any that has other kernels."""
+        kernels = engine.model.installed.describe()
+        if kernels not in self._announced:
+            self._announced.add(kernels)
+            where = f"{self.ranks.describe()}, in {NAMES[self.dtype]}"
+            log.info("The %s runs as %s. Kernels: %s.", engine.name, where, kernels)
+
+    def _compile_if_worthwhile(self, engine: Engine[Any]) -> None:
+        """Once the time lost without compiling is about what compiling takes.
+
+        That is counted in tokens, and not timed, so a resumed run starts at the same step.
+        """
+        config = engine.model.module.config.get_text_config()
+        installed, tokens = engine.model.installed, self.numerics.tokens / self.ranks.size
+        if installed.formulas and installed.backend.compile_if_worthwhile(
+            tokens * len(blocks(engine.model.module)) * config.hidden_size
+        ):
+            log.info("The %s now uses torch.compile. Its first use takes a while.", engine.name)
 
     def _backend_class(self) -> type[Replicated | Zero]:
         stage = self.plan.deepspeed.stage
@@ -238,8 +268,8 @@ class Runtime:
 
 def _allow_tf32(device: torch.device, cleanup: ExitStack) -> None:
     if device.type != "cuda":
-        log.info("numerics.tf32 is for GPUs. This CPU's fp32 products stay exact.")
+        log.info("numerics.tf32 is for GPUs. This CPU's fp32 matmuls stay exact.")
         return
-    products = torch.backends.cuda.matmul
-    cleanup.callback(setattr, products, "fp32_precision", products.fp32_precision)
-    products.fp32_precision = "tf32"
+    matmuls = torch.backends.cuda.matmul
+    cleanup.callback(setattr, matmuls, "fp32_precision", matmuls.fp32_precision)
+    matmuls.fp32_precision = "tf32"

@@ -19,7 +19,6 @@ os.environ.update(
 import pytest
 from hypothesis import settings
 
-from rlhf import cpu_kernels
 from tests.support import preload, tiny  # noqa: F401
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -35,18 +34,6 @@ if hasattr(os, "SCHED_BATCH"):
 def world(tmp_path_factory):
     """Tiny models and data files, shared by all tests. Don't change them."""
     return tiny.World(tmp_path_factory.mktemp("world"))
-
-
-@pytest.fixture
-def without_cpu_kernels(monkeypatch):
-    """As on a machine that has no C compiler, or no x86 processor."""
-    monkeypatch.setattr(cpu_kernels, "are_usable", lambda: False)
-
-
-@pytest.fixture(params=["our kernels", "torch's kernels"])
-def either_kernels(request):
-    if request.param == "torch's kernels":
-        request.getfixturevalue("without_cpu_kernels")
 
 
 @pytest.fixture

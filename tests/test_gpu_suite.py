@@ -16,7 +16,7 @@ from benchmarks.gpu.__main__ import main
 from benchmarks.gpu.inputs import Scale, Shape
 from benchmarks.speed.workload import Workload
 from tests.support import cuda
-from tests.support.cuda.fused_kernels import STAND_INS
+from tests.support.cuda.stand_ins import STAND_INS
 from tests.support.launching import ROOT, finish, start
 
 pytestmark = pytest.mark.slow
@@ -55,22 +55,22 @@ def test_each_part_passes(tmp_path, name):
     assert len(results["machine"]["figures"]["cards"]) == 2
 
 
-def with_a_faulty_fused_norm(function, *args):
-    """It is wrong only for a model's hidden states, so the product's own checks miss it."""
-    correct = STAND_INS["_rms_norm"]
+def with_a_faulty_kernel(function, *args):
+    """It is wrong only for more than a few rows, so the product's own checks miss it."""
+    correct = STAND_INS["_logit_gradient"]
 
-    def rms_norm(x, weight, out, *args, **kwargs):
-        correct(x, weight, out, *args, **kwargs)
-        out.mul_(1.1 if x.dim() == 3 else 1)
+    def logit_gradient(*args, **kwargs):
+        correct(*args, **kwargs)
+        args[6].mul_(1.1 if len(args[6]) > 3 else 1)
 
-    STAND_INS["_rms_norm"] = rms_norm
+    STAND_INS["_logit_gradient"] = logit_gradient
     return function(*args)
 
 
 def test_a_wrong_kernel_fails_the_fast_paths(tmp_path):
     """In fp16, which the other tests of this part leave out."""
     parts, scale = suite.select(["fast-paths"]), replace(TINY, precisions=("fp16",))
-    passed, results = run(parts, tmp_path, scale=scale, wrappers=[with_a_faulty_fused_norm])
+    passed, results = run(parts, tmp_path, scale=scale, wrappers=[with_a_faulty_kernel])
     assert not passed and "gradient_error" in results["fast-paths"]["reason"]
 
 

@@ -1,9 +1,10 @@
 """The fast paths against the plain ones, which `model.fast_paths=false` selects.
 
-Packing, flash attention and the fused kernels are judged by a training step's gradient. The cached
+Packing, flash attention and the formulas, eager and compiled, are judged by a training step's
+gradient. The cached
 sampler, with its CUDA graphs and its kernel, is judged by how far its log-probs are from the
 trainer's. In both, the fast path may be twice as far off as the plain one, or as far as the dtype's
-rounding explains. A kernel that fails its own check against fp64 leaves a note, which is a failure.
+rounding explains. A kernel that fails its own check against fp64 logs a warning, which is a failure.
 """
 
 from collections import Counter
@@ -18,13 +19,11 @@ from torch.overrides import TorchFunctionMode
 
 from benchmarks.gpu import inputs
 from benchmarks.gpu.session import Session, require
+from rlhf.kernels.sizes import GPU_SIZES
 from tests.support import tiny
 
 _KERNELS = ("flash_attention",)
-_TRITON_KERNELS = (
-    *("_rms_norm", "_rms_norm_backward", "_rotate", "_gate", "_gate_backward"),
-    *("_summarize", "_logit_gradient", "_decode", "_sample"),
-)
+_TRITON_KERNELS = ("_summarize", "_logit_gradient", "_decode", "_sample")
 
 
 def check(session: Session) -> None:
@@ -39,7 +38,7 @@ def check(session: Session) -> None:
         for name in (*_KERNELS, *_TRITON_KERNELS, "graph_replay"):
             require(found["calls"].get(name), f"{case}: {name} was never used")
         for name in ("gradient_error", "sampler_gap"):
-            fast, plain = found[name]["fast"], found[name]["plain"]
+            fast, plain = max(found[name]["fast"], found[name]["compiled"]), found[name]["plain"]
             problem = f"{case}: {name} is {fast:.3g}, against {plain:.3g} on the plain path"
             require(fast <= max(2 * plain, rounding), problem)
 
@@ -52,39 +51,51 @@ def _compare(models: list[Path], precisions: tuple[str, ...]) -> dict[str, Any]:
             with _counting_calls() as calls:
                 fast_export = _sft_step(model, precision, fast=True)
                 fast_gap = _sampler_gap(model, precision, fast=True)
+            with mock.patch.object(GPU_SIZES, "compile_after", 0):
+                compiled_export = _sft_step(model, precision, fast=True, label="compiled")
+                compiled_gap = _sampler_gap(model, precision, fast=True, label="compiled")
             plain_export = _sft_step(model, precision, fast=False)
             figures[f"{model.name} {precision}"] = {
                 "gradient_error": {
                     "fast": inputs.update_error(fast_export, exact, model),
+                    "compiled": inputs.update_error(compiled_export, exact, model),
                     "plain": inputs.update_error(plain_export, exact, model),
                 },
-                "sampler_gap": {"fast": fast_gap, "plain": _sampler_gap(model, precision, False)},
+                "sampler_gap": {
+                    "fast": fast_gap,
+                    "compiled": compiled_gap,
+                    "plain": _sampler_gap(model, precision, False),
+                },
                 "calls": dict(calls),
             }
     return figures
 
 
-def _sft_step(model: Path, precision: str, fast: bool) -> Path:
-    return _step("sft", model, precision, fast, *inputs.LINEAR_UPDATE, "optimizer.lr=1").export_dir
+def _sft_step(model: Path, precision: str, fast: bool, label: str = "") -> Path:
+    return _step(
+        "sft", model, precision, fast, label, *inputs.LINEAR_UPDATE, "optimizer.lr=1"
+    ).export_dir
 
 
-def _sampler_gap(model: Path, precision: str, fast: bool) -> float:
+def _sampler_gap(model: Path, precision: str, fast: bool, label: str = "") -> float:
     settings = ["rollout.max_new_tokens=20", "critic.shared=true"]
     if model.name == "sliding-window":  # the other model samples without truncation
         settings += ["rollout.top_k=50", "rollout.top_p=0.9"]
-    result = _step("ppo", model, precision, fast, *settings, reward=tiny.sum_of_ids)
+    result = _step("ppo", model, precision, fast, label, *settings, reward=tiny.sum_of_ids)
     return result.metrics["precision/sampler_gap"]
 
 
-def _step(name: str, model: Path, precision: str, fast: bool, *more: str, **arguments: Any) -> Any:
-    out = model.with_name(f"{model.name}-{name}-{precision}-{fast}")
+def _step(
+    name: str, model: Path, precision: str, fast: bool, label: str, *more: str, **arguments: Any
+) -> Any:
+    out = model.with_name(f"{model.name}-{name}-{precision}-{fast}{label}")
     settings = [f"precision={precision}", f"model.fast_paths={fast}", "train.steps=1", *more]
     return inputs.trainer(name, model, out, inputs.mixed_rows(), *settings, **arguments).fit()
 
 
 @contextmanager
 def _counting_calls() -> Iterator[Counter[str]]:
-    """A fast path that is never chosen leaves no note, so count the calls that reach a GPU."""
+    """A fast path that is never chosen leaves no warning, so count the calls that reach a GPU."""
     from triton import JITFunction
 
     calls, replay, run = Counter[str](), torch.cuda.CUDAGraph.replay, JITFunction.run

@@ -5,6 +5,8 @@
     python -m benchmarks.speed slow-reward --set rollout.ahead=0 --set rollout.ahead=1
     python -m benchmarks.speed chat --trainers ppo --set deepspeed=zero2 --set deepspeed=zero3
 
+`--set compiled` times a long run's later steps, which use `torch.compile`.
+
 TRL is installed into a temporary folder, on top of the same torch and transformers. It is tried at
 several micro-batch sizes, and its fastest counts. Run nothing else meanwhile.
 """
@@ -25,12 +27,10 @@ import torch
 
 from benchmarks.peers import trl_folder
 from benchmarks.speed.workload import DEFAULT_PRECISION, DEVICE, DTYPES, WORKLOADS, Machine
-from rlhf import cpu_kernels
-from rlhf.cpu_kernels.matmul import matmul as compiled_matmul
-from rlhf.precision.products import cpu_has_native
+from rlhf.kernels.choose import choose_backend
 
 # 1.12 is the last release with PPO.
-TRL = {"ppo": "1.12.0", "grpo": "1.20.0", "sft": "1.20.0", "reward": "1.20.0"}
+TRL = {"ppo": "1.12.0", "grpo": "1.21.0", "sft": "1.21.0", "reward": "1.21.0"}
 
 
 def measure(module: str, *arguments: object, path: Path | None = None) -> dict[str, Any] | None:
@@ -46,8 +46,6 @@ def measure(module: str, *arguments: object, path: Path | None = None) -> dict[s
 
 
 def measure_machine(dtype: torch.dtype) -> Machine:
-    if DEVICE == "cpu" and not cpu_has_native(dtype):
-        dtype = torch.float32  # in which such a CPU multiplies fastest
     square = torch.randn((8192 if DEVICE == "cuda" else 1024,) * 2, device=DEVICE, dtype=dtype)
     long = torch.ones(2**28, device=DEVICE)
 
@@ -59,14 +57,8 @@ def measure_machine(dtype: torch.dtype) -> Machine:
             times.append(time.perf_counter() - start)
         return min(times)
 
-    products = [lambda: square @ square]
-    if DEVICE == "cpu" and torch.backends.mkldnn.is_available():
-        onednn = torch.ops.mkldnn
-        packed = onednn._reorder_linear_weight(square, len(square))
-        products.append(lambda: onednn._linear_pointwise(square, packed, None, "none", [], ""))
-    if cpu_kernels.can_take(square):
-        products.append(lambda: compiled_matmul(square, square))
-    flops = 2 * len(square) ** 3 / min(map(best, products))
+    backend = choose_backend(torch.device(DEVICE), dtype)
+    flops = 2 * len(square) ** 3 / best(lambda: backend.matmul(square, square.T, dtype))
     return Machine(flops, long.nbytes / best(long.sum), dtype.itemsize)
 
 
@@ -110,8 +102,8 @@ def main() -> None:
                 if found := measure("ours", *job, *fixed, *settings):
                     ratio = f"{min(peers) / found['seconds']:.2f} x TRL, " if peers else ""
                     lengths = (found["prompt"], found["response"], work.new_tokens)
-                    floor = work.floor(trainer, machine, *lengths) / found["seconds"]
-                    about = f"{' '.join(['rlhf', *settings])}: {ratio}floor {floor:.0%}"
+                    efficiency = work.floor(trainer, machine, *lengths) / found["seconds"]
+                    about = f"{' '.join(['rlhf', *settings])}: {ratio}efficiency {efficiency:.0%}"
                     print(f"{trainer:7}{_figures(found)}  {about} {found['phases']}", flush=True)
 
 

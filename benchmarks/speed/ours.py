@@ -8,11 +8,15 @@ from pathlib import Path
 
 import rlhf
 from benchmarks.speed.workload import GROUP, KL_COEF, WORKLOADS, result
+from rlhf.kernels.sizes import CPU_SIZES, GPU_SIZES
 from rlhf.trainers.api import AnyTrainer
 
 
 def main(trainer: str, workload: str, models: str, iterations: str, *settings: str) -> None:
     work, samples = WORKLOADS[workload], trainer in ("ppo", "grpo")
+    if "compiled" in settings:  # as a long run is, after its first steps
+        CPU_SIZES.compile_after = GPU_SIZES.compile_after = 0
+        settings = tuple(x for x in settings if x != "compiled")
     batch = work.batch // GROUP if trainer == "grpo" else work.batch
     own = [f"model.path={models}/lm", f"train.batch_size={batch}", f"train.steps={iterations}"]
     own += ["optimizer.lr=1e-6", "checkpoint.every=null", "data.shuffle=false"]

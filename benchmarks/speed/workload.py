@@ -124,18 +124,14 @@ class Workload:
         body = self.layers * self.width * (2 * self.width + 2 * kv + 3 * self.mlp)
         head = self.width * self.vocabulary
         row, scored = body * (prompt + response), head * response
-        last_mlp = 3 * self.width * self.mlp  # a scorer needs it only where its output is read
         # A backward pass is two forward passes' work. A pair's or a group's prompt counts once.
-        products = {
+        matmuls = {
             "sft": 3 * (row + scored),
-            "reward": 3 * (body - last_mlp) * (prompt + 2 * response),
-            "ppo": body * prompt
-            + 4 * (row + scored)
-            + 5 * row
-            - last_mlp * (5 * prompt + response),
+            "reward": 3 * body * (prompt + 2 * response),
+            "ppo": body * prompt + 4 * (row + scored) + 5 * row,
             "grpo": body * prompt / GROUP + 4 * (row + scored - body * prompt * (1 - 1 / GROUP)),
         }[trainer]
-        seconds = 2 * self.batch * products / machine.flops
+        seconds = 2 * self.batch * matmuls / machine.flops
         if trainer in ("ppo", "grpo"):
             cache = self.batch * response * 2 * kv * self.layers * (prompt + response / 2)
             seconds += max(
@@ -160,7 +156,7 @@ class RealWorkload(Workload):
 
 @dataclass(frozen=True)
 class Machine:
-    flops: float  # a second, by the fastest matrix product that it has in the dtype
+    flops: float  # a second, by the fastest matmul that it has in the dtype
     bandwidth: float  # bytes a second
     element_size: int
 

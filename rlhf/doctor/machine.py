@@ -9,8 +9,10 @@ import torch
 import transformers
 
 from rlhf.errors import first_line
+from rlhf.kernels.backend import Backend
+from rlhf.kernels.check import OPERATIONS, problem_with
+from rlhf.kernels.choose import choose_backend
 from rlhf.precision.dtypes import DTYPES
-from rlhf.precision.products import matmul_fp32
 
 
 @dataclass(frozen=True)
@@ -24,8 +26,8 @@ def check_machine(device: torch.device) -> dict[str, Check]:
         "torch": lambda: f"{torch.__version__}, with transformers {transformers.__version__}",
         "cuda": _cuda,
         "deepspeed": _deepspeed,
-        "bf16": partial(_products, "bf16", device),
-        "fp16": partial(_products, "fp16", device),
+        "bf16": partial(_kernels, "bf16", device),
+        "fp16": partial(_kernels, "fp16", device),
     }
     return {name: _attempt(check) for name, check in checks.items()}
 
@@ -52,23 +54,24 @@ def _deepspeed() -> str:
     return f"{take_a_step()}, took a ZeRO-3 step"
 
 
-def _products(name: str, device: torch.device) -> str:
-    size = 4096 if device.type == "cuda" else 256
-    exact = torch.randn((size, size), generator=torch.Generator().manual_seed(0)).to(DTYPES[name])
-    narrow = exact.to(device)
-    expected = exact[:8].double() @ exact.double()
-    for product in (torch.mm, matmul_fp32):
-        error = (product(narrow[:8], narrow).cpu() - expected).norm() / expected.norm()
-        if not error < torch.finfo(narrow.dtype).eps:
-            raise RuntimeError(f"matrix products are off by {error:.2g} of their size")
-    speed = _seconds(narrow.float()) / _seconds(narrow)
-    return f"matrix products are right, at {speed:.2g} times fp32's speed"
+def _kernels(name: str, device: torch.device) -> str:
+    dtype = DTYPES[name]
+    backend = choose_backend(device, dtype)
+    for operation in OPERATIONS:
+        if problem := problem_with(operation, backend, dtype):
+            raise RuntimeError(f"{operation}: {problem}")
+    matrix = torch.ones((4096 if device.type == "cuda" else 256,) * 2, device=device)
+    speed = _seconds(backend, matrix) / _seconds(backend, matrix.to(dtype))
+    return (
+        f"all kernels agree with fp64 ({backend.name}), and matmuls run at "
+        f"{speed:.2g} times fp32's speed"
+    )
 
 
-def _seconds(matrix: torch.Tensor) -> float:
+def _seconds(backend: Backend, matrix: torch.Tensor) -> float:
     times = []
     for _ in range(3):
         start = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
+        backend.matmul(matrix, matrix, matrix.dtype)[0, 0].item()
         times.append(time.perf_counter() - start)
     return min(times)

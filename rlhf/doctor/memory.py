@@ -53,11 +53,11 @@ def examine_memory(
     row = _longest_row(source, config)
     setting = config.numerics.fp32_attention
     uses = [replace(use, fp32_attention=setting is True) for use in models.uses]
-    workload = Workload.of(config, uses, dtype, hardware.ranks, row)
+    workload = Workload.of(config, uses, dtype, hardware.ranks, row, hardware.device)
     choices = choose(workload, hardware)
     if setting == "auto" and needs_fp32_attention:  # a run finds that out after its first plan
         uses = [replace(use, fp32_attention=use.source.path == source.path) for use in uses]
-        workload = Workload.of(config, uses, dtype, hardware.ranks, row)
+        workload = Workload.of(config, uses, dtype, hardware.ranks, row, hardware.device)
         choices = choose_budgets(workload, hardware, choices)
     plan = assess(workload, hardware, choices)
     lines = [*advice.summary(workload, hardware, plan), *models.assumptions]
@@ -87,7 +87,7 @@ def planned_hardware(gpus: int | None, gib: float | None) -> Hardware:
         return Hardware.nominal(gpus, gib or DEFAULT_GIB)
     device = torch.device("cuda", 0)
     host_free = free_bytes(torch.device("cpu")) // min(gpus, torch.cuda.device_count())
-    return Hardware(gpus, torch.cuda.mem_get_info(device)[1], free_bytes(device), host_free)
+    return Hardware(gpus, torch.cuda.mem_get_info(device)[1], free_bytes(device), host_free, device)
 
 
 def _longest_row(source: Source, config: Config) -> int:

@@ -1,5 +1,6 @@
 """How far a model's 16-bit log-probs are from fp32's, and how near it comes to fp16's limit."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -7,8 +8,9 @@ from torch import Tensor
 
 from rlhf.batch import Sequences
 from rlhf.errors import RLHFError
-from rlhf.models.body import BodyOptions
-from rlhf.models.fp32_attention import Decision, is_needed
+from rlhf.kernels.choose import choose_backend
+from rlhf.models.install.fp32_attention import Decision, is_needed
+from rlhf.models.install.options import BodyOptions
 from rlhf.models.loading.source import Source
 from rlhf.models.policy import Policy
 from rlhf.precision.dtypes import DTYPES
@@ -88,7 +90,8 @@ def logprob_errors(source: Source, texts: Sequences, name: str, device: torch.de
         return True
 
     model = load()
-    stock = _stock_logprobs(model, texts, device)
+    with choose_backend(device, DTYPES[name], fast=False).function_mode() or nullcontext():
+        stock = _stock_logprobs(model, texts, device)
     exact = _stock_logprobs(model.float(), texts, device)
     del model
     results = (stock, ours(False), ours(True), ours(True, note_choice_and_turn_on))
@@ -107,7 +110,7 @@ def main_source(errors: Errors) -> tuple[str, str]:
         ("attention's queries and keys", "numerics.fp32_attention=true"): (
             errors.fp32_residual - rest
         ),
-        ("what goes into and out of matrix products", "precision=fp32"): rest,
+        ("what goes into and out of matmuls", "precision=fp32"): rest,
     }
     return max(shares, key=shares.__getitem__)
 

@@ -28,8 +28,8 @@ class Model(Protocol):
     module: nn.Module
 
     @property
-    def is_packed(self) -> bool:
-        """Whether its passes run without padding."""
+    def installed(self) -> Any:
+        """What `calibrate` has done: a `rlhf.models.install.setup.Installed`."""
 
     def calibrate(self) -> None:
         """Check and switch on the fast paths. The engine calls this once, as it is made.
@@ -69,7 +69,7 @@ class Engine(Generic[M]):
         with torch.no_grad():
             self.run_pass(calibrate)
         # Each rank has checked packing for itself, but all have to split a batch in the same way.
-        self._is_packed = all(ranks.gather(model.is_packed))
+        self._is_packed = all(ranks.gather(model.installed.why_padded is None))
 
     def run_pass(self, forward: Callable[[], Tensor]) -> Tensor:
         """Call `forward` as one pass. Inputs may differ by rank, but the modules used may not."""

@@ -56,6 +56,7 @@ class Generator:
         self, spec: GeneratorSpec, runtime: Runtime, leaves_environments_open: bool
     ) -> None:
         self.spec, self.engine = spec, runtime.load_frozen(spec.model)
+        self._runtime = runtime
         self._collector = spec.collector.load(runtime, self.engine, leaves_environments_open)
 
     def answer(self, rows: Sequence[int], samples: int = 1) -> Iterator[tuple[int, Rollout]]:
@@ -78,4 +79,5 @@ class Generator:
                 prompts, [config.seed], samples, start * samples, may_be_empty=start > 0
             )
             if len(rollout):
+                self._runtime.count_tokens(len(rollout.sequences.ids))
                 yield start, rollout

@@ -9,7 +9,10 @@ from typing import Any
 import torch
 import transformers
 from torch import nn
-from transformers.modeling_layers import GenericForSequenceClassification
+from transformers.modeling_layers import (
+    GenericForSequenceClassification,
+    GradientCheckpointingLayer,
+)
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 from transformers.utils import ENV_VARS_TRUE_VALUES
 
@@ -123,3 +126,8 @@ def refusing_on_failure(
             f"while {doing} ({type(error).__name__}: {first_line(error)})."
             + (advice if dtype in (torch.bfloat16, torch.float16) else "")
         ) from error
+
+
+def blocks(body: nn.Module) -> list[Any]:
+    """The model's transformer blocks, in order."""
+    return [module for module in body.modules() if isinstance(module, GradientCheckpointingLayer)]

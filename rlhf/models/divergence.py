@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rlhf.kernels.backend import Backend
+from rlhf.kernels.sizes import Sizes
 from rlhf.models.head import (
-    CHUNK_ELEMENTS,
-    STOCK_KERNELS,
     HeadGradients,
     HeadWeights,
     LanguageHead,
@@ -38,10 +38,11 @@ class Predictions:
     hidden: Tensor  # [N, H]
     head: HeadWeights
     transform: LogitTransform
+    backend: Backend
 
     def logits(self, chunk: slice) -> Tensor:
         """[n, V] in fp32."""
-        return head_logits(self.hidden[chunk], self.head, self.transform, STOCK_KERNELS)
+        return head_logits(self.hidden[chunk], self.head, self.transform, self.backend)
 
 
 def frozen_predictions(
@@ -57,7 +58,7 @@ def frozen_predictions(
         return hidden.to(head.weight.dtype)
 
     hidden = _as_forward_of(head, keep_weights, hidden)
-    return Predictions(hidden.detach(), HeadWeights._make(whole), transform)
+    return Predictions(hidden.detach(), HeadWeights._make(whole), transform, head.backend)
 
 
 def token_divergences(
@@ -75,14 +76,15 @@ def token_divergences(
 
     def compare(hidden: Tensor) -> Tensor:
         hidden = hidden.to(head.weight.dtype)
-        return _Divergences.apply(hidden, *HeadWeights.of(head), transform, teacher, divergence)
+        rest = (transform, head.backend, teacher, divergence)
+        return _Divergences.apply(hidden, *HeadWeights.of(head), *rest)
 
     return _as_forward_of(head, compare, hidden)
 
 
-def chunk_tokens(vocab_size: int, device_type: str) -> int:
+def chunk_tokens(vocab_size: int, sizes: Sizes) -> int:
     """The tokens in a chunk. Two models' logits are as many as one model's in its own head."""
-    return max(1, CHUNK_ELEMENTS[device_type] // (2 * vocab_size))
+    return max(1, sizes.logit_chunk // (2 * vocab_size))
 
 
 def _as_forward_of(
@@ -108,10 +110,11 @@ class _Divergences(torch.autograd.Function):
         rows: Tensor | None,
         row_ids: Tensor | None,
         transform: LogitTransform,
+        backend: Backend,
         teacher: Predictions,
         divergence: Divergence,
     ) -> Tensor:
-        student = Predictions(hidden, HeadWeights(weight, bias, rows, row_ids), transform)
+        student = Predictions(hidden, HeadWeights(weight, bias, rows, row_ids), transform, backend)
         results = hidden.new_empty(len(hidden), dtype=torch.float32)
         *earlier, last = _chunks(student, teacher)
         for chunk in earlier:
@@ -119,23 +122,26 @@ class _Divergences(torch.autograd.Function):
         results[last], gradient = _compare(student, teacher, last, divergence)
         # Saved tensors are dropped after the backward pass, and so the teacher's head is too.
         ctx.save_for_backward(hidden, *student.head, teacher.hidden, *teacher.head)
-        ctx.transforms, ctx.divergence = (transform, teacher.transform), divergence
+        ctx.student, ctx.teacher = (transform, backend), (teacher.transform, teacher.backend)
+        ctx.divergence = divergence
         ctx.kept = [gradient]
         return results
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors
-        student = Predictions(saved[0], HeadWeights(*saved[1:5]), ctx.transforms[0])
-        teacher = Predictions(saved[5], HeadWeights(*saved[6:]), ctx.transforms[1])
-        gradients = HeadGradients(student.hidden, student.head, *ctx.needs_input_grad[1:3])
+        student = Predictions(saved[0], HeadWeights(*saved[1:5]), *ctx.student)
+        teacher = Predictions(saved[5], HeadWeights(*saved[6:]), *ctx.teacher)
+        gradients = HeadGradients(
+            student.hidden, student.head, student.backend, *ctx.needs_input_grad[1:3]
+        )
         for chunk in reversed(_chunks(student, teacher)):
             grad = (
                 ctx.kept.pop() if ctx.kept else _compare(student, teacher, chunk, ctx.divergence)[1]
             )
             gradients.add(chunk, grad.mul_(upstream[chunk, None]))
             del grad  # before the next chunk's logits are made
-        return *gradients.totals(), None, None, None, None
+        return *gradients.totals(), None, None, None, None, None
 
 
 def _compare(
@@ -157,5 +163,5 @@ def _compare(
 
 def _chunks(student: Predictions, teacher: Predictions) -> list[slice]:
     vocab_size = max(len(student.head.weight), len(teacher.head.weight))
-    size = chunk_tokens(vocab_size, student.hidden.device.type)
+    size = chunk_tokens(vocab_size, student.backend.sizes)
     return split_into_chunks(len(student.hidden), size)

@@ -13,11 +13,13 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from rlhf.batch import Sequences, common_prefix_length
-from rlhf.models.attention import AttentionKernels, AttentionParams, RowLengths, packed_attention
+from rlhf.batch import Sequences, common_prefix_length, prefix_mask
+from rlhf.kernels.backend import AttentionSpec, Backend, RowLengths
 from rlhf.precision.dtypes import to_device
 
 IMPLEMENTATION = "rlhf"  # the name that transformers knows our attention function by
+# Tensors that models pass to their attention function, but that have no part in its result.
+_BOOKKEEPING = frozenset({"position_ids", "cache_position"})
 
 
 class AttentionLayout(Protocol):
@@ -25,7 +27,7 @@ class AttentionLayout(Protocol):
     positions: Tensor  # [tokens]
 
     def attend(
-        self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams
+        self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec
     ) -> Tensor:
         """One layer's attention. All tensors are [tokens, heads, D]."""
 
@@ -43,16 +45,16 @@ class PackedLayout:
     def __init__(
         self,
         sequences: Sequences,
-        device: torch.device,
-        on_keys: Callable[[nn.Module, Tensor, Tensor, AttentionParams], None] | None = None,
+        backend: Backend,
+        on_keys: Callable[[nn.Module, Tensor, Tensor, AttentionSpec], None] | None = None,
     ) -> None:
         """`on_keys` is called with each layer's keys and values, for all of `sequences.ids`."""
-        first = _first_occurrences(sequences)
+        first, device = _first_occurrences(sequences), backend.device
         is_new = first == torch.arange(len(first))
         self.packed_index = (is_new.cumsum(0) - 1)[first]
         self.ids = to_device(sequences.ids[is_new], device)
         self.positions = to_device(sequences.positions[is_new], device)
-        self._device, self._on_keys = device, on_keys
+        self._backend, self._on_keys = backend, on_keys
         # A row's new tokens are its last ones, and its only queries. A row without any is left out.
         row_of_token = torch.repeat_interleave(sequences.lengths)
         queries = torch.bincount(row_of_token[is_new], minlength=len(sequences))
@@ -62,14 +64,14 @@ class PackedLayout:
         self._key_index = to_device(key_index, device) if len(key_index) > len(self.ids) else None
 
     def attend(
-        self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams
+        self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec
     ) -> Tensor:
         if self._on_keys:
-            index = to_device(self.packed_index, self._device)
-            self._on_keys(layer, select_tokens(k, index), select_tokens(v, index), params)
+            index = to_device(self.packed_index, self._backend.device)
+            self._on_keys(layer, select_tokens(k, index), select_tokens(v, index), spec)
         if self._key_index is not None:
             k, v = (select_tokens(x, self._key_index) for x in (k, v))
-        return packed_attention(q, k, v, self._rows, params)
+        return self._backend.attention(q, k, v, self._rows, spec)
 
 
 def select_tokens(x: Tensor, index: Tensor) -> Tensor:
@@ -88,21 +90,31 @@ def layout_inputs(layout: AttentionLayout) -> dict[str, Any]:
     return {"input_ids": ids, "position_ids": positions, "rlhf_layout": layout}
 
 
+def padded_inputs(sequences: Sequences, device: torch.device) -> tuple[dict[str, Any], Tensor]:
+    """The same for padded rows, and [T] each token's position in the flattened output.
+
+    Padding is on the right, where no real token can see it, so it needs no mask.
+    """
+    ends, is_real = sequences.lengths.cumsum(0)[:, None], prefix_mask(sequences.lengths)
+    index = (ends - sequences.lengths[:, None] + torch.arange(is_real.shape[1])).minimum(ends - 1)
+    return {"input_ids": to_device(sequences.ids[index], device)}, is_real.flatten().nonzero()[:, 0]
+
+
 def attend_by_layout(
-    module: nn.Module,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    _mask: None,
-    *,
-    kernels: AttentionKernels | None = None,
-    **kwargs: Any,
+    module: nn.Module, q: Tensor, k: Tensor, v: Tensor, attention_mask: Tensor | None, **kwargs: Any
 ) -> tuple[Tensor, None]:
-    """transformers hands over [1, heads, tokens, D], and takes back [1, tokens, heads, D]."""
+    """transformers hands over [1, heads, tokens, D], and takes back [1, tokens, heads, D].
+
+    Raises:
+        NotImplementedError: If the model passes what `AttentionSpec` can't hold, such as sinks.
+    """
+    for name, x in (("attention_mask", attention_mask), *kwargs.items()):
+        if isinstance(x, Tensor) and name not in _BOOKKEEPING:
+            raise NotImplementedError(f"its attention takes `{name}`")
     scale = kwargs.get("scaling") or q.shape[-1] ** -0.5
-    params = AttentionParams(scale, kwargs.get("sliding_window"), kwargs.get("softcap"), kernels)
+    spec = AttentionSpec(scale, kwargs.get("sliding_window"), kwargs.get("softcap"))
     q, k, v = (x.squeeze(0).transpose(0, 1) for x in (q, k, v))
-    return kwargs["rlhf_layout"].attend(module, q, k, v, params)[None], None
+    return kwargs["rlhf_layout"].attend(module, q, k, v, spec)[None], None
 
 
 def _first_occurrences(sequences: Sequences) -> Tensor:

@@ -1,6 +1,7 @@
 """A causal language model that gives fp32 log-probs."""
 
 import gc
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,11 +10,13 @@ from torch import Tensor, nn
 
 from rlhf.batch import Sequences
 from rlhf.errors import RLHFError
-from rlhf.models.body import Body, BodyOptions
+from rlhf.models.body import Body
 from rlhf.models.classes import refusing_on_failure, text_body
 from rlhf.models.divergence import Divergence, Predictions, frozen_predictions, token_divergences
-from rlhf.models.fused import fused_logit_kernels
-from rlhf.models.head import LanguageHead, LogitKernels, LogitTransform, Targets
+from rlhf.models.head import LanguageHead, LogitTransform, Targets
+from rlhf.models.install.options import BodyOptions
+from rlhf.models.install.packed_weights import packed_weights
+from rlhf.models.install.setup import Installed
 from rlhf.models.loading.source import Source
 from rlhf.models.score_head import NewHead
 from rlhf.models.tuning.parts import keep_reference_blocks, original_weights, top_blocks, tune
@@ -34,18 +37,13 @@ class Policy:
     def __init__(self, module: Any, options: BodyOptions, temperature: float = 1.0) -> None:
         _require_linear_head(module)
         self.module, self.body = module, Body(text_body(module), options)
-        self._head = LanguageHead(module.get_output_embeddings())
+        self._head = LanguageHead(module.get_output_embeddings(), self.body.backend)
         module.set_output_embeddings(self._head)
         self._temperature, self._transform = temperature, LogitTransform()
 
     @property
-    def is_packed(self) -> bool:
-        return self.body.is_packed
-
-    @property
-    def logit_kernels(self) -> LogitKernels:
-        """A sampler that normalizes `logits` with these gets the log-probs of `logprobs`."""
-        return self._head.kernels
+    def installed(self) -> Installed:
+        return self.body.installed
 
     @classmethod
     def load(
@@ -132,8 +130,11 @@ class Policy:
         with refusing_on_failure(self.module.config, "running on a few tokens", self.body.dtype):
             self._transform = self._measure_logit_transform()
             self.body.calibrate()
-        if self.body.has_fast_paths:
-            self._head.kernels = self.body.exact_kernels or fused_logit_kernels(self.body.device)
+        self._head.backend = self.body.backend
+
+    def sampling(self, ranks: int) -> AbstractContextManager[None]:
+        """A context for a rollout, in which the weights are whole and don't change."""
+        return packed_weights(self.body.module, self._head, self.body.backend, ranks)
 
     def _hidden(self, sequences: Sequences) -> Tensor:
         return self.body.hidden(sequences, sequences.predictors)
@@ -179,7 +180,9 @@ class Policy:
         fits = (
             seen
             and result.shape == seen["probe"].shape
-            and torch.allclose(transform.apply_(seen["probe"]), result, rtol=1e-5)
+            and torch.allclose(
+                transform.apply_(seen["probe"], self.body.backend), result, rtol=1e-5
+            )
             and torch.allclose(seen["hidden"].float(), hidden.float(), 1e-2, 1e-2, equal_nan=True)
         )
         if not fits:

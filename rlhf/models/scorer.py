@@ -8,14 +8,14 @@ from torch import Tensor, nn
 
 from rlhf.batch import Sequences, prefix_mask
 from rlhf.errors import RLHFError
-from rlhf.models.body import Body, BodyOptions, recompute_blocks
+from rlhf.models.body import Body
 from rlhf.models.classes import classifier_class, refusing_on_failure, text_body
-from rlhf.models.fp32_attention import choose_fp32_attention
+from rlhf.models.install.options import BodyOptions
+from rlhf.models.install.setup import Installed, install_in_encoder
 from rlhf.models.loading.source import Source
 from rlhf.models.score_head import NewHead, ScoreHead
 from rlhf.models.tuning.parts import tune
 from rlhf.precision.dtypes import to_device
-from rlhf.precision.products import speed_up_cpu_products
 
 
 class Scorer:
@@ -25,8 +25,8 @@ class Scorer:
         self.module, self.body = module, Body(text_body(module), options)
 
     @property
-    def is_packed(self) -> bool:
-        return self.body.is_packed
+    def installed(self) -> Installed:
+        return self.body.installed
 
     @classmethod
     def load(
@@ -77,13 +77,12 @@ class Scorer:
     def calibrate(self) -> None:
         with refusing_on_failure(self.module.config, "running on a few tokens", self.body.dtype):
             self.body.calibrate()
-            self.body.skip_unread_tokens()
 
 
 class Classifier:
     """Any other sequence classifier, such as BERT, through its own forward pass."""
 
-    is_packed = False
+    installed: Installed  # by `calibrate`
 
     def __init__(self, module: Any, options: BodyOptions) -> None:
         self.module, self._options = module, options
@@ -136,12 +135,7 @@ class Classifier:
         return self.module(**{name: to_device(x, device) for name, x in inputs.items()}).logits
 
     def calibrate(self) -> None:
-        if self._options.device.type == "cpu":
-            speed_up_cpu_products(next(self.module.parameters()).dtype, self._options.fast_paths)
-        if self._options.fp32_attention is True:  # `auto` measures only causal models
-            choose_fp32_attention(self.module.base_model, True, False, self._options.device)
-        if self._options.gradient_checkpointing:
-            recompute_blocks(self.module)
+        self.installed = install_in_encoder(self.module, self._options)
 
 
 def load_scorer(

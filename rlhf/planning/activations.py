@@ -17,16 +17,18 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from rlhf.config.schema import Config
-from rlhf.models.classes import text_body
-from rlhf.models.fp32_attention import keep_attention_in_fp32
-from rlhf.models.fused import fuse
-from rlhf.models.residual import blocks, keep_residual_in_fp32
+from rlhf.kernels.choose import choose_backend
+from rlhf.models.classes import blocks, text_body
+from rlhf.models.install.changes import Changes
+from rlhf.models.install.fp32_attention import keep_attention_in_fp32
+from rlhf.models.install.recognize import replace_formulas
+from rlhf.models.install.residual import keep_residual_in_fp32
 from rlhf.planning.models import ModelUse
 from rlhf.planning.tracing import ByteCounter, FusedKernels
 
 # The trace is of one row. Up to this length it also shows attention that is quadratic in memory.
 _LONGEST_TRACE = 2048
-_ATTENTION = "rlhf_planning"
+_ATTENTION = {False: "rlhf_planning", True: "rlhf_planning_padded"}  # by `pads_attention`
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ class _Block:
 
 
 def measure_activations(
-    module: Any, use: ModelUse, config: Config, dtype: torch.dtype, row: int
+    module: Any, use: ModelUse, config: Config, dtype: torch.dtype, row: int, pads_attention: bool
 ) -> Activations:
     """Trace a model on the meta device, which this sets up as a run sets up the real one.
 
@@ -63,6 +65,7 @@ def measure_activations(
         config: The run's settings.
         dtype: That of the model's body.
         row: The length of the longest row, in tokens.
+        pads_attention: That of the GPU's backend.
     """
     body, text = text_body(module), module.config.get_text_config()
     positions = getattr(text, "max_position_embeddings", None) or -1  # -1 means no limit
@@ -70,9 +73,7 @@ def measure_activations(
     in_fp32 = config.numerics.fp32_residual
     with _kernel_notes() as notes:
         try:
-            _set_up(body, config, dtype)
-            if use.fp32_attention and dtype != torch.float32:
-                keep_attention_in_fp32(body, in_fp32)
+            _set_up(body, use, config, dtype, pads_attention)
             traced = _trace(body, row, use.samples)
         except Exception:  # as from code whose shapes depend on values, which meta tensors lack
             traced = []
@@ -102,16 +103,22 @@ def takes_our_attention(module: Any, config: Config) -> bool:
     return config.model.fast_paths and is_replaceable and not has_sinks
 
 
-def _set_up(body: Any, config: Config, dtype: torch.dtype) -> None:
+def _set_up(
+    body: Any, use: ModelUse, config: Config, dtype: torch.dtype, pads_attention: bool
+) -> None:
+    """The formulas are traced as they run before they are compiled, which takes more memory."""
+    backend = choose_backend(torch.device("meta"), dtype)
     for parameter in body.parameters():
         if parameter.is_floating_point():
             parameter.data = parameter.data.to(dtype)
     if config.numerics.fp32_residual and dtype != torch.float32:
         keep_residual_in_fp32(body, dtype)
+    if use.fp32_attention and dtype != torch.float32:
+        keep_attention_in_fp32(body, config.numerics.fp32_residual, backend)
     if config.model.fast_paths:
-        fuse(body, torch.device("meta"))
+        replace_formulas(body, backend, Changes())
     if takes_our_attention(body, config):
-        body.config._attn_implementation = _ATTENTION
+        body.config._attn_implementation = _ATTENTION[pads_attention]
 
 
 def _trace(body: Any, row: int, with_cache: bool) -> list[_Block]:
@@ -169,7 +176,7 @@ def _typical_block(text: Any, config: Config, dtype: torch.dtype) -> _Block:
     mlp = getattr(text, "moe_intermediate_size", None) or getattr(text, "intermediate_size", None)
     mlp = max(mlp) if isinstance(mlp, list) else mlp or 4 * width
     mlp *= getattr(text, "num_experts_per_tok", None) or 1
-    mlp_tensors = 3 if config.model.fast_paths else 4  # the fused gate keeps one fewer
+    mlp_tensors = 3 if config.model.fast_paths else 4  # our gate keeps one fewer
     kept = (6 * width + mlp_tensors * mlp) * dtype.itemsize + 8 * width
     heads = getattr(text, "num_attention_heads", None) or 1
     key_heads = getattr(text, "num_key_value_heads", None) or heads
@@ -177,10 +184,10 @@ def _typical_block(text: Any, config: Config, dtype: torch.dtype) -> _Block:
 
 
 def _attention(
-    module: nn.Module, q: Tensor, k: Tensor, v: Tensor, _mask: None, **kwargs: Any
+    pads: bool, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, _mask: None, **kwargs: Any
 ) -> tuple[Tensor, None]:
-    """Holds what `packed_attention` does. Inputs are [1, heads, tokens, D]."""
-    if q.dtype != torch.float32 and not kwargs.get("softcap"):  # flash attention
+    """Holds what `Backend.attention` does. Inputs are [1, heads, tokens, D]."""
+    if not pads and q.dtype != torch.float32 and not kwargs.get("softcap"):
         return functional.scaled_dot_product_attention(q, k, v).transpose(1, 2), None
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
     return functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).clone(), None
@@ -206,4 +213,5 @@ def _kernel_notes() -> Iterator[list[str]]:
         logger.setLevel(level)
 
 
-transformers.AttentionInterface.register(_ATTENTION, _attention)
+for _pads, _name in _ATTENTION.items():
+    transformers.AttentionInterface.register(_name, partial(_attention, _pads))

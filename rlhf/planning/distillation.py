@@ -1,5 +1,6 @@
 """What distillation holds at the student's head: see `rlhf.models.divergence`."""
 
+from rlhf.kernels.sizes import GPU_SIZES
 from rlhf.models.divergence import chunk_tokens
 from rlhf.planning.workload import Workload
 
@@ -12,7 +13,7 @@ def divergence_bytes(workload: Workload, stage: int, tokens: int, training: bool
     itemsize = workload.dtype.itemsize
     scored = min(tokens, workload.rows_at_hand(training) * workload.new_tokens)
     vocabulary = max(model.use.source.vocab_size for model in workload.models)
-    size = min(scored, chunk_tokens(vocabulary, "cuda"))
+    size = min(scored, chunk_tokens(vocabulary, GPU_SIZES))
     logits = _FP32 * vocabulary * size
     # The teacher's hidden states, and at stage 3 its gathered head, stay until the backward pass.
     held = itemsize * teacher.width * (scored + (vocabulary if stage == 3 else 0))

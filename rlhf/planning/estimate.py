@@ -7,13 +7,13 @@ them, and tests/planning/test_accuracy.py holds their sum to the measured peak.
 from rlhf.config.schema import DistillConfig, RLConfig, SamplingConfig
 from rlhf.config.sections import DeepSpeedConfig
 from rlhf.engine.settings import deepspeed_settings
-from rlhf.models.head import CHUNK_ELEMENTS
+from rlhf.kernels.sizes import GPU_SIZES
 from rlhf.planning.distillation import divergence_bytes
 from rlhf.planning.sizes import ModelSize
 from rlhf.planning.workload import Choices, Workload
 
 FP32, FP64 = 4, 8  # bytes an element
-PREFILL_TOKENS = 16384  # as in rlhf.sampler.paged
+
 _ZERO3_SUBGROUP = 10**9  # elements that DeepSpeed's stage 3 steps at a time
 
 
@@ -116,7 +116,7 @@ class _Model:
             prompt = workload.longest_row  # a later turn may be prefilled with all before it
         prefill = at_once * prompt
         if size.is_packed:
-            prefill = min(prefill, PREFILL_TOKENS + prompt)
+            prefill = min(prefill, GPU_SIZES.prefill_tokens + prompt)
         if self.choices.keep_graphs:  # the kept weights are refreshed one tensor at a time
             refresh = self.itemsize * size.largest if self.zero.stage == 3 else 0
             return max(refresh, prefill * size.activations.inference)
@@ -210,7 +210,7 @@ class _Model:
             return 0, 0
         vocabulary = self.size.use.source.vocab_size
         scored = int(min(tokens, self.workload.rows_at_hand(training) * self.workload.new_tokens))
-        first = min(scored, max(CHUNK_ELEMENTS["cuda"] // vocabulary, 1))
+        first = min(scored, max(GPU_SIZES.logit_chunk // vocabulary, 1))
         return FP32 * vocabulary * first, FP32 * vocabulary * min(scored - first, first)
 
     def _head(self, tokens: int) -> float:

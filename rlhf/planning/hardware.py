@@ -26,6 +26,7 @@ class Hardware:
     total: int  # of the device
     free: int  # of the device
     host_free: int | None = None  # CPU memory for offloading; None if it is not known
+    device: torch.device | None = None  # this rank's; None if it is not at hand
 
     @classmethod
     def nominal(cls, gpus: int, gib: float) -> "Hardware":
@@ -44,7 +45,7 @@ class Hardware:
         total = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else memory.total
         mine = (total // on_card, free_bytes(device) // on_card, memory.available // on_host)
         total, free, host_free = map(min, zip(*ranks.gather(mine), strict=True))
-        return cls(ranks.size, total, free, host_free)
+        return cls(ranks.size, total, free, host_free, device)
 
     @property
     def usable(self) -> int:

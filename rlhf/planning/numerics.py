@@ -11,7 +11,7 @@ import torch
 from rlhf.config.sections import NumericsConfig
 from rlhf.engine.ranks import Ranks
 from rlhf.errors import RLHFError
-from rlhf.models.fp32_attention import Decision, is_needed
+from rlhf.models.install.fp32_attention import Decision, is_needed
 from rlhf.planning.models import ModelUse
 from rlhf.precision.dtypes import NAMES
 
@@ -23,6 +23,7 @@ class NumericsChoices:
 
     Attributes:
         is_exact: Whether the model that samples is exact on every rank. False until it is loaded.
+        tokens: How many the job has run on. From some number on, the formulas are compiled.
     """
 
     def __init__(
@@ -46,6 +47,7 @@ class NumericsChoices:
             )
         self._config, self._dtype, self._models, self._ranks = config, dtype, models, ranks
         self.is_exact = False
+        self.tokens: int = (saved or {}).get("tokens", 0)
         # Over several turns, timing decides the batches, so only an exact run can be repeated.
         self._wants_exact = any(model.has_turns for model in models)
         if saved is not None:
@@ -89,6 +91,7 @@ class NumericsChoices:
     def to_json(self) -> dict[str, Any]:
         return {
             "exact": self.is_exact,
+            "tokens": self.tokens,
             "dtype": NAMES[self._dtype],
             "fp32_attention": dict(self._fp32_attention),
         }

@@ -101,7 +101,7 @@ def plan_run(
     hardware, on_gpu = Hardware.measure(ranks), ranks.device.type == "cuda"
     dtype = body_dtype(config.precision, ranks.device)
     with ranks.together():
-        workload = Workload.of(config, models, dtype, ranks.size, longest_row)
+        workload = Workload.of(config, models, dtype, ranks.size, longest_row, ranks.device)
     made_for = _made_for(workload, hardware, ranks.device.type)
     rollout_rows = None
     if saved is not None and saved.get("made_for") == made_for:
@@ -132,7 +132,9 @@ def replan(
     if plan.hardware is None:  # a CPU's budgets are fixed
         return replace(plan, made_for=plan.made_for | {"fp32_attention": in_fp32})
     dtype = body_dtype(config.precision, ranks.device)
-    workload = Workload.of(config, models, dtype, ranks.size, plan.made_for["longest_row"])
+    workload = Workload.of(
+        config, models, dtype, ranks.size, plan.made_for["longest_row"], ranks.device
+    )
     before = Choices(**{x.name: getattr(plan, x.name) for x in fields(Choices)})
     choices = choose_budgets(workload, plan.hardware, before)
     if plan.fits and not fits(workload, plan.hardware, choices):

@@ -12,8 +12,7 @@ from torch import nn
 
 from rlhf.config.schema import Config
 from rlhf.errors import RLHFError
-from rlhf.models.classes import build_skeleton, classifier_class, refusing_on_failure
-from rlhf.models.residual import blocks
+from rlhf.models.classes import blocks, build_skeleton, classifier_class, refusing_on_failure
 from rlhf.models.tuning.experts import DOWN
 from rlhf.models.tuning.parts import Tuning, top_blocks, tune
 from rlhf.models.tuning.quantize import BYTES_PER_WEIGHT, layers_to_quantize, why_not_quantizable
@@ -30,11 +29,19 @@ class ModelSize:
     config: Config
     dtype: torch.dtype
     row_tokens: int
+    pads_attention: bool
 
     @classmethod
-    def of(cls, use: ModelUse, config: Config, dtype: torch.dtype, row_tokens: int) -> "ModelSize":
+    def of(
+        cls,
+        use: ModelUse,
+        config: Config,
+        dtype: torch.dtype,
+        row_tokens: int,
+        pads_attention: bool = False,
+    ) -> "ModelSize":
         """`dtype` is that of the model's body, and `row_tokens` the length of the longest row."""
-        return cls(use, _skeleton(use, config), config, dtype, row_tokens)
+        return cls(use, _skeleton(use, config), config, dtype, row_tokens, pads_attention)
 
     @cached_property
     def parameters(self) -> int:
@@ -135,7 +142,9 @@ class ModelSize:
 
     @cached_property
     def activations(self) -> Activations:
-        return measure_activations(self.module, self.use, self.config, self.dtype, self.row_tokens)
+        return measure_activations(
+            self.module, self.use, self.config, self.dtype, self.row_tokens, self.pads_attention
+        )
 
     @cached_property
     def _quantized(self) -> list[int]:

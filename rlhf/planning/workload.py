@@ -8,10 +8,10 @@ import torch
 
 from rlhf.config.schema import Config, RLConfig, SamplingConfig
 from rlhf.config.sections import DeepSpeedConfig
+from rlhf.kernels.choose import choose_backend
+from rlhf.kernels.sizes import GPU_SIZES
 from rlhf.planning.models import ModelUse
 from rlhf.planning.sizes import ModelSize
-
-BLOCK_SIZE = 128  # as in rlhf.sampler.paged, on a GPU
 
 
 @dataclass(frozen=True)
@@ -40,10 +40,26 @@ class Workload:
 
     @classmethod
     def of(
-        cls, config: Config, uses: Sequence[ModelUse], dtype: torch.dtype, ranks: int, row: int
+        cls,
+        config: Config,
+        uses: Sequence[ModelUse],
+        dtype: torch.dtype,
+        ranks: int,
+        row: int,
+        device: torch.device | None = None,
     ) -> "Workload":
-        """`dtype` is that of the models' bodies, and `row` the longest row's tokens."""
-        return cls(config, [ModelSize.of(x, config, dtype, row) for x in uses], dtype, ranks, row)
+        """
+        Args:
+            dtype: That of the models' bodies.
+            row: The longest row's tokens.
+            device: The GPU, if it is at hand. Any other is taken to have all fast paths.
+        """
+        pads = (
+            device is not None
+            and choose_backend(device, dtype, fast=config.model.fast_paths).pads_attention
+        )
+        sizes = [ModelSize.of(x, config, dtype, row, pads) for x in uses]
+        return cls(config, sizes, dtype, ranks, row)
 
     @property
     def trained(self) -> list[ModelSize]:
@@ -104,8 +120,8 @@ class Workload:
 
     def cache_tokens(self, cache_bytes: int) -> int:
         """The paged cache that `responses_at_once` fill, in tokens. Each takes whole blocks."""
-        blocks = math.ceil(self.longest_row / BLOCK_SIZE)
-        return self.responses_at_once(cache_bytes) * blocks * BLOCK_SIZE
+        blocks = math.ceil(self.longest_row / GPU_SIZES.block_size)
+        return self.responses_at_once(cache_bytes) * blocks * GPU_SIZES.block_size
 
     def responses_at_once(self, cache_bytes: int) -> int:
         """How many responses of the longest length a rank generates together."""

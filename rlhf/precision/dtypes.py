@@ -17,6 +17,10 @@ def body_dtype(precision: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float16
 
 
+def at_least_fp32(dtype: torch.dtype) -> torch.dtype:
+    return dtype if dtype == torch.float64 else torch.float32
+
+
 def result_dtype(*operands: Tensor) -> torch.dtype:
     return torch.float64 if any(x.dtype == torch.float64 for x in operands) else torch.float32
 

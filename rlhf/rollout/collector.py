@@ -15,8 +15,7 @@ from rlhf.engine.recovery import retry_when_out_of_memory
 from rlhf.environments.session import Session
 from rlhf.environments.spec import EnvironmentSpec
 from rlhf.episodes import Episode, FailedEpisode, Rollout
-from rlhf.models.exact import NotExactError
-from rlhf.models.packed_weights import packed_weights
+from rlhf.kernels.exact import NotExactError
 from rlhf.models.policy import Policy
 from rlhf.rollout.exchange import gather_episodes
 from rlhf.rollout.interleave import OnEnd, play_all
@@ -29,7 +28,6 @@ from rlhf.sampler.lockstep import Lockstep
 from rlhf.sampler.padded import PaddedSampler
 from rlhf.sampler.paged import PagedSampler, why_paging_fails
 from rlhf.sampler.params import SamplingParams
-from rlhf.sampler.replays import why_replays_fail
 
 log = logging.getLogger(__name__)
 
@@ -82,17 +80,14 @@ class Collector:
         self._left_open: list[Session] | None = [] if leaves_environments_open else None
         self._problems = ProblemLog()
         policy.budget.rollout_rows = policy.budget.rollout_rows or spec.config.batch_size
-        self._is_paged = policy.model.is_packed
+        self._is_paged = policy.model.body.is_packed
         if self._is_paged and (problem := why_paging_fails(policy.model, policy.run_pass)):
-            if policy.model.body.is_exact:
-                raise NotExactError(f"the paged cache fails for this model ({problem})")
+            if policy.model.body.backend.is_exact:
+                raise NotExactError(f"for this model, {problem}")
             log.info("Sampling uses transformers' cache, which is slower: %s.", problem)
             self._is_paged = False
-        can_capture = self._ranks.device.type == "cuda" and not self._stays_sharded
+        can_capture = policy.model.body.backend.has_graphs and not self._stays_sharded
         self._graphs = Graphs(CudaCapture() if can_capture else None)
-        self._may_replay = (
-            self._ranks.device.type == "cpu" and self._is_paged and self._can_replay()
-        )
 
     @torch.no_grad()
     def collect(
@@ -156,19 +151,10 @@ class Collector:
             starts.append(start)
         return starts
 
-    def _can_replay(self) -> bool:
-        if self._stays_sharded:
-            return False
-        with self._policy.gathered():
-            problem = why_replays_fail(self._policy.model.body)
-        if problem:
-            log.debug("Decode steps are not replayed: %s.", problem)
-        return problem is None
-
     def _make_sampler(self, run_pass: RunPass) -> Sampler:
         model, params, budget = self._policy.model, self._spec.params, self._policy.budget
         if self._is_paged:
-            return PagedSampler(model, params, budget, self._graphs, run_pass, self._may_replay)
+            return PagedSampler(model, params, budget, self._graphs, run_pass)
         return PaddedSampler(model, params, budget, run_pass)
 
     def _close_environments(self) -> None:
@@ -184,5 +170,5 @@ class Collector:
             running = min(episodes_per_rank, budget.rollout_rows or episodes_per_rank)
             return budget.halve_rollout_rows(running)
 
-        with self._policy.gathered(), packed_weights(self._policy.model, self._ranks.size):
+        with self._policy.gathered(), self._policy.model.sampling(self._ranks.size):
             return retry_when_out_of_memory(play, lower_budget, self._ranks)

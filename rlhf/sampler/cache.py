@@ -8,7 +8,6 @@ Requests that start with the same tokens share the full blocks that hold those.
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -17,14 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from rlhf.batch import common_prefix_length
-from rlhf.models.attention import (
-    AttentionParams,
-    BlockTables,
-    RowLengths,
-    packed_attention,
-    paged_attention,
-)
-from rlhf.models.fused.usable import has_triton
+from rlhf.kernels.backend import AttentionSpec, Backend, BlockTables, RowLengths
 from rlhf.precision.dtypes import to_device
 
 # No request owns it. It fills up block tables, and takes the writes of a batch's padding rows.
@@ -155,7 +147,9 @@ class PrefillLayout:
         last_tokens: [B] the index in `ids` of each row's last token.
     """
 
-    def __init__(self, cache: PagedCache, rows: Sequence[PrefillRow], device: torch.device) -> None:
+    def __init__(self, cache: PagedCache, rows: Sequence[PrefillRow], backend: Backend) -> None:
+        self._backend, device = backend, backend.device
+
         def joined(parts: list[np.ndarray]) -> Tensor:
             return to_device(torch.from_numpy(np.concatenate(parts)), device)
 
@@ -191,39 +185,27 @@ class PrefillLayout:
         self._rows = RowLengths(lengths[queries > 0], device, queries[queries > 0])
 
     def attend(
-        self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams
+        self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec
     ) -> Tensor:
         cache = self._cache
         cache.write(layer, self._new_slots, k, v)
         if len(self._copy_to):
             cache.write(layer, self._copy_to, *cache.gather(layer, self._copy_from))
         keys, values = cache.gather(layer, self._key_slots)
-        return packed_attention(q, keys, values, self._rows, params)
+        return self._backend.attention(q, keys, values, self._rows, spec)
 
 
 class DecodeLayout:
     """The `AttentionLayout` of a decode step: one new token for each of B requests."""
 
-    def __init__(self, cache: PagedCache, ids: Tensor, positions: Tensor, blocks: Tensor) -> None:
+    def __init__(
+        self, cache: PagedCache, ids: Tensor, positions: Tensor, blocks: Tensor, backend: Backend
+    ) -> None:
         """`ids` and `positions` [B] are the new tokens'. `blocks` [B, W] are the block tables."""
-        self.ids, self.positions, self._cache = ids, positions, cache
+        self.ids, self.positions, self._cache, self._backend = ids, positions, cache, backend
         self._tables = BlockTables(blocks, positions + 1, cache.block_size)
 
     def attend(
-        self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams
+        self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec
     ) -> Tensor:
-        cache, tables = self._cache, self._tables
-        if q.is_cuda and not params.kernels and has_triton(q.device):
-            from rlhf.models.fused import gpu_decoding
-
-            if gpu_decoding.is_usable(q, k, v, cache.block_size, params.softcap):
-                return gpu_decoding.store_and_attend(q, k, v, cache.read(layer), tables, params)
-        cache.write(layer, self._slots, k, v)
-        keys, values = cache.read(layer)
-        return paged_attention(q, keys, values, tables, params)
-
-    @cached_property
-    def _slots(self) -> Tensor:
-        size, positions = self._cache.block_size, self.positions
-        blocks = self._tables.blocks.gather(1, positions[:, None] // size)[:, 0]
-        return blocks * size + positions % size
+        return self._backend.decode_attention(q, k, v, self._cache.read(layer), self._tables, spec)

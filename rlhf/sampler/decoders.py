@@ -14,6 +14,7 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, sdpa_mask
 from rlhf.batch import Sequences, prefix_mask
 from rlhf.errors import first_line, is_out_of_memory
 from rlhf.models.body import Body
+from rlhf.models.install.probe import probe_rows
 from rlhf.precision.dtypes import to_device
 from rlhf.sampler.interface import RunPass
 
@@ -107,7 +108,7 @@ def find_decoding(body: Body, run_pass: RunPass) -> Decoding:
 
     Some families have no cache, and some recurrent ones let the padding into their state.
     """
-    whole = body.probe()
+    whole = probe_rows(body.module)
     expected = run_pass(UncachedDecoder(body, whole.tolist()).last_hidden).float()
     sizes: list[int] = []  # of the cache, before and after the last token
 

@@ -14,12 +14,10 @@ from rlhf.precision.dtypes import to_device
 from rlhf.sampler.active import ActiveRequest
 from rlhf.sampler.decoders import Decoder, Decoding, find_decoding
 from rlhf.sampler.interface import Completion, Request, RunPass, Sampler, run_directly
-from rlhf.sampler.paged import BYTES_PER_LOGIT, DECODE_STEPS
+from rlhf.sampler.paged import BYTES_PER_LOGIT
 from rlhf.sampler.params import SamplingParams
 
 _decodings: WeakKeyDictionary[Body, Decoding] = WeakKeyDictionary()  # each model is tried once
-# The most tokens in a batch's first pass, with padding. On a GPU the memory plan counts that pass.
-PREFILL_TOKENS = {"cpu": 16384, "cuda": math.inf}
 # About how many tokens can be prefilled in the time that decoding one takes.
 _PREFILL_SPEEDUP = 8
 # Dropping rows copies the cache, which is worth it once this share of them has ended.
@@ -44,7 +42,7 @@ class PaddedSampler(Sampler):
         self._policy, self._params, self._run_pass = policy, params, run_pass
         self._max_rows, self._cache_bytes = budget.rollout_rows or math.inf, budget.cache_bytes
         self._logit_bytes = BYTES_PER_LOGIT * body.module.config.get_text_config().vocab_size
-        self._device, self._decode_steps = body.device, DECODE_STEPS[body.device.type]
+        self._backend, self._decode_steps = body.backend, body.backend.sizes.decode_steps
         if body not in _decodings:
             _decodings[body] = find_decoding(body, run_pass)
         self._decoding = _decodings[body]
@@ -93,7 +91,7 @@ class PaddedSampler(Sampler):
             fits = (
                 rows <= self._max_rows
                 and rows * (cache + self._logit_bytes) <= self._cache_bytes
-                and rows * width <= PREFILL_TOKENS[self._device.type]
+                and rows * width <= self._backend.sizes.padded_prefill_tokens
             )
             if not fits and rows > max(len(unfinished), 1):
                 return rows - 1 - len(unfinished)
@@ -116,9 +114,11 @@ class PaddedSampler(Sampler):
         steps = min(self._decode_steps, self._steps_left, most)
         self._steps_left -= steps
         uniforms = torch.from_numpy(np.stack([state.uniforms(steps) for state in batch], 1))
-        for own_uniforms in to_device(uniforms, self._device):
+        for own_uniforms in to_device(uniforms, self._backend.device):
             logits = self._run_pass(lambda: self._policy.logits(decoder.last_hidden()))
-            drawn.append(self._params.draw(logits, own_uniforms, self._policy.logit_kernels))
+            drawn.append(
+                self._backend.sample(logits, own_uniforms, self._params.top_k, self._params.top_p)
+            )
             decoder.append(drawn[-1].tokens)
         completions: list[Completion] = []
         by_row = torch.stack([x.stacked() for x in drawn], 1).tolist()

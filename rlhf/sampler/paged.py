@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from rlhf.engine.recovery import MemoryBudget
-from rlhf.errors import first_line, is_out_of_memory
+from rlhf.models.install.probe import probe_rows, why_it_differs
 from rlhf.models.packing import run_layout
 from rlhf.models.policy import Policy
 from rlhf.sampler.active import ActiveRequest
@@ -20,11 +20,6 @@ from rlhf.sampler.params import SamplingParams
 from rlhf.sampler.runner import ModelRunner
 from rlhf.sampler.scheduler import Scheduler, SchedulerLimits
 
-# By the kind of device. On a GPU, a block is one unit of work for flash attention.
-BLOCK_SIZE = {"cpu": 16, "cuda": 128}
-# Reading the drawn tokens makes the host wait for a GPU, so it does that only this often.
-DECODE_STEPS = {"cpu": 1, "cuda": 16}
-PREFILL_TOKENS = 16384
 # Drawing a token holds a row's fp32 logits, and up to three more tensors of that size.
 BYTES_PER_LOGIT = 16
 # Growing the cache copies it and drops the CUDA graphs, which is not worth it for less than this.
@@ -45,19 +40,18 @@ class PagedSampler(Sampler):
         budget: MemoryBudget,
         graphs: Graphs,
         run_pass: RunPass = run_directly,
-        may_replay: bool = False,
     ) -> None:
         body, self._params, self._cache_bytes = policy.body, params, budget.cache_bytes
-        block_size, decode_steps = BLOCK_SIZE[body.device.type], DECODE_STEPS[body.device.type]
-        self._block_bytes = block_size * body.cache_bytes_per_token
+        block_size, decode_steps = body.backend.sizes.block_size, body.backend.sizes.decode_steps
+        self._block_bytes = block_size * body.installed.cache_bytes_per_token
         self._logit_bytes = BYTES_PER_LOGIT * body.module.config.get_text_config().vocab_size
         self._max_running, self._budget, self._graphs = budget.rollout_rows, budget, graphs
         # `_share_out_memory` sets `max_running`, once the requests' lengths are known.
-        limits = SchedulerLimits(0, PREFILL_TOKENS, decode_steps)
+        limits = SchedulerLimits(0, body.backend.sizes.prefill_tokens, decode_steps)
         self._allocator = BlockAllocator(block_size)
         self._scheduler = Scheduler(self._allocator, limits)
         self._runner: ModelRunner = budget.kept.pop(graphs, None) or ModelRunner(
-            policy, params, PagedCache(block_size, 1), decode_steps, graphs, run_pass, may_replay
+            policy, params, PagedCache(block_size, 1), graphs, run_pass
         )
         self._cache = self._runner.cache
         if self._kept_blocks():  # all at once, since growing would drop the graphs
@@ -143,21 +137,19 @@ class PagedSampler(Sampler):
 def why_paging_fails(policy: Policy, run_pass: RunPass = run_directly) -> str | None:
     """None if decoding from the paged cache gives this model's own hidden states. Else why not."""
     body = policy.body
-    whole = body.probe()
+    whole = probe_rows(body.module)
     block_size = 4
     width = math.ceil(max(whole.sizes) / block_size)
     blocks = torch.arange(len(whole) * width).view(len(whole), width)
     cache = PagedCache(block_size, blocks.numel())
     tables = zip(whole.tolist(), blocks.tolist(), strict=True)
     prompts = [PrefillRow(np.array(ids[:-1]), table) for ids, table in tables]
-    last_tokens = (x.to(body.device) for x in (whole.ids[whole.ends], whole.lengths - 1, blocks))
-    try:
-        prefill = PrefillLayout(cache, prompts, body.device)
-        run_pass(partial(run_layout, body.module, prefill))
-        decoded = run_pass(partial(run_layout, body.module, DecodeLayout(cache, *last_tokens)))
-    except RuntimeError as error:
-        if is_out_of_memory(error):
-            raise
-        return f"decoding from the cache failed ({first_line(error)})"
-    expected = run_pass(partial(body.hidden, whole, whole.ends))
-    return None if body.agree(decoded, expected) else "cached and whole passes did not agree"
+    ids, positions = (x.to(body.device) for x in (whole.ids[whole.ends], whole.lengths - 1))
+
+    def decoded() -> torch.Tensor:
+        run_pass(partial(run_layout, body.module, PrefillLayout(cache, prompts, body.backend)))
+        layout = DecodeLayout(cache, ids, positions, blocks.to(body.device), body.backend)
+        return run_pass(partial(run_layout, body.module, layout))
+
+    problem = why_it_differs(decoded, run_pass(partial(body.hidden, whole, whole.ends)), body.dtype)
+    return problem and f"decoding from the paged cache {problem}"

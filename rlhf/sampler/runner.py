@@ -16,7 +16,6 @@ from rlhf.sampler.cache import SCRATCH_BLOCK, DecodeLayout, PagedCache, PrefillL
 from rlhf.sampler.graphs import DecodeFn, Graphs
 from rlhf.sampler.interface import RunPass, run_directly
 from rlhf.sampler.params import SamplingParams
-from rlhf.sampler.replays import Replays
 
 
 @dataclass(frozen=True)
@@ -43,23 +42,17 @@ class ModelRunner:
         policy: Policy,
         params: SamplingParams,
         cache: PagedCache,
-        decode_steps: int,
         graphs: Graphs,
         run_pass: RunPass,
-        may_replay: bool = False,
     ) -> None:
-        """
-        Args:
-            decode_steps: How many tokens one call of `decode` draws for each request.
-            may_replay: Whether this is a CPU on which the model passed `why_replays_fail`.
-        """
-        self._replays = Replays(policy.body, cache) if may_replay else None
         self._policy, self.cache = policy, cache
-        self._draw = partial(params.draw, kernels=policy.logit_kernels)
-        self._decode_steps, self._graphs, self._run_pass = decode_steps, graphs, run_pass
+        self._backend = backend = policy.body.backend
+        self._draw = partial(backend.sample, top_k=params.top_k, top_p=params.top_p)
+        self._graphs, self._run_pass = graphs, run_pass
+        self._decode_steps = backend.sizes.decode_steps
         self._device = policy.body.device
         self._recorded: dict[tuple[int, int], tuple[DecodeState, DecodeFn]] = {}  # by B and W
-        self._addresses: list[int] = []  # of the weights that those graphs read
+        self._captured_with: list[int | None] = []  # see `begin_rollout`
 
     def prefill(self, requests: list[ActiveRequest]) -> int:
         """Cache all the requests' tokens, and draw the next. Returns how many it had to compute."""
@@ -67,7 +60,7 @@ class ModelRunner:
         # computed only once.
         requests = sorted(requests, key=lambda x: x.all_ids().tolist())
         rows = [PrefillRow(x.all_ids(), x.blocks, x.num_cached) for x in requests]
-        layout = PrefillLayout(self.cache, rows, self._device)
+        layout = PrefillLayout(self.cache, rows, self._backend)
         uniforms = torch.from_numpy(np.concatenate([x.uniforms(1) for x in requests]))
         logits = self._run_pass(partial(self._logits, layout, layout.last_tokens))
         drawn = self._draw(logits, to_device(uniforms, self._device)).stacked()
@@ -89,7 +82,7 @@ class ModelRunner:
             step = partial(self._decode_step, state)
         steps = min(self._decode_steps, max(x.max_length - x.length for x in requests))
         # Inference mode makes each operation cheaper. ZeRO-3 can't gather weights inside it.
-        is_plain = self._device.type == "cpu" and self._run_pass is run_directly
+        is_plain = not self._backend.has_graphs and self._run_pass is run_directly
         with torch.inference_mode() if is_plain else nullcontext():
             for _ in range(steps):
                 step()
@@ -98,19 +91,18 @@ class ModelRunner:
             request.extend(tokens)
 
     def begin_rollout(self) -> None:
-        """Empty the cache. The graphs of earlier rollouts stay, unless a weight has moved."""
+        """Empty the cache. Earlier graphs stay, unless weights have moved or compiling began."""
         self.cache.clear()
         module = self._policy.module
         addresses = [x.data_ptr() for x in (*module.parameters(), *module.buffers())]
-        if addresses != self._addresses:
+        now = [*addresses, self._backend.formulas.compiles_from]
+        if now != self._captured_with:
             self.forget_graphs()
-        self._addresses = addresses
+        self._captured_with = now
 
     def forget_graphs(self) -> None:
         """Call this when the cache's tensors move or go."""
         self._recorded.clear()
-        if self._replays:
-            self._replays.forget()
 
     def _graph_for(self, requests: list[ActiveRequest]) -> tuple[DecodeState, DecodeFn]:
         """A graph has fixed shapes. Rounding them up to powers of two keeps the graphs few."""
@@ -145,11 +137,8 @@ class ModelRunner:
 
     def _decode_step(self, state: DecodeState) -> None:
         inputs = (state.tokens, state.positions, state.block_tables)
-        if self._replays:
-            logits = self._policy.logits(self._replays.hidden(*inputs))
-        else:
-            layout = DecodeLayout(self.cache, *inputs)
-            logits = self._run_pass(partial(self._logits, layout, slice(None)))
+        layout = DecodeLayout(self.cache, *inputs, self._backend)
+        logits = self._run_pass(partial(self._logits, layout, slice(None)))
         drawn = self._draw(logits, state.uniforms.index_select(0, state.step_index)[0])
         state.drawn.index_copy_(0, state.step_index, drawn.stacked()[None])
         state.tokens.copy_(drawn.tokens)

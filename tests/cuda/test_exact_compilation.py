@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from rlhf.models.attention import AttentionParams, BlockTables, RowLengths
+from rlhf.kernels.backend import AttentionSpec, BlockTables, RowLengths
 from tests.support.cuda import on_virtual_gpus
 
 triton_kernels = pytest.importorskip("tests.support.cuda.triton_kernels")
@@ -16,33 +16,34 @@ SHARED_MEMORY = 99 * 1024  # what sm_86 and sm_89 give a program; sm_80 and sm_9
 
 
 def launch_all(rows, is_aligned, is_paged):
-    from rlhf.models.exact.gpu import attention, kernels
+    from rlhf.kernels.exact import cuda_attention as attention
+    from rlhf.kernels.exact import cuda_matmul, cuda_sums
 
     def zeros(dtype, *shape):
         flat = torch.zeros(torch.Size(shape).numel() + 1, dtype=dtype, device=GPU)
         return (flat[:-1] if is_aligned else flat[1:]).view(shape)
 
-    kernels.matmul(zeros(BF16, rows, 64), zeros(BF16, 1001, 64), zeros(BF16, 1001), FP32)
-    kernels.matmul(zeros(FP32, rows, 64), zeros(FP32, 64, 64), None, FP32)
+    cuda_matmul.matmul(zeros(BF16, rows, 64), zeros(BF16, 1001, 64), zeros(BF16, 1001), FP32)
+    cuda_matmul.matmul(zeros(FP32, rows, 64), zeros(FP32, 64, 64), None, FP32)
     experts, ends = zeros(FP16, 6, 64, 128).mT, zeros(torch.int32, 6)
-    kernels.grouped_matmul(zeros(FP16, rows, 64), experts, ends)
-    kernels.row_sum(zeros(FP16, rows, 4))
-    kernels.rms_norm(zeros(BF16, rows, 128), zeros(BF16, 128), 1e-5)
-    kernels.layer_norm(zeros(FP32, rows, 576), zeros(BF16, 576), zeros(BF16, 576), 1e-5)
-    for kernel in (kernels.softmax, kernels.log_softmax_, kernels.cumsum_):
+    cuda_matmul.grouped_matmul(zeros(FP16, rows, 64), experts, ends)
+    cuda_sums.row_sum(zeros(FP16, rows, 4))
+    cuda_sums.rms_norm(zeros(BF16, rows, 128), zeros(BF16, 128), 1e-5)
+    cuda_sums.layer_norm(zeros(FP32, rows, 576), zeros(BF16, 576), zeros(BF16, 576), 1e-5)
+    for kernel in (cuda_sums.softmax, cuda_sums.log_softmax_, cuda_sums.cumsum_):
         kernel(zeros(FP32, rows, 4099))
 
     if is_paged:
         tables = BlockTables(zeros(torch.long, rows, 1), zeros(torch.long, rows), 16)
-        layout = attention.Rows.paged(tables, 16)
+        layout = attention.Rows.paged(tables)
     else:
         layout = attention.Rows.packed(RowLengths(torch.tensor([rows]), GPU))
     # The largest heads of each tile shape, and a size that is no power of two.
     for key_dtype, value_dtype, size, params in [
-        (BF16, BF16, 128, AttentionParams(0.1)),
-        (FP16, FP16, 256, AttentionParams(0.1, rows, 50.0)),
-        (FP32, BF16, 80, AttentionParams(0.1)),
-        (FP32, FP32, 256, AttentionParams(0.1)),
+        (BF16, BF16, 128, AttentionSpec(0.1)),
+        (FP16, FP16, 256, AttentionSpec(0.1, rows, 50.0)),
+        (FP32, BF16, 80, AttentionSpec(0.1)),
+        (FP32, FP32, 256, AttentionSpec(0.1)),
     ]:
         q, k = zeros(key_dtype, rows, 6, size), zeros(key_dtype, rows, 2, size)
         attention.attend(q, k, zeros(value_dtype, rows, 2, size), layout, params)

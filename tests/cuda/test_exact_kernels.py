@@ -1,6 +1,5 @@
 """The Triton kernels of `numerics.exact`, interpreted on the virtual device."""
 
-import importlib
 import sys
 from functools import partial
 from unittest import mock
@@ -10,18 +9,24 @@ import torch
 from torch.nn import functional
 
 from rlhf.errors import RLHFError
-from rlhf.models.attention import AttentionParams, BlockTables, RowLengths
-from rlhf.models.exact import gpu
-from rlhf.models.exact.kernels import kernels_for
+from rlhf.kernels import choose
+from rlhf.kernels.backend import AttentionSpec, BlockTables, RowLengths
 from tests.support.cuda import counters, on_virtual_gpus
 
-kernels = pytest.importorskip("rlhf.models.exact.gpu.kernels")
+cuda, cuda_attention, cuda_matmul, cuda_sums = (
+    pytest.importorskip(f"rlhf.kernels.exact.cuda{name}")
+    for name in ("", "_attention", "_matmul", "_sums")
+)
 
 pytestmark = pytest.mark.slow
 
 GPU = torch.device("cuda", 0)
 FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
 every_dtype = pytest.mark.parametrize("dtype", [FP32, BF16, FP16], ids=str)
+
+
+def backend():
+    return cuda.ExactCudaBackend(GPU, {"attention"})
 
 
 def on_gpu(function, *args):
@@ -53,19 +58,19 @@ def assert_right_in_any_batch(kernel, x, expected):
     assert kernel(x[:0]).shape == whole[:0].shape
 
 
-def _products(dtype):
+def _matmuls(dtype):
     # Several tiles each way, LoRA's rank on either side, and more than one band of row tiles.
     for rows, depth, columns in [(67, 150, 131), (5, 4, 33), (1100, 9, 130)]:
         x, weight = random(dtype, rows, depth + 1)[:, 1:], random(dtype, columns, depth)
         bias, exact = random(FP32, columns), x.double() @ weight.double().T
-        kernel = partial(kernels.matmul, weight=weight, bias=bias, dtype=dtype)
+        kernel = partial(cuda_matmul.matmul, weight=weight, bias=bias, dtype=dtype)
         assert_right_in_any_batch(kernel, x, exact + bias)
-        assert_rounded(kernels.matmul(x, weight.T.contiguous().T, None, FP32), exact)
+        assert_rounded(cuda_matmul.matmul(x, weight.T.contiguous().T, None, FP32), exact)
 
 
 @every_dtype
-def test_products(dtype):
-    on_gpu(_products, dtype)
+def test_matmuls(dtype):
+    on_gpu(_matmuls, dtype)
 
 
 def _experts():
@@ -74,9 +79,9 @@ def _experts():
         ends = torch.tensor(sizes).cumsum(0).int().to(GPU)
         parts = list(zip(x[:-2].split(sizes), stack, strict=True))  # no expert has the last rows
         for weights in (stack, stack.mT.contiguous().mT):
-            found = kernels.grouped_matmul(x, weights, ends)[:-2]
+            found = cuda_matmul.grouped_matmul(x, weights, ends)[:-2]
             assert_rounded(found, torch.cat([a.double() @ b.double().T for a, b in parts]))
-        assert torch.equal(found, torch.cat([kernels.matmul(*x, None, dtype) for x in parts]))
+        assert torch.equal(found, torch.cat([cuda_matmul.matmul(*x, None, dtype) for x in parts]))
 
 
 def test_each_expert_multiplies_its_own_rows():
@@ -87,13 +92,13 @@ def _norms(dtype):
     for rows, width in [(300, 6), (9, 576), (2, 4100)]:
         x, weight, bias = random(dtype, rows, width) + 2, *random(dtype, 2, width)
         exact = x.double(), [width], weight.double()
-        assert_right_in_any_batch(kernels.row_sum, x, x.double().sum(1))
-        rms = partial(kernels.rms_norm, weight=weight, eps=0.1)
+        assert_right_in_any_batch(cuda_sums.row_sum, x, x.double().sum(1))
+        rms = partial(cuda_sums.rms_norm, weight=weight, eps=0.1)
         assert_right_in_any_batch(rms, x, functional.rms_norm(*exact, 0.1))
-        layer = partial(kernels.layer_norm, weight=weight, bias=bias, eps=0.1)
+        layer = partial(cuda_sums.layer_norm, weight=weight, bias=bias, eps=0.1)
         assert_right_in_any_batch(layer, x, functional.layer_norm(*exact, bias.double(), 0.1))
     plain = functional.layer_norm(x.double(), [width], eps=0)
-    assert_rounded(kernels.layer_norm(x, None, None, 0), plain)
+    assert_rounded(cuda_sums.layer_norm(x, None, None, 0), plain)
 
 
 @every_dtype
@@ -104,8 +109,11 @@ def test_sums_and_norms(dtype):
 def _distributions():
     for rows, width in [(300, 4), (3, 8195)]:
         x = 5 * random(FP32, rows, width) + 100
-        assert_right_in_any_batch(kernels.softmax, x, x.double().softmax(1))
-        for kernel, name in [(kernels.log_softmax_, "log_softmax"), (kernels.cumsum_, "cumsum")]:
+        assert_right_in_any_batch(cuda_sums.softmax, x, x.double().softmax(1))
+        for kernel, name in [
+            (cuda_sums.log_softmax_, "log_softmax"),
+            (cuda_sums.cumsum_, "cumsum"),
+        ]:
             expected = getattr(x.double(), name)(1)
             assert_right_in_any_batch(lambda x, kernel=kernel: kernel(x.clone()), x, expected)
             copy = x.clone()
@@ -115,7 +123,7 @@ def _distributions():
     logits = [[3, -1e20, 3], [3, -torch.inf, 3], [1, torch.nan, 2], [1, torch.inf, 2]]
     logits = torch.tensor(logits).to(GPU)
     expected = logits.log_softmax(1)
-    torch.testing.assert_close(kernels.log_softmax_(logits), expected, equal_nan=True)
+    torch.testing.assert_close(cuda_sums.log_softmax_(logits), expected, equal_nan=True)
 
 
 def test_softmax_and_cumulative_sums():
@@ -145,14 +153,16 @@ def paged(tensors, lengths, block_size):
 
 
 def _attention(key_dtype, value_dtype, heads, key_heads, key_size, value_size, window, softcap):
-    lengths, params = [1, 133, 20], AttentionParams(0.3, window, softcap)
+    lengths, params = [1, 133, 20], AttentionSpec(0.3, window, softcap)
     sizes = torch.tensor(lengths)
     q = random(key_dtype, heads, 154, key_size).transpose(0, 1)
     k, v = (
         random(key_dtype, 154, key_heads, key_size),
         random(value_dtype, 154, key_heads, value_size),
     )
-    whole, logsumexp = kernels.attend(q, k, v, kernels.Rows.packed(RowLengths(sizes, GPU)), params)
+    whole, logsumexp = cuda_attention.attend(
+        q, k, v, cuda_attention.Rows.packed(RowLengths(sizes, GPU)), params
+    )
     rows = zip(*(x.split(lengths) for x in (q, k, v)), strict=True)
     outputs, logsumexps = zip(*(reference_attention(*row, params) for row in rows), strict=True)
     # As in flash attention, the softmax's weights are rounded to the values' dtype.
@@ -163,13 +173,13 @@ def _attention(key_dtype, value_dtype, heads, key_heads, key_size, value_size, w
 
     last = torch.tensor([0, *range(99, 134), 152, 153]).to(GPU)
     tails = RowLengths(sizes, GPU, query_lengths=torch.tensor([1, 35, 2]))
-    assert torch.equal(kernels.packed_attention(q[last], k, v, tails, params), whole[last])
+    assert torch.equal(backend().attention(q[last], k, v, tails, params), whole[last])
 
     for block_size, positions in [(16, [0, 132, 19]), (5, [0, 63, 0]), (256, [0, 64, 7])]:
         caches, blocks = paged((k, v), lengths, block_size)
         tables = BlockTables(blocks, torch.tensor(positions).to(GPU) + 1, block_size)
         tokens = (sizes.cumsum(0) - sizes + torch.tensor(positions)).to(GPU)
-        decoded = kernels.paged_attention(q[tokens], *caches, tables, params)
+        decoded = backend()._attend_to_cache(q[tokens], *caches, tables, params)
         assert torch.equal(decoded, whole[tokens])
 
 
@@ -193,10 +203,14 @@ def _replay():
     blocks, cache = torch.arange(3, device=GPU)[:, None], random(BF16, 3, 8, 1, 16)
 
     def step():
-        q = kernels.grouped_matmul(kernels.rms_norm(x, None, 0.1), weight.expand(2, -1, -1), ends)
-        tables, params = BlockTables(blocks, lengths, 8), AttentionParams(0.1)
-        out = kernels.paged_attention(q.view(3, 2, 16), cache, cache, tables, params)
-        return kernels.cumsum_(kernels.softmax(kernels.matmul(out.flatten(1), weight, None, FP32)))
+        q = cuda_matmul.grouped_matmul(
+            cuda_sums.rms_norm(x, None, 0.1), weight.expand(2, -1, -1), ends
+        )
+        tables, params = BlockTables(blocks, lengths, 8), AttentionSpec(0.1)
+        out = backend()._attend_to_cache(q.view(3, 2, 16), cache, cache, tables, params)
+        return cuda_sums.cumsum_(
+            cuda_sums.softmax(cuda_matmul.matmul(out.flatten(1), weight, None, FP32))
+        )
 
     before, graph = step(), torch.cuda.CUDAGraph()
     graph.capture_begin()
@@ -215,54 +229,50 @@ def test_a_graph_replays_the_kernels_on_new_lengths():
 
 def _reasons():
     def reason(dtype=FP32):
-        gpu.why_unusable.cache_clear()
-        return gpu.why_unusable(GPU, dtype)
+        choose._why_no_exact_backend.cache_clear()
+        with pytest.raises(RLHFError, match=r"numerics\.exact=true cannot be kept") as refusal:
+            choose.choose_backend(GPU, dtype, exact=True)
+        return str(refusal.value)
 
-    check = importlib.import_module("rlhf.models.exact.gpu.check")
-    assert reason(FP16) is None
+    def with_matmul(function):
+        return mock.patch.object(cuda.ExactCudaBackend, "linear_forward", staticmethod(function))
+
+    assert choose.choose_backend(GPU, FP16, exact=True).is_exact
     with mock.patch.object(torch.cuda, "get_device_capability", return_value=(7, 5)):
-        assert "compute capability 8.0" in reason()
+        assert "compute capability is below 8.0" in reason()
 
-    def in_tf32(x, weight, **rest):
-        return kernels.matmul((x.view(torch.int32) & -(2**13)).view(FP32), weight, **rest)
+    def in_tf32(x, *rest):
+        return cuda_matmul.matmul((x.view(torch.int32) & -(2**13)).view(FP32), *rest)
 
-    def with_split_sums(x, weight, **rest):
+    def with_split_sums(x, weight, *rest):
         if len(x) == 1:
             x, weight = x.flip(1), weight.flip(1)
-        return kernels.matmul(x, weight, **rest)
+        return cuda_matmul.matmul(x, weight, *rest)
 
-    with mock.patch.object(check, "matmul", in_tf32):
-        assert "a matrix product has a relative error of" in reason()
-    with mock.patch.object(check, "matmul", with_split_sums):
-        assert "a matrix product gives results that depend on the batch" in reason()
-    with mock.patch.object(check, "matmul", side_effect=RuntimeError("Failed to find C compiler")):
+    with with_matmul(in_tf32):
+        assert "kernel for linear can't be used, since its error is" in reason()
+    with with_matmul(with_split_sums):
+        assert "matmul rounds a row differently in another batch" in reason()
+    with with_matmul(mock.Mock(side_effect=RuntimeError("Failed to find C compiler"))):
         assert "Failed to find C compiler" in reason()
     full = torch.OutOfMemoryError("CUDA out of memory")
-    with mock.patch.object(check, "matmul", side_effect=full), pytest.raises(type(full)):
+    with with_matmul(mock.Mock(side_effect=full)), pytest.raises(type(full)):
         reason()
 
-    def without_window(q, k, v, rows, params):
-        return kernels.attend(q, k, v, rows, AttentionParams(params.scale))
+    def without_window(q, k, v, rows, spec):
+        return cuda_attention.attend(q, k, v, rows, AttentionSpec(spec.scale))
 
-    x, rows = random(FP16, 3, 1, 8), RowLengths(torch.tensor([3]), GPU)
-    with mock.patch.object(check, "attend", without_window), pytest.raises(RLHFError) as refusal:
-        kernels.packed_attention(x, x, x, rows, AttentionParams(1.0))
-    assert "its kernel for attention has a relative error" in str(refusal.value)
-
-    def with_logsumexp_in_bits(*args):
-        out, logsumexp = kernels.attend(*args)
+    def with_logsumexp_in_bits(*args):  # which makes only the gradients wrong
+        out, logsumexp = cuda_attention.attend(*args)
         return out, logsumexp * 1.4427
 
-    wrong = mock.patch("rlhf.models.exact.gpu.backward.attend", with_logsumexp_in_bits)
-    with wrong, pytest.raises(RLHFError, match="gives wrong gradients"):
-        kernels.packed_attention(x, x, x, rows, AttentionParams(1.0))
+    for wrong in (without_window, with_logsumexp_in_bits):
+        with mock.patch.object(cuda, "attend", wrong):
+            assert "kernel for attention can't be used, since its error is" in reason(FP16)
 
-    del gpu.check
-    for name in [x for x in sys.modules if x.startswith("rlhf.models.exact.gpu.")]:
-        del sys.modules[name]
-    refused = pytest.raises(RLHFError, match="cannot be kept: its GPU kernels need Triton")
-    with mock.patch.dict(sys.modules, triton=None), refused:
-        kernels_for(GPU, BF16)
+    del sys.modules["rlhf.kernels.cuda.decoding"]
+    with mock.patch.dict(sys.modules, triton=None):
+        assert "Triton 3.6 or later is not installed" in reason(BF16)
 
 
 def test_a_faulty_kernel_an_old_card_or_a_missing_triton_is_refused_with_the_reason():
@@ -272,9 +282,9 @@ def test_a_faulty_kernel_an_old_card_or_a_missing_triton_is_refused_with_the_rea
 def _misuse():
     x = random(FP32, 2, 16)
     with pytest.raises(ValueError, match="cpu tensor"):
-        kernels.rms_norm(x, torch.ones(16), 0.1)
+        cuda_sums.rms_norm(x, torch.ones(16), 0.1)
     with pytest.raises(RuntimeError, match="illegal memory access"):
-        kernels.rms_norm(x, x[0, :15].clone(), 0.1)
+        cuda_sums.rms_norm(x, x[0, :15].clone(), 0.1)
 
 
 def test_the_virtual_device_refuses_a_kernel_that_a_gpu_would():

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from rlhf.errors import RLHFError
-from rlhf.models.body import BodyOptions
+from rlhf.models.install.options import BodyOptions
 from rlhf.models.policy import Policy
 from tests.cuda.observing import observe
 from tests.support import tiny
@@ -35,7 +35,7 @@ def differs_for_each(response_ids):
     ("family", "ranks", "more"),
     [
         ("mistral", 2, ["precision=bf16", *tiny.ALL_SHARDED]),
-        # In fp16, torch's own product for experts makes the host wait, so no graph could hold it.
+        # In fp16, torch's own matmul for experts makes the host wait, so no graph could hold it.
         ("mixtral", 1, ["precision=fp16", "lora.rank=2", "rollout.top_p=0.9"]),
         ("gpt_neox", 1, ["precision=bf16", "numerics.fp32_attention=true"]),
     ],
@@ -81,14 +81,14 @@ def _compare_with_stock(family):
 @pytest.mark.parametrize(
     ("family", "calls"),
     [
-        ("gpt2", {"_product": 5, "_norm": 3, "_softmax": 1}),
+        ("gpt2", {"_matmul": 5, "_norm": 3, "_softmax": 1}),
         (
             "gemma2",
-            {"_product": 8, "_sum": 5, "_softmax": 1, "_rotate": 1, "_gate": 1},
+            {"_matmul": 8, "_sum": 5, "_softmax": 1},
         ),  # its norms take a mean
         (
             "mixtral",
-            {"_product": 8, "_rms_norm": 3, "_softmax": 2, "_sum": 1, "_rotate": 1, "_gate": 1},
+            {"_matmul": 8, "_norm": 3, "_softmax": 2, "_sum": 1},
         ),
     ],
 )

@@ -80,7 +80,7 @@ def _train_with_wrong_flash(settings):
 
 def test_a_wrong_flash_kernel_is_not_used(settings):
     seen = observe(1, _train_with_wrong_flash, settings)
-    assert [note.split(" (")[0] for note in seen.fallbacks] == ["Flash attention is not used"]
+    assert [x.split(",")[0] for x in seen.fallbacks] == ["rlhf runs without flash attention"]
 
 
 def test_a_hybrid_model_trains_and_is_told_which_kernels_it_lacks(world, tmp_path):

@@ -9,7 +9,8 @@ import torch
 
 from rlhf.engine.recovery import MemoryBudget
 from rlhf.errors import RLHFError
-from rlhf.models.exact import cpu
+from rlhf.kernels.check import why_not_exact
+from rlhf.kernels.exact.cpu import ExactCpuBackend
 from rlhf.sampler.graphs import Graphs
 from rlhf.sampler.interface import Request
 from rlhf.sampler.paged import PagedSampler
@@ -51,7 +52,7 @@ def logprobs(policy, rows, size=None):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("family", tiny.ARCHITECTURES)
-def test_there_is_no_gap(family, dtype, either_kernels):
+def test_there_is_no_gap(family, dtype):
     policy = wrap(tiny.make_model(family), 0.7, DTYPES[dtype], exact=True)
     rows, sampled = as_rows(complete(sampler_of(policy, rows=5), PROMPTS))
     assert torch.equal(logprobs(policy, rows), sampled)
@@ -61,9 +62,7 @@ def test_there_is_no_gap(family, dtype, either_kernels):
             assert torch.equal(logprobs(policy, rows, size=3), sampled)
 
 
-def test_without_the_setting_there_is_a_gap_and_nothing_of_an_exact_model_remains(
-    without_cpu_kernels,
-):
+def test_without_the_setting_there_is_a_gap_and_nothing_of_an_exact_model_remains():
     def ordinary():
         policy = wrap(tiny.make_model())
         rows, sampled = as_rows(complete(sampler_of(policy), PROMPTS))
@@ -76,7 +75,7 @@ def test_without_the_setting_there_is_a_gap_and_nothing_of_an_exact_model_remain
 
 
 @pytest.mark.parametrize(("top_k", "top_p"), [(None, None), (5, None), (None, 0.7), (9, 0.8)])
-def test_a_response_depends_on_neither_its_batch_nor_the_threads(top_k, top_p, either_kernels):
+def test_a_response_depends_on_neither_its_batch_nor_the_threads(top_k, top_p):
     policy = wrap(tiny.make_model("gemma2"), 1.3, exact=True, gradient_checkpointing=True)
     truncated = bool(top_k or top_p)
     rows, sampled = as_rows(complete(sampler_of(policy, None, top_k, top_p), PROMPTS), truncated)
@@ -87,7 +86,7 @@ def test_a_response_depends_on_neither_its_batch_nor_the_threads(top_k, top_p, e
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral"])
-def test_a_continued_request_has_no_gap(family, either_kernels):
+def test_a_continued_request_has_no_gap(family):
     policy = wrap(tiny.make_model(family), dtype=torch.bfloat16, exact=True)
     sampler, prompts = sampler_of(policy), PROMPTS
     for turn in range(3):
@@ -148,23 +147,25 @@ def _with_longrope():
         (lambda: _with_activation(_CountsTokens()), {}, "differently by itself"),
     ],
 )
-def test_true_is_refused_with_the_reason_and_auto_is_the_ordinary_path(make, options, reason):
+def test_true_is_refused_with_the_reason_and_auto_is_the_ordinary_path(
+    make, options, reason, notes
+):
     model = make()
     with pytest.raises(RLHFError, match=f"numerics.exact=true cannot be kept: .*{reason}"):
         wrap(model, exact=True, **options)
     auto, ordinary = (wrap(model, exact=exact, **options) for exact in ("auto", False))
-    assert not auto.body.is_exact
+    assert not auto.body.backend.is_exact
+    assert sum(x.startswith("numerics.exact=auto stays off") and reason in x for x in notes) == 1
     assert torch.equal(logprobs(auto, ROWS), logprobs(ordinary, ROWS))
 
 
-def test_a_cpu_whose_attention_fails_its_test_is_refused(without_cpu_kernels):
+def test_a_cpu_whose_attention_fails_its_test_is_refused():
     def by_width(scores, dim, out):
         return out.copy_(scores.softmax(dim) * (1 + 1e-7 * scores.shape[dim]))
 
     with mock.patch("torch.softmax", by_width):
-        assert "attention rounds" in cpu.why_unusable.__wrapped__(
-            torch.device("cpu"), torch.float32
-        )
+        backend = ExactCpuBackend(torch.device("cpu"), torch.float32)
+        assert "attention rounds" in why_not_exact(backend, torch.float32)
 
 
 @pytest.mark.parametrize("family", ["qwen2_moe", "gemma3_text", "deepseek_v3"])

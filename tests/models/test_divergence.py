@@ -6,12 +6,15 @@ import pytest
 import torch
 from torch import nn
 
-from rlhf.models import divergence
+from rlhf.kernels.backend import Backend
+from rlhf.kernels.sizes import CPU_SIZES
 from rlhf.models.divergence import frozen_predictions, token_divergences
 from rlhf.models.head import LanguageHead, LogitTransform
 from rlhf.objectives.divergences import forward_kl, jensen_shannon, reverse_kl
 from tests.support import policies, reference, tiny
 from tests.support.allocations import peak_bytes
+
+PLAIN = Backend(torch.device("cpu"))
 
 DIVERGENCES = {1: reverse_kl, 0: forward_kl, 0.3: partial(jensen_shannon, beta=0.3)}
 
@@ -22,7 +25,7 @@ DIVERGENCES = {1: reverse_kl, 0: forward_kl, 0.3: partial(jensen_shannon, beta=0
 )
 def test_with_a_soft_cap_a_scale_or_a_bias_on_either_side(monkeypatch, student, teacher, beta):
     """The heads have different widths and different padding, and 13 tokens make four chunks."""
-    monkeypatch.setitem(divergence.CHUNK_ELEMENTS, "cpu", 2 * 4 * 72)
+    monkeypatch.setattr(CPU_SIZES, "logit_chunk", 2 * 4 * 72)
     sizes = (72, 64) if beta else (64, 72)
     student = tiny.make_model(student, vocab_size=sizes[0])
     teacher = tiny.make_model(teacher, seed=1, vocab_size=sizes[1], hidden_size=48)
@@ -53,8 +56,10 @@ def test_trained_token_rows_and_logits_beyond_fp16(dtype):
     own.token_ids = torch.tensor([3, 49])
     hidden, taught = torch.randn(6, 8).to(dtype).requires_grad_(), torch.randn(6, 12).to(dtype)
     other.weight[0], taught[0] = 300, 300  # a logit of a million
-    teacher = frozen_predictions(LanguageHead(other), taught, LogitTransform())
-    found = token_divergences(LanguageHead(own), hidden, LogitTransform(), teacher, forward_kl)
+    teacher = frozen_predictions(LanguageHead(other, PLAIN), taught, LogitTransform())
+    found = token_divergences(
+        LanguageHead(own, PLAIN), hidden, LogitTransform(), teacher, forward_kl
+    )
     found.sum().backward()
 
     wide = [x.detach().double().requires_grad_() for x in (hidden, own.token_rows)]
@@ -68,8 +73,8 @@ def test_trained_token_rows_and_logits_beyond_fp16(dtype):
 
 def test_the_peak_is_a_few_chunks_however_many_tokens_there_are(monkeypatch):
     vocabulary, chunk = 4096, 64
-    monkeypatch.setitem(divergence.CHUNK_ELEMENTS, "cpu", 2 * chunk * vocabulary)
-    head, hidden = LanguageHead(nn.Linear(2, vocabulary)), torch.randn(10 * chunk, 2)
+    monkeypatch.setattr(CPU_SIZES, "logit_chunk", 2 * chunk * vocabulary)
+    head, hidden = LanguageHead(nn.Linear(2, vocabulary), PLAIN), torch.randn(10 * chunk, 2)
     teacher = frozen_predictions(head, hidden.flip(0), LogitTransform())
 
     def work():

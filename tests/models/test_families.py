@@ -9,7 +9,7 @@ import transformers
 from safetensors.torch import save_file
 
 from rlhf.cli import main
-from rlhf.models.body import BodyOptions
+from rlhf.models.install.options import BodyOptions
 from rlhf.models.loading.source import find_model
 from rlhf.models.policy import Policy
 from rlhf.models.tuning.lora import choose_targets

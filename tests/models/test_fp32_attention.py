@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from rlhf.errors import RLHFError
-from rlhf.models.residual import blocks
+from rlhf.models.classes import blocks
 from tests.support import tiny
 from tests.support.families import tiny_model
 from tests.support.policies import ROWS, stock_logprobs, wrap
@@ -51,8 +51,11 @@ def test_nothing_is_rounded_between_attentions_input_and_its_output_projection(f
         each.logprobs(row)
     assert inputs[0].dtype == BF16
     torch.testing.assert_close(*attended, atol=2e-5, rtol=0)
-    assert policy.is_packed == reference.is_packed
-    assert policy.body.cache_bytes_per_token == reference.body.cache_bytes_per_token
+    assert policy.body.is_packed == reference.body.is_packed
+    assert (
+        policy.body.installed.cache_bytes_per_token
+        == reference.body.installed.cache_bytes_per_token
+    )
 
 
 @pytest.mark.parametrize("fast_paths", [True, False])

@@ -2,25 +2,31 @@ import pytest
 import torch
 
 import rlhf
-from rlhf.models import attention, head
-from rlhf.models.body import BodyOptions
-from rlhf.models.fused import fuse
+from rlhf.kernels.backend import Backend
+from rlhf.kernels.formulas import ACTIVATIONS
+from rlhf.kernels.sizes import CPU_SIZES
+from rlhf.models import head
+from rlhf.models.install.changes import Changes
+from rlhf.models.install.options import BodyOptions
+from rlhf.models.install.recognize import replace_formulas
 from rlhf.models.loading.source import find_model
 from rlhf.models.packing import PackedLayout
 from rlhf.models.scorer import Scorer
 from tests.support import tiny
 from tests.support.policies import ROWS, answered, stock_logprobs, wrap
 
+PLAIN = Backend(torch.device("cpu"))
+
 
 @pytest.mark.parametrize("fast_paths", [True, False])
 @pytest.mark.parametrize("family", tiny.ARCHITECTURES)
 def test_logprobs_entropy_and_gradients_are_the_stock_models(family, fast_paths, monkeypatch):
-    monkeypatch.setitem(head.CHUNK_ELEMENTS, "cpu", 5 * len(tiny.WORDS))
+    monkeypatch.setattr(CPU_SIZES, "logit_chunk", 5 * len(tiny.WORDS))
     model = tiny.make_model(family)
     if family == "gemma2":  # some releases of transformers drop the soft cap under SDPA
         model.set_attn_implementation("eager")
     policy = wrap(model, 0.7, fast_paths=fast_paths, gradient_checkpointing=True)
-    assert policy.is_packed == (fast_paths and model._supports_attention_backend)
+    assert policy.body.is_packed == (fast_paths and model._supports_attention_backend)
 
     everything = stock_logprobs(model, ROWS, 0.7)
     expected = everything.gather(1, ROWS.targets[:, None]).squeeze(1)
@@ -38,7 +44,7 @@ def test_logits_0_and_1_at_half_temperature():
     hidden, layer = torch.ones(2, 1), torch.nn.Linear(1, 2, bias=False)
     layer.weight.data = torch.tensor([[0.0], [1.0]])
     targets = head.Targets(torch.tensor([0, 1]), with_entropy=True)
-    logprobs, entropy = head.LanguageHead(layer)(
+    logprobs, entropy = head.LanguageHead(layer, PLAIN)(
         hidden, head.LogitTransform().with_temperature(0.5), targets
     )
     assert logprobs.exp().tolist() == pytest.approx([0.119, 0.881], abs=1e-3)
@@ -53,7 +59,9 @@ def test_truncated_logprobs_and_their_gradient():
     expected = torch.stack(
         [z[i] - z.topk(k).values.logsumexp(0) for z, i, k in zip(logits, ids, support, strict=True)]
     )
-    found = head.LanguageHead(layer)(hidden, None, head.Targets(ids, torch.tensor(support), True))
+    found = head.LanguageHead(layer, PLAIN)(
+        hidden, None, head.Targets(ids, torch.tensor(support), True)
+    )
     torch.testing.assert_close(found[0], expected)
     assert found[1, 0] == 0 and found[1].isfinite().all()
     torch.testing.assert_close(
@@ -104,7 +112,7 @@ def test_fp32_logits_and_residual_each_lower_the_error():
 
 
 def test_a_shared_start_is_computed_once():
-    assert len(PackedLayout(ROWS[[0, 3]], torch.device("cpu")).ids) == 9
+    assert len(PackedLayout(ROWS[[0, 3]], PLAIN).ids) == 9
 
 
 def test_a_model_that_packing_would_change_runs_padded(notes):
@@ -114,7 +122,7 @@ def test_a_model_that_packing_would_change_runs_padded(notes):
     policy = wrap(model)
     expected = stock_logprobs(model, ROWS).gather(1, ROWS.targets[:, None]).squeeze(1)
     torch.testing.assert_close(policy.logprobs(ROWS)[ROWS.mask], expected, atol=1e-5, rtol=1e-5)
-    assert "did not agree" in notes[0]
+    assert "a packed pass gave other results" in notes[0]
 
 
 def test_a_head_that_we_cannot_reproduce_is_refused():
@@ -129,12 +137,26 @@ def test_only_modules_that_a_kernel_reproduces_are_fused():
     gpt2 = tiny.make_model("gpt2").transformer.h[0]
     neox = tiny.make_model("gpt_neox").gpt_neox.layers[0]
     modules = torch.nn.ModuleList([llama, gemma, gpt2.mlp.act, neox.mlp.act])
-    fuse(modules, torch.device("meta"))
+    replace_formulas(modules, PLAIN, Changes())
     assert ["forward" in vars(module) for module in modules] == [True, False, True, False]
 
 
-def test_flash_attention_is_used_only_where_it_works(notes):
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    works = attention.flash_works(device, torch.float16, 4, 2, 16)
-    assert works == (device.type == "cuda" and torch.cuda.get_device_capability()[0] >= 8)
-    assert works or "Flash attention is not used" in notes[0]
+def test_a_model_keeps_its_own_layers_if_ours_give_other_results(notes, monkeypatch):
+    """This fault shows only at the model's width, where no module's own probe can see it."""
+    silu = ACTIVATIONS["silu"]
+    monkeypatch.setitem(ACTIVATIONS, "silu", lambda x: silu(x) * (1 if x.shape[-1] == 16 else 2))
+    model = tiny.make_model()
+    policy = wrap(model)
+    expected = stock_logprobs(model, ROWS).gather(1, ROWS.targets[:, None]).squeeze(1)
+    torch.testing.assert_close(policy.logprobs(ROWS)[ROWS.mask], expected, atol=1e-5, rtol=1e-5)
+    assert notes == ["This model keeps its own layers, which is slower: ours gave other results."]
+    assert policy.body.is_packed and not policy.installed.formulas
+
+
+def test_attention_sinks_are_never_dropped_however_small(notes):
+    sizes = {"num_key_value_heads": 2, "head_dim": 8, "intermediate_size": 16}
+    model = tiny.make_model("gpt_oss", num_local_experts=2, num_experts_per_tok=2, **sizes)
+    for block in model.model.layers:
+        block.self_attn.sinks.data.fill_(-20)
+    assert not wrap(model, dtype=torch.bfloat16).body.is_packed
+    assert "its attention takes `s_aux`" in notes[-1]

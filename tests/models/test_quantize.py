@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import rlhf
-from rlhf.models.body import BodyOptions
+from rlhf.models.install.options import BodyOptions
 from rlhf.models.libraries import import_bitsandbytes, import_peft
 from rlhf.models.loading.source import Source, find_model
 from rlhf.models.policy import Policy
@@ -65,7 +65,7 @@ def quantized_policy(folder, dtype=torch.float32, targets=(), **options):
 @pytest.mark.parametrize(("family", "target"), [("qwen2", "v_proj"), ("gpt2", "c_attn")])
 def test_logprobs_and_gradients_are_those_of_the_rounded_weights(world, family, target):
     policy = quantized_policy(world.model(family), targets=[target], exact="auto")
-    assert policy.is_packed and not policy.body.is_exact
+    assert policy.body.is_packed and not policy.body.backend.is_exact
     reference = with_rounded_blocks(tiny.make_model(family))
     found = policy.logprobs(ROWS)[ROWS.mask]
     expected = stock_logprobs(reference, ROWS).gather(1, ROWS.targets[:, None])[:, 0]

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from rlhf.batch import Sequences
-from rlhf.models.body import BodyOptions
+from rlhf.models.install.options import BodyOptions
 from rlhf.models.policy import Policy
 from rlhf.models.tuning.parts import Tuning
 from tests.support import tiny
@@ -31,7 +31,7 @@ def test_each_row_has_the_loss_and_gradient_that_stock_gives_it_alone(packed):
     policy.body.hidden(sequences, sequences.ends)
     losses = policy.body.take_router_losses()
     losses.sum().backward()
-    assert policy.is_packed == packed
+    assert policy.body.is_packed == packed
     torch.testing.assert_close(losses, expected)
     ours, theirs = (x.model.layers[0].mlp.gate.weight.grad for x in (policy.module, stock))
     torch.testing.assert_close(ours, theirs)

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from rlhf.batch import Sequences
-from rlhf.models.body import BodyOptions
+from rlhf.models.install.options import BodyOptions
 from rlhf.models.loading.source import find_model
 from rlhf.models.loading.vocabulary import untrained_tokens
 from rlhf.models.policy import Policy

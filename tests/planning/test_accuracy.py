@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import rlhf
-from rlhf.models.head import CHUNK_ELEMENTS
+from rlhf.kernels.sizes import GPU_SIZES
 from rlhf.trainers.api import AnyTrainer
 from tests.support import tiny
 from tests.support.cuda import counters, install, on_virtual_gpus
@@ -114,7 +114,7 @@ def run(trainer, overrides, output):
 
 def run_all(cases, output, logits_in_a_chunk=None):
     if logits_in_a_chunk:
-        CHUNK_ELEMENTS["cuda"] = logits_in_a_chunk
+        GPU_SIZES.logit_chunk = logits_in_a_chunk
     return [run(*case, output / str(index)) for index, case in enumerate(cases.values())]
 
 
@@ -167,6 +167,18 @@ def test_one_rank_with_a_head_in_chunks_and_with_the_plain_sampler(folder, tmp_p
         "rollout": settings(folder, "ppo", "hybrid", "model.top_layers=1", "critic.shared=true"),
     }
     check(cases, on_virtual_gpus(1, run_all, cases, tmp_path, 2**21))
+
+
+def _on_a_t4(cases, output):
+    torch.cuda.get_device_capability = lambda *_: (7, 5)
+    return run_all(cases, output)
+
+
+def test_a_card_without_flash_attention_or_triton(folder, tmp_path):
+    cases = {x: settings(folder, x, "dense", "precision=fp16", *ZERO3) for x in ("sft", "ppo")}
+    plans = on_virtual_gpus(2, _on_a_t4, cases, tmp_path)
+    check(cases, plans)
+    assert min(plan["ratio"] for rank in plans for plan in rank) > 0.94  # the plan's margin
 
 
 def test_a_smaller_card_gets_a_more_frugal_plan_that_really_fits(folder, tmp_path):

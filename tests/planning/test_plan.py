@@ -18,8 +18,7 @@ from rlhf.planning.choose import EFFICIENT_TOKENS, choose, fits
 from rlhf.planning.hardware import GIB, Hardware
 from rlhf.planning.models import ModelUse
 from rlhf.planning.plan import assess, plan_run
-from rlhf.planning.workload import BLOCK_SIZE, Workload
-from rlhf.sampler import paged
+from rlhf.planning.workload import Workload
 from tests.planning.shapes import config_folder
 from tests.support import tiny
 from tests.support.cuda import counters, install, on_virtual_gpus
@@ -201,11 +200,6 @@ def test_a_model_that_cannot_be_traced_gets_a_typical_figure(source):
     with mock.patch("rlhf.planning.activations._trace", side_effect=NotImplementedError):
         typical = _size_of(source.config, samples=True).models[0].activations
     assert typical.kept == pytest.approx(traced.kept, rel=0.1) and typical.cache == traced.cache
-
-
-def test_the_plan_knows_the_samplers_prefill_and_blocks():
-    assert estimate.PREFILL_TOKENS == paged.PREFILL_TOKENS
-    assert paged.BLOCK_SIZE["cuda"] == BLOCK_SIZE
 
 
 @pytest.mark.parametrize("zero", ["deepspeed=zero2", "deepspeed=zero3"])

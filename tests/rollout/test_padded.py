@@ -7,9 +7,9 @@ import torch
 import transformers
 
 from rlhf.engine.recovery import MemoryBudget
-from rlhf.models.body import BodyOptions
+from rlhf.kernels.sizes import CPU_SIZES
+from rlhf.models.install.options import BodyOptions
 from rlhf.models.policy import Policy
-from rlhf.sampler import padded, paged
 from rlhf.sampler.decoders import CachedDecoder
 from rlhf.sampler.padded import PaddedSampler
 from tests.cuda.observing import observe
@@ -75,14 +75,14 @@ def test_the_cache_and_the_logits_keep_to_the_budget():
 
 
 def test_a_long_prompt_does_not_pad_all_the_short_ones(monkeypatch):
-    monkeypatch.setitem(padded.PREFILL_TOKENS, "cpu", 130)
+    monkeypatch.setattr(CPU_SIZES, "padded_prefill_tokens", 130)
     _, passes = watch(ENDLESS, [[5, 6] * 30, *MANY], 2)
     assert [(rows, width) for rows, width, _ in passes if width > 1] == [(2, 60), (12, 6)]
 
 
 def test_several_steps_at_a_time_draw_the_same_tokens(monkeypatch):
     expected, _ = watch(STOPS, MANY, 12)
-    monkeypatch.setitem(paged.DECODE_STEPS, "cpu", 5)
+    monkeypatch.setattr(CPU_SIZES, "decode_steps", 5)
     assert [x.ids for x in watch(STOPS, MANY, 12)[0]] == [x.ids for x in expected]
 
 

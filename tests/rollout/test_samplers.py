@@ -7,8 +7,10 @@ import pytest
 import torch
 
 from rlhf.engine.recovery import MemoryBudget
+from rlhf.kernels.backend import Backend
+from rlhf.kernels.sizes import CPU_SIZES
 from rlhf.models import packing
-from rlhf.sampler import paged, runner
+from rlhf.sampler import runner
 from rlhf.sampler.graphs import Graphs
 from rlhf.sampler.interface import Request
 from rlhf.sampler.padded import PaddedSampler
@@ -25,8 +27,8 @@ STOPS = SamplingParams(list(range(5, 12)), decode)
 
 def paged_sampler(policy, params, rows=None, capture=None, cache_bytes=2**31, decode_steps=1):
     with (
-        mock.patch.dict(paged.BLOCK_SIZE, cpu=4),
-        mock.patch.dict(paged.DECODE_STEPS, cpu=decode_steps),
+        mock.patch.object(CPU_SIZES, "block_size", 4),
+        mock.patch.object(CPU_SIZES, "decode_steps", decode_steps),
     ):
         return PagedSampler(
             policy, params, MemoryBudget(1024, None, cache_bytes, rows), Graphs(capture)
@@ -69,8 +71,8 @@ def test_greedy_output_is_that_of_generate(family):
         for ids in PROMPTS
     ]
     policy, params = wrap(model), SamplingParams([tiny.EOS], decode, top_k=1)
-    assert not policy.is_packed or why_paging_fails(policy) is None
-    for name in SAMPLERS if policy.is_packed else ["padded"]:
+    assert not policy.body.is_packed or why_paging_fails(policy) is None
+    for name in SAMPLERS if policy.body.is_packed else ["padded"]:
         responses = sample(SAMPLERS[name](policy, params), PROMPTS, 8)
         found = [prompt + response.ids for prompt, response in zip(PROMPTS, responses, strict=True)]
         assert found == [row[0].tolist() for row in expected], name
@@ -102,7 +104,7 @@ def test_a_ruled_out_token_is_not_drawn_when_the_cumulative_sum_rounds(monkeypat
     rounding = torch.tensor([0, 1e-6, 1e-6, 0])
     monkeypatch.setattr(torch.Tensor, "cumsum_", lambda x, dim: x.cumsum(dim) + rounding)
     logits = torch.tensor([[0.25, 0.01, 0.02, 0.75]]).log()
-    drawn = SamplingParams([], decode, top_k=2).draw(logits, torch.tensor([0.2500005]))
+    drawn = Backend(logits.device).sample(logits, torch.tensor([0.2500005]), 2, None)
     assert drawn.tokens.item() == 3 and drawn.logprobs.exp().item() == pytest.approx(0.75)
 
 

@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from rlhf.sampler import paged
+from rlhf.kernels.sizes import CPU_SIZES
 from rlhf.sampler.interface import Request
 from tests.rollout.test_samplers import STOPS, paged_sampler, sample
 from tests.rollout.test_turns import (
@@ -25,7 +25,7 @@ FIRST, SECOND = list(range(12, 30)), list(range(30, 48))  # 4 blocks of 4 tokens
 
 
 def test_a_group_computes_and_stores_its_prompt_once(monkeypatch):
-    monkeypatch.setattr(paged, "PREFILL_TOKENS", 10)  # so each prompt fills a pass
+    monkeypatch.setattr(CPU_SIZES, "prefill_tokens", 10)  # so each prompt fills a pass
     policy, prompts = wrap(tiny.make_model()), [FIRST] * 8 + [SECOND] * 8
     sampler = paged_sampler(policy, ENDLESS)
     together = sample(sampler, prompts, 6)
@@ -72,7 +72,7 @@ def test_a_groups_turns_go_on_unchanged_through_eviction_and_preemption(cache_by
 def test_random_arrivals_and_rewritten_turns_never_read_the_wrong_keys(seed, monkeypatch):
     """Few different tokens make many common prefixes, and a small cache reuses its blocks."""
     chance, model = random.Random(seed), tiny.make_model()
-    monkeypatch.setattr(paged, "PREFILL_TOKENS", chance.choice([20, 1000]))
+    monkeypatch.setattr(CPU_SIZES, "prefill_tokens", chance.choice([20, 1000]))
     sampler = paged_sampler(wrap(model), ENDLESS, cache_bytes=2 ** (14 + seed % 3), decode_steps=2)
     idle, played = dict.fromkeys(range(8), FIRST), []
     while len(played) < 60:

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from rlhf.engine.recovery import MemoryBudget
-from rlhf.models.body import BodyOptions
+from rlhf.models.install.options import BodyOptions
 from rlhf.models.policy import Policy
 from rlhf.sampler.cache import PagedCache
 from rlhf.sampler.graphs import CudaCapture, Graphs

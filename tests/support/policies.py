@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from rlhf.batch import Sequences
-from rlhf.models.body import BodyOptions
+from rlhf.models.install.options import BodyOptions
 from rlhf.models.policy import Policy
 
 

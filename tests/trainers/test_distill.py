@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import rlhf
-from rlhf.models.head import CHUNK_ELEMENTS
+from rlhf.kernels.sizes import CPU_SIZES
 from tests.support import matrix, reference, tiny
 from tests.support.ranks import error_of, on_ranks, opened, train
 
@@ -16,7 +16,10 @@ UNEVEN = ["rollout.stop_tokens=[w1,w2,w3,w4,w5,w6,w7,w8]", "rollout.temperature=
 def sampled_in_training(settings):
     """Train, with chunks of three tokens. Returns the rows of each call of the collector."""
     rollouts = []
-    with mock.patch.dict(CHUNK_ELEMENTS, cpu=2 * 3 * 72), opened("distill", settings) as both:
+    with (
+        mock.patch.object(CPU_SIZES, "logit_chunk", 2 * 3 * 72),
+        opened("distill", settings) as both,
+    ):
         trainer, loop = both
         collect = trainer.collector.collect
         trainer.collector.collect = lambda *args: rollouts.append(collect(*args)) or rollouts[-1]

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from rlhf.cli import main
-from rlhf.models import fp32_attention
-from rlhf.models.linear import Product
+from rlhf.models.install import fp32_attention
+from rlhf.models.install.layers import has_fp32_result
 from tests.support import tiny
 from tests.support.ranks import error_of, on_ranks, opened, train
 
@@ -28,10 +28,7 @@ def in_fp32(runtime):
     return [
         engine.name
         for engine in runtime.engines
-        if any(
-            isinstance(x.forward, Product) and x.forward.fp32_result
-            for x in engine.model.module.modules()
-        )
+        if any(has_fp32_result(x) for x in engine.model.module.modules())
     ]
 
 

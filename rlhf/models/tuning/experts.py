@@ -29,7 +29,7 @@ def is_transposed(owner: nn.Module) -> bool:
     return bool(getattr(owner, "is_transposed", False))
 
 
-def use_grouped_products(config: Any) -> None:
+def use_grouped_matmuls(config: Any) -> None:
     """Multiply by each expert once, however few the tokens are.
 
     For a small pass without gradients, transformers would copy an expert's weights for each token.

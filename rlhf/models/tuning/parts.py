@@ -15,10 +15,9 @@ from torch import nn
 
 from rlhf.config.schema import Config
 from rlhf.errors import RLHFError
-from rlhf.models.classes import is_skeleton, text_body
+from rlhf.models.classes import blocks, is_skeleton, text_body
 from rlhf.models.loading.source import Source
 from rlhf.models.loading.vocabulary import train_token_rows, untrained_tokens
-from rlhf.models.residual import blocks
 from rlhf.models.tuning.experts import is_transposed
 from rlhf.models.tuning.lora import add_adapters, choose_targets, describe_export
 

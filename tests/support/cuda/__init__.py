@@ -3,8 +3,8 @@
 Tensors stay in CPU memory, and a mark on their storage makes them report `cuda`. As on a GPU, these
 raise: mixed devices, `.numpy()` on a device tensor, a CPU tensor in an NCCL group, a host wait
 during graph capture, and holding more than the card's memory (`torch.OutOfMemoryError`).
-Triton kernels run in its interpreter, apart from the fused ones, which have stand-ins unless a test
-asks for them (see `triton_kernels`). CONTRIBUTING.md says what the device cannot show.
+Triton kernels run in its interpreter, apart from those with stand-ins (see `triton_kernels`).
+`torch.compile` leaves a function as it is. CONTRIBUTING.md says what the device cannot show.
 
 The device cannot be removed from a process, and must be there before DeepSpeed is imported. So
 pytest's own process never has it. There are three ways to get it:

@@ -9,7 +9,7 @@ import torch
 
 from tests.support.cuda import bitsandbytes_backend, calls, collectives, memory, runtime
 from tests.support.cuda.operators import Operators
-from tests.support.cuda.state import Card, device
+from tests.support.cuda.state import Card, counters, device
 
 _thread = threading.local()
 _run_backward = torch.autograd._engine_run_backward
@@ -25,6 +25,7 @@ def install(**card):
             part.install()
         if importlib.util.find_spec("triton"):  # it is made for Linux only
             importlib.import_module("tests.support.cuda.triton_kernels").install()
+        torch.compile = _not_compiled
         torch.autograd._engine_run_backward = _backward_on_device
         threading.Thread._bootstrap_inner = _thread_on_device
         _watch_this_thread()
@@ -32,6 +33,14 @@ def install(**card):
     if device.card.fake_ranks:  # no launcher started them, and there is nobody to meet
         os.environ.pop("WORLD_SIZE", None)
     os.environ["DS_ACCELERATOR"] = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def _not_compiled(function=None, **options):
+    """Inductor would make code for a real GPU."""
+    if function is None:
+        return _not_compiled
+    counters.compilations += 1
+    return function
 
 
 def _watch_this_thread():

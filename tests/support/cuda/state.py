@@ -41,6 +41,7 @@ class Counters:
         self.waits = Counter()  # times that the host waited for the device, by site
         self.collective_bytes = Counter()  # of the larger side, by kind: "all_reduce", ...
         self.kernels = 0  # launched one by one, so not those of a replayed graph
+        self.compilations = 0  # calls of torch.compile
         self.captures = 0
         self.replays = 0
         self.flash_calls = 0  # forward ones, replayed or not

@@ -4,7 +4,8 @@ The interpreter is corrected where it differs from a GPU. It would multiply the 
 numbers as integers, round to bf16 by truncating, ignore TF32, and leave a product's order of
 summation to BLAS. A kernel that reaches outside its arguments raises.
 
-The interpreter is slow, so the fused kernels have stand-ins, until `use_real_fused_kernels()`.
+The interpreter is slow, so the kernels of `rlhf.kernels.cuda` have stand-ins, until
+`use_real_kernels()`.
 """
 
 import dataclasses
@@ -21,8 +22,8 @@ from triton.language import core  # noqa: F401 (the interpreter looks for it amo
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
-from tests.support.cuda.fused_kernels import STAND_INS
 from tests.support.cuda.memory import place_of, tensors_in
+from tests.support.cuda.stand_ins import STAND_INS
 from tests.support.cuda.state import counters, device
 
 _compile_and_run = JITFunction.run
@@ -36,7 +37,7 @@ def install():
     JITFunction.run = _launch
 
 
-def use_real_fused_kernels():
+def use_real_kernels():
     """For the rest of the process."""
     STAND_INS.clear()
 

@@ -1,0 +1,277 @@
+"""Every operation, in plain torch. This is the definition; a subclass overrides what it speeds up.
+
+Attention's tensors are [..., heads, D]. Queries and keys may be fp32 beside 16-bit values, and the
+result has the dtype of the values.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from torch.overrides import TorchFunctionMode
+
+from rlhf.kernels import formulas, logits, padding
+from rlhf.kernels.logits import Candidates, Distribution, Drawn
+from rlhf.kernels.sizes import CPU_SIZES
+from rlhf.precision.dtypes import at_least_fp32, to_device
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    """How one layer scores a query against a key."""
+
+    scale: float
+    window: int | None = None  # tokens that a query sees, its own included
+    softcap: float | None = None
+
+
+class _SharedByLayers:
+    """Made once for a pass, so that its layers can share what a kernel derives from it."""
+
+    @cached_property
+    def _derived(self) -> dict[tuple[Any, ...], Any]:
+        return {}
+
+    def derive(self, make: Callable[..., _T], *args: Any) -> _T:
+        """`make(self, *args)`, computed only the first time."""
+        if (key := (make, *args)) not in self._derived:
+            self._derived[key] = make(self, *args)
+        return self._derived[key]
+
+
+class RowLengths(_SharedByLayers):
+    """The lengths of B rows that lie end to end."""
+
+    def __init__(
+        self, lengths: Tensor, device: torch.device, query_lengths: Tensor | None = None
+    ) -> None:
+        """With `query_lengths` [B], only that many last tokens of a row are queries: at least 1."""
+        self.lengths, self.device = lengths, device
+        self.query_lengths = lengths if query_lengths is None else query_lengths
+        self.longest, self.most_queries = int(lengths.max()), int(self.query_lengths.max())
+
+    @cached_property
+    def cumulative(self) -> Tensor:
+        """[B + 1] where each row starts, and where the last one ends."""
+        return to_device(pad(self.lengths.cumsum(0), (1, 0)).int(), self.device)
+
+    @cached_property
+    def cumulative_queries(self) -> Tensor:
+        """[B + 1] the same bounds among the queries."""
+        return to_device(pad(self.query_lengths.cumsum(0), (1, 0)).int(), self.device)
+
+
+class BlockTables(_SharedByLayers):
+    """Where B rows lie in a paged cache."""
+
+    def __init__(self, blocks: Tensor, lengths: Tensor, block_size: int) -> None:
+        """`blocks` [B, W] lists each row's blocks, and `lengths` [B] counts its tokens."""
+        self.blocks, self.lengths, self.block_size = blocks, lengths, block_size
+
+    @cached_property
+    def last_slots(self) -> tuple[Tensor, Tensor]:
+        """The block [B] of each row's last token, and the token's offset [B] in it."""
+        last = self.lengths - 1
+        return self.blocks.gather(1, last[:, None] // self.block_size)[:, 0], last % self.block_size
+
+
+class Backend:
+    """The operations of one model. It runs on any device and in any dtype, fp64 included.
+
+    Attributes:
+        formulas: Runs the norm, the rotary embedding and the gate, eagerly or compiled.
+        has_own_linear: Whether `linear` should take the place of torch's in a model's layers.
+        pads_attention: Whether `attention` pads rows, which takes more memory.
+        joins_layers: Whether `pack` may be given the weights of several layers as one.
+    """
+
+    name = "plain torch"
+    sizes = CPU_SIZES
+    is_exact = False
+    has_own_linear = False
+    pads_attention = True
+    has_graphs = False
+    joins_layers = True
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.formulas = formulas.Runner()
+
+    def linear(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        dtype: torch.dtype,
+        is_transposed: bool = False,
+    ) -> Tensor:
+        """From [..., K] to [..., N] in `dtype`. `weight` is [N, K], or [K, N] if transposed."""
+        if torch.is_grad_enabled():
+            return _Linear.apply(x, weight, bias, self, dtype, is_transposed)
+        weight = weight.T if is_transposed else weight
+        flat = self.linear_forward(x.reshape(-1, x.shape[-1]), weight, bias, dtype)
+        return flat.view(*x.shape[:-1], flat.shape[-1])
+
+    def linear_forward(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
+        """`linear` for `x` [M, K] and `weight` [N, K], with no backward pass. It rounds once."""
+        if bias is None:
+            return self.matmul(x, weight.T, dtype)
+        return self.matmul(x, weight.T, at_least_fp32(dtype)).add_(bias).to(dtype)
+
+    def matmul(self, left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
+        """`left` [M, K] times `right` [K, N], in their dtype or in fp32, with no backward pass."""
+        return torch.mm(left.to(dtype), right.to(dtype))
+
+    def head_gradient_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """Of the head's backward matmuls, for weights in `dtype`."""
+        return at_least_fp32(dtype)
+
+    def can_pack(self, elements: int) -> bool:
+        """Whether to keep a copy of this many weights, made by `pack`, during a rollout."""
+        return False
+
+    def pack(
+        self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
+    ) -> Callable[[Tensor], Tensor]:
+        """`linear` without gradients, for a weight that multiplies a few rows many times."""
+        return partial(self.linear, weight=weight, bias=bias, dtype=dtype)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
+        """Over the last dimension of `x`, with a result in `dtype`."""
+        rows = x.reshape(-1, x.shape[-1])
+        return self.formulas(formulas.rms_norm, rows, weight, eps=eps, dtype=dtype).view(x.shape)
+
+    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor, dtype: torch.dtype) -> Tensor:
+        """The rotary embedding of `x` [tokens, heads, D], by angles [tokens, 1, at most D]."""
+        return self.formulas.rotate(x, cos, sin, dtype)
+
+    def gated_activation(self, gate: Tensor, up: Tensor, kind: str) -> Tensor:
+        """`activation(gate) * up`, where `kind` is a key of `formulas.ACTIVATIONS`."""
+        rows = gate.reshape(-1, gate.shape[-1]), up.reshape(-1, up.shape[-1])
+        return self.formulas(formulas.gated_activation, *rows, kind=kind).view(gate.shape)
+
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, rows: RowLengths, spec: AttentionSpec
+    ) -> Tensor:
+        """Each query attends to its own row, up to itself.
+
+        `k` and `v` are [T, heads, D]. `q` and the result have only the tokens that are queries.
+        """
+        padded = rows.derive(padding.PaddedRows, spec.window, self.sizes)
+        return padded.attend(*self._attention_operands(q, k, v), spec).to(v.dtype)
+
+    def decode_attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        cache: list[Tensor],
+        tables: BlockTables,
+        spec: AttentionSpec,
+    ) -> Tensor:
+        """Store each row's last key and value, and attend from its last token to all its tokens.
+
+        Args:
+            q: [B, heads, D], as `k` and `v` are.
+            cache: The keys and the values, [blocks, block_size, key heads, D].
+            tables: Their lengths count the last token.
+        """
+        for stored, new in zip(cache, (k, v), strict=True):
+            stored.index_put_(tables.last_slots, new)
+        return self._attend_to_cache(q, cache[0], cache[1], tables, spec)
+
+    def log_probs(
+        self, x: Tensor, targets: Tensor, candidates: Candidates | None = None
+    ) -> Distribution:
+        """Normalize the logits `x` [n, V], over the `candidates` if given. It overwrites `x`."""
+        return logits.LogSoftmax(self, x, targets, candidates)
+
+    def sample(self, x: Tensor, uniforms: Tensor, top_k: int | None, top_p: float | None) -> Drawn:
+        """Draw a token from each row of the logits `x` [B, V], which it may overwrite.
+
+        It inverts the cumulative distribution at `uniforms` [B]. A GPU's host doesn't wait.
+        """
+        return logits.sample(self, x, uniforms, top_k, top_p)
+
+    def function_mode(self) -> TorchFunctionMode | None:
+        """A mode that replaces some of the torch functions that a model's own code calls."""
+        return None
+
+    def compile_if_worthwhile(self, work: float) -> bool:
+        """Compile the formulas from now on, if `work` has reached `sizes.compile_after`.
+
+        Returns whether this call has switched that on.
+        """
+        if self.is_exact or self.formulas.compiles_from or work < self.sizes.compile_after:
+            return False
+        self.formulas.compiles_from = self.sizes.fewest_compiled_rows
+        return True
+
+    # The steps of the operations above that a subclass may want to take differently.
+
+    def find_candidates(self, x: Tensor, top_k: int | None, top_p: float | None) -> Candidates:
+        return logits.find_candidates(x, top_k, top_p)
+
+    def elementwise(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        return function(x)
+
+    def log_softmax_(self, x: Tensor) -> Tensor:
+        return torch.log_softmax(x, -1, out=x)
+
+    def cumsum_(self, x: Tensor) -> Tensor:
+        return x.cumsum_(-1)
+
+    def _attention_operands(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        dtype = at_least_fp32(q.dtype)
+        return q.to(dtype), k.to(dtype), v.to(dtype)
+
+    def _attend_to_cache(
+        self, q: Tensor, keys: Tensor, values: Tensor, tables: BlockTables, spec: AttentionSpec
+    ) -> Tensor:
+        """Copies each row's blocks out of the cache, for a few rows at a time."""
+        most_blocks = min(self.sizes.gathered_elements // keys[0].numel(), len(keys))
+        groups, order = tables.derive(self._group_rows, spec.window, most_blocks)
+        # The query heads that share a key head become one short sequence, so keys are read once.
+        folded, outputs = q.unflatten(1, (keys.shape[2], -1)), []
+        for group in groups:
+            operands = self._attention_operands(folded[group.rows], *group.gather(keys, values))
+            outputs.append(padding.attend(*operands, group.bias, spec))
+        out = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+        return (out if order is None else out[order]).flatten(1, 2).to(values.dtype)
+
+    _group_rows = staticmethod(padding.split_tables)
+
+
+class _Linear(torch.autograd.Function):
+    """It saves the parameter itself. A saved view would keep ZeRO-3 from freeing the weight."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        ctx.backend, dtype, ctx.is_transposed = rest
+        # Models may change the result in place, which autograd forbids for a view.
+        return ctx.backend.linear(x, weight, bias, dtype, ctx.is_transposed).detach()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        matmul = partial(ctx.backend.matmul, dtype=weight.dtype)
+        grad = upstream.reshape(-1, upstream.shape[-1]).to(weight.dtype)
+        grad_x = grad_weight = grad_bias = None
+        if ctx.needs_input_grad[0]:
+            grad_x = matmul(grad, weight.T if ctx.is_transposed else weight)
+            grad_x = grad_x.view(*upstream.shape[:-1], grad_x.shape[-1])
+        if ctx.needs_input_grad[1]:
+            x = x.reshape(-1, x.shape[-1])
+            grad_weight = matmul(x.T, grad) if ctx.is_transposed else matmul(grad.T, x)
+        if ctx.needs_input_grad[2]:
+            grad_bias = grad.sum(0)
+        return grad_x, grad_weight, grad_bias, None, None, None

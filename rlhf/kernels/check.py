@@ -1,0 +1,188 @@
+"""Compare a backend's operations, and their gradients, with the definition in fp64.
+
+The tests and `rlhf doctor` run all of it. A run tries only the kernels of its GPU.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlhf.errors import first_line, is_out_of_memory
+from rlhf.kernels.backend import AttentionSpec, Backend, BlockTables, RowLengths
+from rlhf.kernels.formulas import ACTIVATIONS
+from rlhf.kernels.logits import Candidates
+
+_CPU, _FP32 = torch.device("cpu"), torch.float32
+_VOCABULARY = 4112  # more than one tile of a kernel
+_HEADS, _KEY_HEADS, _HEAD_SIZE = 4, 2, 16
+_SPECS = (AttentionSpec(0.25), AttentionSpec(0.25, window=9))
+_CAPPED = AttentionSpec(0.25, window=9, softcap=2.0)
+
+
+class Trial:
+    """Runs the cases on one backend. Every trial in one dtype gets the same inputs."""
+
+    def __init__(self, backend: Backend, dtype: torch.dtype, in_fp64: bool = False) -> None:
+        self.backend, self._narrow, self._in_fp64 = backend, dtype, in_fp64
+        self.dtype, self.wide = (torch.float64,) * 2 if in_fp64 else (dtype, _FP32)
+        self._random = np.random.default_rng(0)
+
+    def random(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        x = torch.from_numpy(self._random.normal(size=shape)).to(dtype or self._narrow)
+        return self.place(x.double() if self._in_fp64 else x)
+
+    def place(self, values: Any) -> Tensor:
+        return torch.as_tensor(values).to(self.backend.device)
+
+    def with_gradients(self, function: Callable[..., Tensor], *inputs: Tensor) -> list[Tensor]:
+        with torch.enable_grad():
+            out = function(*(x.requires_grad_() for x in inputs))
+        upstream = self.random(*out.shape).to(out.dtype)
+        return [out, *torch.autograd.grad(out, inputs, upstream)]
+
+    def linear(self) -> Iterator[Tensor]:
+        for rows, dtype, is_transposed in [(70, self.dtype, False), (3, self.wide, True)]:
+            weight = self.random(144, 240) if is_transposed else self.random(240, 144)
+            inputs = self.random(rows, 144), weight, self.random(240)
+            linear = partial(self.backend.linear, dtype=dtype, is_transposed=is_transposed)
+            yield from self.with_gradients(linear, *inputs)
+        x, weight, bias = self.random(5, 144), self.random(240, 144), self.random(240)
+        if self.backend.can_pack(weight.numel()):
+            yield self.backend.pack(weight, bias, self.wide)(x)
+        else:
+            yield self.backend.linear(x, weight, bias, self.wide)
+
+    def rms_norm(self) -> Iterator[Tensor]:
+        norm = partial(self.backend.rms_norm, eps=0.1, dtype=self.dtype)
+        yield from self.with_gradients(norm, self.random(7, 72, dtype=_FP32), self.random(72))
+
+    def rotate(self) -> Iterator[Tensor]:
+        for size in (_HEAD_SIZE, 4):
+            cos, sin = self.random(5, 1, size), self.random(5, 1, size)
+            rotate = partial(self.backend.rotate, cos=cos, sin=sin, dtype=self.dtype)
+            yield from self.with_gradients(rotate, self.random(5, _HEADS, _HEAD_SIZE))
+
+    def gated_activation(self) -> Iterator[Tensor]:
+        for kind in ACTIVATIONS:
+            gated = partial(self.backend.gated_activation, kind=kind)
+            yield from self.with_gradients(gated, 2 * self.random(5, 72), self.random(5, 72))
+
+    def attention(self) -> Iterator[Tensor]:
+        lengths, queries = torch.tensor([24, 1, 11]), torch.tensor([24, 1, 4])
+        for spec in _SPECS:
+            rows = RowLengths(lengths, self.backend.device, queries)
+            attention = partial(self.backend.attention, rows=rows, spec=spec)
+            yield from self.with_gradients(attention, *self.vectors(29, 36))
+
+    def decode_attention(self) -> Iterator[Tensor]:
+        # The first row is long enough for a GPU to split it.
+        blocks = [[5, 2, 6, 7], [3, 0, 0, 0], [4, 1, 0, 0]]
+        for spec in (_SPECS[0], _CAPPED):
+            tables = BlockTables(self.place(blocks), self.place([403, 1, 129]), 128)
+            cache = [self.random(8, 128, _KEY_HEADS, _HEAD_SIZE) for _ in range(2)]
+            q, k, v = self.vectors(3, 3)
+            yield self.backend.decode_attention(q, k, v, cache, tables, spec)
+            yield from cache
+
+    def log_probs(self) -> Iterator[Tensor]:
+        targets = self.place([_VOCABULARY - 1, 0, 7])
+        for count, cap in [(None, None), (40, 20.0)]:
+            x, candidates = self.logits(), None
+            if count:
+                candidates = Candidates.first(self.place([count] * 3), *x.topk(count))
+            found = self.backend.log_probs(x, targets, candidates)
+            yield from (found.target_logprobs, found.entropy())
+            upstream = self.random(3, dtype=_FP32), self.random(3, dtype=_FP32)
+            yield found.gradient(*upstream, 0.7, cap, self.dtype)
+
+    def sample(self) -> Iterator[Tensor]:
+        for top_k, top_p in [(None, None), (40, 0.9)]:
+            uniforms = self.place([0.1, 0.5, 0.9]).to(self.wide)
+            yield from self.backend.sample(self.logits(), uniforms, top_k, top_p)
+
+    def vectors(self, queries: int, keys: int) -> list[Tensor]:
+        shapes = [(queries, _HEADS), (keys, _KEY_HEADS), (keys, _KEY_HEADS)]
+        return [self.random(*shape, _HEAD_SIZE) for shape in shapes]
+
+    def logits(self) -> Tensor:
+        """With many ties."""
+        return self.random(3, _VOCABULARY, dtype=_FP32).mul_(12).round_().div_(4)
+
+
+OPERATIONS = (
+    *("linear", "rms_norm", "rotate", "gated_activation"),
+    *("attention", "decode_attention", "log_probs", "sample"),
+)
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    matmuls = torch.backends.cuda.matmul
+    before, matmuls.fp32_precision = matmuls.fp32_precision, "ieee"
+    try:
+        yield
+    finally:
+        matmuls.fp32_precision = before
+
+
+@torch.no_grad()
+@_without_tf32()
+def error_of(operation: str, backend: Backend, dtype: torch.dtype) -> float:
+    """The largest error of any result, as a multiple of what rounding can explain."""
+    found = getattr(Trial(backend, dtype), operation)()
+    expected = getattr(Trial(Backend(_CPU), dtype, in_fp64=True), operation)()
+    # Attention also rounds its weights, and their gradients.
+    errors, roundings = [0.0], 4 if "attention" in operation else 2
+    for ours, exact in zip(found, expected, strict=True):
+        error = (ours.cpu().double() - exact).abs().max() / exact.abs().max()
+        errors.append(error.item() / _tolerance(ours.dtype, roundings))
+    return float(np.max(errors))  # unlike Python's, it keeps a NaN
+
+
+def problem_with(operation: str, backend: Backend, dtype: torch.dtype) -> str | None:
+    """What is wrong with an operation of this backend, if anything is."""
+    try:
+        error = error_of(operation, backend, dtype)
+    except Exception as failure:  # Triton, its assembler and the C compiler each have their own
+        if is_out_of_memory(failure):
+            raise
+        return f"it can't run ({_gist(failure)})"
+    return None if error <= 1 else f"its error is {error:.2g} times what rounding can explain"
+
+
+@torch.no_grad()
+def why_not_exact(backend: Backend, dtype: torch.dtype) -> str | None:
+    """Look for a result that depends on a token's batch."""
+    trial = Trial(backend, dtype)
+    x, weight, bias = trial.random(70, 144), trial.random(80, 144), trial.random(80)
+    whole = backend.linear(x, weight, bias, dtype)
+    if not all(backend.linear(x[n:], weight, bias, dtype).equal(whole[n:]) for n in (1, 69)):
+        return "this device's matmul rounds a row differently in another batch"
+    length = 160  # more than one tile of keys
+    q, k, v = trial.vectors(length, length)
+    last = trial.place(range(0, length, 29))
+    for spec in (AttentionSpec(0.25), AttentionSpec(0.25, 20, softcap=2.0)):
+        whole = backend.attention(q, k, v, RowLengths(torch.tensor([length]), backend.device), spec)
+        tables = BlockTables(torch.zeros_like(last)[:, None], last + 1, length)
+        cache = [k[None], v[None]]
+        alone = backend.decode_attention(q[last], k[last], v[last], cache, tables, spec)
+        if not alone.equal(whole[last]):
+            return "this device's attention rounds differently in decoding and in whole rows"
+    return None
+
+
+def _tolerance(result: torch.dtype, roundings: int) -> float:
+    """As a share of the largest value. TF32 in place of fp32 would be off by over 1e-4."""
+    if not result.is_floating_point:
+        return 1e-9  # tokens and counts must be equal
+    return max(roundings * torch.finfo(result).eps, 3e-5)
+
+
+def _gist(error: BaseException) -> str:
+    """A compilation error begins with a place in the source, and its cause says what is wrong."""
+    return first_line(error) if error.__cause__ is None else _gist(error.__cause__)

@@ -1,0 +1,75 @@
+"""Choose a model's backend. No other code asks what the hardware can do."""
+
+import logging
+from functools import cache
+
+import torch
+
+from rlhf.kernels.backend import Backend
+from rlhf.kernels.check import problem_with, why_not_exact
+from rlhf.kernels.cpu.backend import CpuBackend
+from rlhf.kernels.cuda.backend import KERNELS, CudaBackend, why_unavailable
+from rlhf.kernels.exact import NotExactError
+from rlhf.kernels.exact.cpu import ExactCpuBackend
+
+log = logging.getLogger(__name__)
+
+
+def choose_backend(
+    device: torch.device, dtype: torch.dtype, *, fast: bool = True, exact: bool = False
+) -> Backend:
+    """A new backend for a model whose weights are in `dtype`.
+
+    The meta device stands for a GPU in the memory plan's trace.
+
+    Raises:
+        NotExactError: With `exact`, if this device can't keep that promise.
+    """
+    if exact:
+        if reason := _why_no_exact_backend(device, dtype):
+            raise NotExactError(reason)
+        return _exact_backend(device, dtype)
+    if device.type == "cpu":
+        return CpuBackend(device, dtype, fast)
+    has_kernels = fast and device.type == "cuda"
+    return CudaBackend(device, _working_kernels(device, dtype) if has_kernels else ())
+
+
+@cache
+def _working_kernels(device: torch.device, dtype: torch.dtype) -> frozenset[str]:
+    """Each kernel is tried by itself on this GPU, so that one failure costs only that kernel."""
+    working, failed = set(), dict[str, list[str]]()
+    for operation, name in KERNELS.items():
+        if operation == "attention" and dtype == torch.float32:
+            continue  # flash attention has only 16 bits
+        alone = CudaBackend(device, {operation})
+        if reason := why_unavailable(operation, device) or problem_with(operation, alone, dtype):
+            failed.setdefault(reason, []).append(name)
+        else:
+            working.add(operation)
+    for reason, names in failed.items():
+        log.warning("rlhf runs without %s, which is slower: %s.", ", ".join(names), reason)
+    return frozenset(working)
+
+
+@cache
+def _why_no_exact_backend(device: torch.device, dtype: torch.dtype) -> str | None:
+    if device.type == "cpu":
+        if not torch.backends.mkldnn.is_available():
+            return "this build of torch has no oneDNN, whose matmuls it needs on a CPU"
+        return why_not_exact(_exact_backend(device, dtype), dtype)
+    if reason := why_unavailable("decode_attention", device):
+        return reason
+    backend = _exact_backend(device, dtype)
+    for operation in ("linear", "attention", "log_probs", "sample"):
+        if reason := problem_with(operation, backend, dtype):
+            return f"its kernel for {operation} can't be used, since {reason}"
+    return why_not_exact(backend, dtype)
+
+
+def _exact_backend(device: torch.device, dtype: torch.dtype) -> Backend:
+    if device.type == "cpu":
+        return ExactCpuBackend(device, dtype)
+    from rlhf.kernels.exact.cuda import ExactCudaBackend  # it needs Triton
+
+    return ExactCudaBackend(device, _working_kernels(device, dtype) & {"attention"})

@@ -1,0 +1,1 @@
+"""The backend of a CPU: torch and oneDNN."""

@@ -1,0 +1,132 @@
+"""A CPU's matmuls go to the library that is fastest on it. Its host can read any tensor at once."""
+
+from collections.abc import Callable
+
+import numpy as np
+import psutil
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from rlhf.kernels import logits, padding
+from rlhf.kernels.backend import Backend, BlockTables
+from rlhf.kernels.cpu import processor
+from rlhf.kernels.cpu.widening import WidenedMatmuls
+from rlhf.kernels.logits import Candidates
+
+_FEW_ROWS = 32  # such a matmul spends most of its time reading the weight
+_THIN = 128  # see `prefers_onednn`
+_TILE_ELEMENTS = 2**20  # of a weight: an fp32 copy of this many stays in the processor's cache
+# oneDNN compiles a kernel for each shape, which a matmul with smaller operands doesn't repay.
+_SMALLEST_FOR_ONEDNN = 2**15
+# For packed weights. It is of all memory, not of what is free, so that a resumed run does the same.
+_SHARE_OF_MEMORY = 1 / 6
+_MOST_PADDING_BLOCKS = 64  # of a decode step's group: they cost as much as one more call does
+_TOP_P_TRIES = (128, 2048, 16384)  # how many of the largest logits to sort, until they are enough
+
+
+class CpuBackend(Backend):
+    def __init__(self, device: torch.device, dtype: torch.dtype, fast: bool = True) -> None:
+        """Without `fast`, a model's layers change only where they would otherwise crawl."""
+        super().__init__(device)
+        self._dtype, self._packs = dtype, fast and processor.has_onednn()
+        self._natives = {x for x in (torch.bfloat16, torch.float16) if processor.has_native(x)}
+        self._prefers_onednn = {x: processor.prefers_onednn(x) for x in (False, True)}
+        is_widened = self.operand_dtype(dtype) != dtype
+        gains = fast and dtype == torch.float32 and self._prefers_onednn[True]
+        self.has_own_linear = is_widened or gains
+        self.name = "torch and oneDNN" if self._packs else "plain torch"
+        if is_widened:
+            self.name += ", with 16-bit matmuls computed in fp32"
+
+    def operand_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """In which this CPU multiplies, for a result in `dtype`."""
+        return dtype if dtype.itemsize > 2 or dtype in self._natives else torch.float32
+
+    def matmul(self, left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
+        if self.operand_dtype(dtype) != torch.float32:
+            return super().matmul(left, right, dtype)
+        left = left.float()
+        is_wide = right.shape[1] > len(right) and right.numel() > _TILE_ELEMENTS
+        if right.dtype == torch.float32 or not is_wide or len(left) >= _THIN:
+            return self._fp32_matmul(left, right.float()).to(dtype)
+        # With few rows, a whole copy of a wide weight, such as a head's, takes most of the time.
+        parts = right.split(max(_TILE_ELEMENTS // len(right) // 64, 1) * 64, 1)
+        return torch.cat([self._fp32_matmul(left, x.float()) for x in parts], 1).to(dtype)
+
+    def head_gradient_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """They end up in 16 bits, and torch's fast 16-bit matmul has no fp32 result here."""
+        return self.operand_dtype(dtype)
+
+    def can_pack(self, elements: int) -> bool:
+        size = elements * self.operand_dtype(self._dtype).itemsize
+        return self._packs and size <= _SHARE_OF_MEMORY * psutil.virtual_memory().total
+
+    def pack(
+        self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
+    ) -> Callable[[Tensor], Tensor]:
+        """In oneDNN's layout. Rearranging a weight takes as long as a decode step's matmul."""
+        operands = self.operand_dtype(dtype)
+        packed = torch.ops.mkldnn._reorder_linear_weight(weight.to(operands).contiguous())
+        bias = None if bias is None else bias.to(operands)
+        if weight.dtype == operands:
+            return lambda x: onednn_linear(x, packed, bias)
+        return lambda x: onednn_linear(x.to(operands), packed, bias).to(dtype)
+
+    def function_mode(self) -> TorchFunctionMode | None:
+        is_native = self.operand_dtype(self._dtype) == self._dtype
+        return None if is_native else WidenedMatmuls(self._dtype)
+
+    def find_candidates(self, x: Tensor, top_k: int | None, top_p: float | None) -> Candidates:
+        if top_k is not None or top_p is None:
+            return super().find_candidates(x, top_k, top_p)
+        tries = [count for count in _TOP_P_TRIES if 4 * count < x.shape[1]]
+        return _nucleus(x, x.softmax(-1), top_p, tries)
+
+    @staticmethod
+    def _group_rows(
+        tables: BlockTables, window: int | None, most_blocks: int
+    ) -> tuple[list[padding.CachedRows], Tensor | None]:
+        """Groups of rows of similar length, and the index that puts their results back in order."""
+        widths = -(-tables.lengths.numpy() // tables.block_size)
+        waiting, members = np.argsort(-widths, kind="stable"), []
+        while len(waiting):
+            width = widths[waiting[0]]
+            similar = ((width - widths[waiting]).cumsum() <= _MOST_PADDING_BLOCKS).sum()
+            group, waiting = np.split(waiting, [max(min(similar, most_blocks // width), 1)])
+            members.append((torch.from_numpy(group), int(width)))
+        if len(members) == 1:
+            return [padding.CachedRows.of(tables, slice(None), members[0][1], window)], None
+        order = torch.cat([rows for rows, _ in members]).argsort()
+        return [padding.CachedRows.of(tables, *group, window) for group in members], order
+
+    def _fp32_matmul(self, left: Tensor, right: Tensor) -> Tensor:
+        if len(left) <= _FEW_ROWS < right.shape[1] and right.T.is_contiguous():
+            return self._fp32_matmul(right.T, left.T).T.contiguous()  # faster for few rows
+        # oneDNN has only a very slow kernel for a right operand with gaps.
+        is_dense = right.is_contiguous() or right.T.is_contiguous()
+        is_large = (
+            max(left.numel(), right.numel()) >= _SMALLEST_FOR_ONEDNN and min(right.shape) >= 8
+        )
+        # It first copies a left operand that is stored by columns, as in a weight's gradient.
+        is_thin = min(len(left), right.shape[1]) < _THIN and left.is_contiguous()
+        if is_dense and is_large and self._prefers_onednn[is_thin]:
+            return onednn_linear(left, right.T, None)
+        return torch.mm(left, right)
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`x` [..., K] times the transpose of `weight` [N, K], which may be packed, plus `bias` [N]."""
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+
+
+def _nucleus(x: Tensor, probs: Tensor, top_p: float, tries: list[int]) -> Candidates:
+    """Sort only the largest logits. The rows for which they are too few try again with more."""
+    top_logits, top_ids = x.topk(tries[0] if tries else x.shape[1])
+    counts = logits.count_until(probs.gather(1, top_ids), top_p)
+    found = Candidates.first(counts, top_logits, top_ids)
+    if tries and len(short := (counts == tries[0]).nonzero()[:, 0]):
+        again = _nucleus(x[short], probs[short], top_p, tries[1:])
+        for whole, part in zip(found, again, strict=True):
+            whole[short] = part
+    return found

@@ -1,0 +1,126 @@
+"""A GPU has cuBLAS, torch's flash attention, and Triton kernels where no library does the job."""
+
+import importlib
+import logging
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+
+from rlhf.errors import first_line
+from rlhf.kernels.backend import AttentionSpec, Backend, BlockTables, RowLengths
+from rlhf.kernels.logits import Candidates, Distribution, Drawn
+from rlhf.kernels.sizes import GPU_SIZES
+
+log = logging.getLogger(__name__)
+
+# The operations that have a kernel, with its name in messages.
+KERNELS = {
+    "attention": "flash attention",
+    "decode_attention": "Triton decoding",
+    "log_probs": "Triton log-probs",
+    "sample": "Triton sampling",
+}
+_LARGEST_HEAD = 256
+
+
+def why_unavailable(operation: str, device: torch.device) -> str | None:
+    """What keeps this GPU from even trying the kernel of one of `KERNELS`."""
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        return "the card's compute capability is below 8.0"
+    try:
+        if operation != "attention":
+            importlib.import_module("rlhf.kernels.cuda.decoding")
+    except (ImportError, AttributeError) as error:  # an old Triton lacks what the kernels use
+        return f"Triton 3.6 or later is not installed ({first_line(error)})"
+    return None
+
+
+class CudaBackend(Backend):
+    sizes = GPU_SIZES
+    has_graphs = True
+
+    def __init__(self, device: torch.device, kernels: Collection[str] = ()) -> None:
+        """Only the operations in `kernels`, which are keys of `KERNELS`, use their kernel."""
+        super().__init__(device)
+        self._kernels, self.pads_attention = kernels, "attention" not in kernels
+        self.name = ", ".join(KERNELS[x] for x in KERNELS if x in kernels) or "plain torch"
+        self._reported: set[str] = set()
+
+    def matmul(self, left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
+        if left.dtype == dtype:
+            return super().matmul(left, right, dtype)
+        return torch.mm(left, right, out_dtype=dtype)
+
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, rows: RowLengths, spec: AttentionSpec
+    ) -> Tensor:
+        if not self._takes_flash(q, v, spec):
+            if (repeats := q.shape[1] // k.shape[1]) > 1:
+                # With fewer key heads than query heads, torch would keep all the scores.
+                k, v = (x.repeat_interleave(repeats, dim=1) for x in (k, v))
+            return super().attention(q, k, v, rows, spec)
+        # The kernel's causal mask puts a row's last query level with its last key.
+        return torch.ops.aten._flash_attention_forward(
+            q, k, v, *flash_arguments(rows), False, **flash_options(spec)
+        )[0]
+
+    def decode_attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        cache: list[Tensor],
+        tables: BlockTables,
+        spec: AttentionSpec,
+    ) -> Tensor:
+        if "decode_attention" not in self._kernels or max(k.shape[2], v.shape[2]) > _LARGEST_HEAD:
+            return super().decode_attention(q, k, v, cache, tables, spec)
+        from rlhf.kernels.cuda.decoding import store_and_attend
+
+        return store_and_attend(q, k, v, cache, tables, spec)
+
+    def log_probs(
+        self, x: Tensor, targets: Tensor, candidates: Candidates | None = None
+    ) -> Distribution:
+        if "log_probs" not in self._kernels:
+            return super().log_probs(x, targets, candidates)
+        from rlhf.kernels.cuda.log_probs import FusedDistribution
+
+        return FusedDistribution(x, targets, None if candidates is None else candidates.floors)
+
+    def sample(self, x: Tensor, uniforms: Tensor, top_k: int | None, top_p: float | None) -> Drawn:
+        if "sample" not in self._kernels:
+            return super().sample(x, uniforms, top_k, top_p)
+        from rlhf.kernels.cuda.sampling import sample
+
+        return sample(x, uniforms, top_k, top_p)
+
+    def _attention_operands(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """torch's kernels for 16 bits keep the scores in fp32."""
+        return q, k, v.to(q.dtype)
+
+    def _takes_flash(self, q: Tensor, v: Tensor, spec: AttentionSpec) -> bool:
+        """If it is this model's layer that rules flash attention out, that is logged once."""
+        if self.pads_attention or q.dtype == torch.float32:
+            return False
+        size = q.shape[-1]
+        # Cards of compute capability 8.6 and 8.9 have no backward pass from 200 to 224.
+        fits = size == v.shape[-1] and size % 8 == 0 and (size <= 192 or size == _LARGEST_HEAD)
+        reason = "a soft cap" if spec.softcap else None if fits else "heads of this size"
+        if reason and reason not in self._reported:
+            self._reported.add(reason)
+            log.info(
+                "Attention runs padded, which is slower: flash attention can't take %s.", reason
+            )
+        return reason is None
+
+
+def flash_arguments(rows: RowLengths) -> tuple[Tensor, Tensor, int, int, float, bool]:
+    """What torch's flash operators take after their tensors: the rows, no dropout, and causal."""
+    return rows.cumulative_queries, rows.cumulative, rows.most_queries, rows.longest, 0.0, True
+
+
+def flash_options(spec: AttentionSpec) -> dict[str, float]:
+    window = {"window_size_left": spec.window - 1, "window_size_right": 0} if spec.window else {}
+    return {"scale": spec.scale, **window}

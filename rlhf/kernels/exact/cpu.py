@@ -1,0 +1,77 @@
+"""The exact backend of a CPU. torch's norms and softmax serve: they go along one row at a time."""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlhf.kernels.backend import AttentionSpec, RowLengths
+from rlhf.kernels.cpu.backend import CpuBackend
+from rlhf.kernels.exact import cpu_attention, cpu_elementwise, cpu_matmul
+from rlhf.kernels.exact.functions import ELEMENTWISE, Call, ExactBackend, in_kernel, is_unary
+from rlhf.kernels.formulas import with_gradients_of
+
+
+class ExactCpuBackend(ExactBackend, CpuBackend):
+    operand_dtype = CpuBackend.operand_dtype
+    elementwise = staticmethod(cpu_elementwise.elementwise)
+    _attend_to_cache = staticmethod(cpu_attention.paged_attention)
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(device, dtype)
+        self.name = "the exact kernels, on oneDNN"
+
+    def linear_forward(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
+        return cpu_matmul.linear(x.to(self.operand_dtype(dtype)), weight, bias, dtype)
+
+    def pack(
+        self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
+    ) -> Callable[[Tensor], Tensor]:
+        """The weight is only cast in advance, since another layout would round differently."""
+        operand = weight.to(self.operand_dtype(dtype))
+        return partial(self.linear, weight=operand, bias=bias, dtype=dtype)
+
+    def grouped_matmul(self, x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+        experts = zip(pairwise([0, *ends.tolist()]), weights, strict=True)
+        used = [(x[start:end], weight) for (start, end), weight in experts if end > start]
+        return torch.cat([self.linear_forward(*pair, None, x.dtype) for pair in used])
+
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, rows: RowLengths, spec: AttentionSpec
+    ) -> Tensor:
+        plain = partial(super().attention, rows=rows, spec=spec)
+        exact = partial(cpu_attention.packed_attention, rows=rows, spec=spec)
+        return in_kernel(with_gradients_of, plain, exact, q, k, v)
+
+    def decode_attention(self, *args: Any) -> Tensor:
+        return in_kernel(super().decode_attention, *args)
+
+    def replacement(self, func: Any, *args: Any, **options: Any) -> Call | None:
+        if func.__name__ == "baddbmm":
+            return _merge_experts(func, *args, **options)
+        if func.__name__ not in ELEMENTWISE or not is_unary(*args, *options.values()):
+            return None
+        x, *rest = args
+        is_square = func.__name__ in ("pow", "__pow__") and rest == [2]
+        if is_square or (func.__name__ == "rsqrt" and x.dtype == torch.float32):
+            return None  # a multiplication; a square root and a division
+        return partial(self.elementwise, lambda part: func(part, *rest, **options), x)
+
+
+def _merge_experts(
+    func: Any, base: Tensor, left: Tensor, right: Tensor, **scales: Any
+) -> Call | None:
+    """This adds LoRA's update to experts. No token takes part, but the number of threads would."""
+    if not isinstance(base, torch.nn.Parameter) or set(scales) - {"alpha"}:
+        return None
+
+    def merge(base: Tensor, left: Tensor, right: Tensor) -> Tensor:
+        update = cpu_matmul.batched_matmul(left.float(), right.float())
+        return update.mul_(scales.get("alpha", 1)).add_(base).to(base.dtype)
+
+    return partial(with_gradients_of, partial(func, **scales), merge, base, left, right)

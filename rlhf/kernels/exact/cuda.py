@@ -1,0 +1,87 @@
+"""The exact backend of a GPU. It needs Triton.
+
+Its kernels add up in fp32, in an order that only the model's sizes decide: no tile size is tuned,
+no sum is split between programs, and there are no atomics. They never make the host wait, so a CUDA
+graph can hold them. Gradients need not be exact, so torch's own kernels compute those.
+"""
+
+from collections.abc import Collection
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlhf.kernels.backend import AttentionSpec, BlockTables, RowLengths
+from rlhf.kernels.cuda import sampling
+from rlhf.kernels.cuda.backend import CudaBackend, flash_arguments, flash_options
+from rlhf.kernels.exact import cuda_matmul, cuda_sums
+from rlhf.kernels.exact.cuda_attention import Rows, attend
+from rlhf.kernels.exact.cuda_functions import REPLACEMENTS
+from rlhf.kernels.exact.functions import Call, ExactBackend, in_kernel
+from rlhf.kernels.formulas import with_gradients_of
+
+
+class ExactCudaBackend(ExactBackend, CudaBackend):
+    """The sampler and the trainer must normalize logits with one kernel, so neither is fused."""
+
+    linear_forward = staticmethod(cuda_matmul.matmul)
+    grouped_matmul = staticmethod(cuda_matmul.grouped_matmul)
+    find_candidates = staticmethod(sampling.find_candidates)
+    log_softmax_ = staticmethod(cuda_sums.log_softmax_)
+    cumsum_ = staticmethod(cuda_sums.cumsum_)
+
+    def __init__(self, device: torch.device, kernels: Collection[str]) -> None:
+        """With "attention" among `kernels`, flash attention computes attention's gradients."""
+        super().__init__(device, kernels)
+        self.name = "the exact kernels, in Triton"
+
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, rows: RowLengths, spec: AttentionSpec
+    ) -> Tensor:
+        if self._takes_flash(q, v, spec):
+            return in_kernel(_FlashBackward.apply, q, k, v, rows, spec)
+
+        def exact(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            return attend(q, k, v, rows.derive(Rows.packed), spec)[0]
+
+        plain = partial(super().attention, rows=rows, spec=spec)
+        return in_kernel(with_gradients_of, plain, exact, q, k, v)
+
+    def decode_attention(self, *args: Any) -> Tensor:
+        return in_kernel(super().decode_attention, *args)
+
+    def replacement(self, func: Any, *args: Any, **options: Any) -> Call | None:
+        if func.__name__ == "baddbmm" and isinstance(args[0], torch.nn.Parameter):
+            return partial(func, *args, **options)  # LoRA's update of experts, with no token in it
+        replace = REPLACEMENTS.get(func.__name__)
+        return replace(func, *args, **options) if replace and args[0].is_cuda else None
+
+    def _attend_to_cache(
+        self, q: Tensor, keys: Tensor, values: Tensor, tables: BlockTables, spec: AttentionSpec
+    ) -> Tensor:
+        rows = tables.derive(Rows.paged)
+        return attend(q, keys.flatten(0, 1), values.flatten(0, 1), rows, spec)[0]
+
+
+class _FlashBackward(torch.autograd.Function):
+    """Flash attention's backward pass needs only the output and the logsumexp of ours."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, rows: RowLengths, spec: AttentionSpec
+    ) -> Tensor:
+        out, logsumexp = attend(q, k, v, rows.derive(Rows.packed), spec)
+        ctx.save_for_backward(q, k, v, out, logsumexp)
+        ctx.rows, ctx.spec = rows, spec
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        random_state = upstream.new_empty(2, dtype=torch.uint64)  # only dropout would read it
+        gradients = torch.ops.aten._flash_attention_backward(
+            upstream.contiguous(),
+            *(*ctx.saved_tensors, *flash_arguments(ctx.rows), random_state, random_state[0]),
+            **flash_options(ctx.spec),
+        )
+        return *gradients, None, None

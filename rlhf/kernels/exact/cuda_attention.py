@@ -1,0 +1,156 @@
+"""Causal attention. One compiled kernel serves packed rows and the paged cache.
+
+A query goes through its row's keys in tiles that are counted from the row's first token, and keeps
+a running softmax. A tile with no key that it may see leaves its sums exactly as they were. So its
+result doesn't depend on which other queries share its program, or on where the keys are stored.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from rlhf.kernels.backend import AttentionSpec, BlockTables, RowLengths
+from rlhf.kernels.cuda.launch import dense, launch
+from rlhf.kernels.cuda.tiles import padded, scores_of
+
+_UNLIMITED = 2**30  # more tokens than any row has
+
+
+class Rows(NamedTuple):
+    """Where the queries and keys of B rows lie. The queries are a row's last tokens."""
+
+    query_bounds: Tensor  # [B + 1] where each row's queries start, and where the last ones end
+    lengths: Tensor  # [B] the keys of each row
+    first_slots: Tensor  # [B, W] where each block of a row's keys starts
+    block_size: int
+    most_queries: int
+
+    @classmethod
+    def packed(cls, rows: RowLengths) -> "Rows":
+        """A packed row is one long block."""
+        starts, lengths = rows.cumulative[:-1, None], rows.cumulative.diff()
+        return cls(rows.cumulative_queries, lengths, starts, _UNLIMITED, rows.most_queries)
+
+    @classmethod
+    def paged(cls, tables: BlockTables) -> "Rows":
+        block_size = tables.block_size
+        bounds = torch.arange(
+            len(tables.blocks) + 1, dtype=torch.int32, device=tables.blocks.device
+        )
+        return cls(bounds, tables.lengths.int(), tables.blocks.int() * block_size, block_size, 1)
+
+
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, rows: Rows, spec: AttentionSpec
+) -> tuple[Tensor, Tensor]:
+    """The output [queries, heads, D] in the dtype of `v`, and the logsumexp [heads, queries].
+
+    `k` and `v` are [slots, key heads, D]. `q` and `k` may be fp32 while `v` has 16 bits.
+    """
+    (queries, heads, key_size), (_, key_heads, value_size) = q.shape, v.shape
+    assert q.dtype == k.dtype and k.shape[1:] == (key_heads, key_size) and heads % key_heads == 0
+    out = v.new_empty((queries, heads, value_size))
+    logsumexp = v.new_empty((heads, queries), dtype=torch.float32)
+    tiles, group = _tiles(q.dtype, max(key_size, value_size)), heads // key_heads
+    tiles_per_row = triton.cdiv(rows.most_queries * group, tiles["QUERIES"])
+    launch(
+        _attention,
+        (len(rows.lengths) * tiles_per_row, key_heads),
+        *map(dense, (q, k, v, out, logsumexp, rows.query_bounds, rows.lengths, rows.first_slots)),
+        *(rows.first_slots.shape[1], rows.block_size, tiles_per_row, queries),
+        min(spec.window or _UNLIMITED, _UNLIMITED),
+        float(spec.scale),
+        float(spec.softcap) if spec.softcap else None,
+        KEY_HEADS=key_heads,
+        GROUP=group,
+        KEY_SIZE=key_size,
+        VALUE_SIZE=value_size,
+        **tiles,
+    )
+    return out, logsumexp
+
+
+def _tiles(dtype: torch.dtype, head_size: int) -> dict[str, int]:
+    """Up to a head size of 256, these fit in 99 KiB of shared memory."""
+    queries, keys = (16, 32) if dtype == torch.float32 else (64, 64)
+    keys = keys if head_size <= 128 else keys // 2
+    return {"QUERIES": queries, "KEYS": keys, "num_warps": 4, "num_stages": 2}
+
+
+@triton.jit(do_not_specialize=["table_width", "block_size", "tiles_per_row", "queries", "window"])
+def _attention(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    out: tl.tensor,
+    logsumexp: tl.tensor,
+    query_bounds: tl.tensor,
+    lengths: tl.tensor,
+    first_slots: tl.tensor,
+    table_width: tl.tensor,
+    block_size: tl.tensor,
+    tiles_per_row: tl.tensor,
+    queries: tl.tensor,
+    window: tl.tensor,
+    scale: tl.tensor,
+    softcap: tl.tensor,
+    KEY_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    KEY_SIZE: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    # A tile's lines are a few tokens, each with the GROUP query heads that share one key head.
+    row, key_head = tl.program_id(0) // tiles_per_row, tl.program_id(1)
+    first_line = tl.program_id(0) % tiles_per_row * QUERIES
+    first_query = tl.load(query_bounds + row)
+    count = tl.load(query_bounds + row + 1) - first_query
+    if first_line >= count * GROUP:
+        return
+    line = first_line + tl.arange(0, QUERIES)
+    token = tl.minimum(line // GROUP, count - 1)  # spare lines repeat the last token
+    head = (key_head * GROUP + line % GROUP).to(tl.int64)
+    vector = (first_query + token).to(tl.int64) * (KEY_HEADS * GROUP) + head
+    is_line = line < count * GROUP
+    query = _load_vectors(q, vector, is_line, KEY_SIZE)
+
+    earlier = tl.load(lengths + row) - count
+    start = tl.maximum(earlier + first_line // GROUP + 1 - window, 0) // KEYS * KEYS
+    end = earlier + tl.minimum((first_line + QUERIES - 1) // GROUP + 1, count)
+    top = tl.full((QUERIES,), -float("inf"), tl.float32)
+    total = tl.zeros((QUERIES,), tl.float32)
+    mixed = tl.zeros((QUERIES, padded(VALUE_SIZE)), tl.float32)
+    for first_key in range(start, end, KEYS):
+        key = first_key + tl.arange(0, KEYS)
+        slot = tl.load(first_slots + row * table_width + key // block_size, key < end, 0)
+        stored = (slot + key % block_size).to(tl.int64) * KEY_HEADS + key_head
+        keys = _load_vectors(k, stored, key < end, KEY_SIZE)
+        scores = scores_of(tl.dot(query, tl.trans(keys), input_precision="ieee"), scale, softcap)
+        distance = (earlier + token)[:, None] - key[None, :]
+        scores = tl.where((distance >= 0) & (distance < window), scores, -float("inf"))
+
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        shift = tl.where(new_top == -float("inf"), 0.0, new_top)  # no key was seen yet
+        weights, decay = tl.exp(scores - shift[:, None]), tl.exp(top - shift)
+        top, total = new_top, total * decay + tl.sum(weights, 1)
+        values = _load_vectors(v, stored, key < end, VALUE_SIZE)
+        weights = weights.to(values.dtype)
+        mixed = tl.dot(weights, values, mixed * decay[:, None], input_precision="ieee")
+
+    part = tl.arange(0, padded(VALUE_SIZE))[None, :]
+    is_part = is_line[:, None] & (part < VALUE_SIZE)
+    tl.store(out + vector[:, None] * VALUE_SIZE + part, mixed / total[:, None], is_part)
+    tl.store(logsumexp + head * queries + first_query + token, top + tl.log(total), is_line)
+
+
+@triton.jit
+def _load_vectors(
+    x: tl.tensor, index: tl.tensor, is_wanted: tl.tensor, SIZE: tl.constexpr
+) -> tl.tensor:
+    """The vectors `index` of those in `x`, each of SIZE numbers, padded with zeros."""
+    part = tl.arange(0, padded(SIZE))[None, :]
+    return tl.load(x + index[:, None] * SIZE + part, is_wanted[:, None] & (part < SIZE), 0.0)

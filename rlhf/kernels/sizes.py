@@ -1,0 +1,63 @@
+"""How much work each kind of device takes at a time."""
+
+import math
+from dataclasses import dataclass
+
+
+@dataclass(eq=False)
+class Sizes:
+    """
+    Attributes:
+        block_size: The tokens in a block of the paged KV cache.
+        decode_steps: The tokens to decode before the host reads them, which makes it wait.
+        prefill_tokens: The paged sampler fills a prefill pass up to this many.
+        padded_prefill_tokens: The most tokens in the padded sampler's first pass.
+        logit_chunk: The logits that the head holds at once.
+        logit_part: The logits that one step of plain torch works on, with its temporaries.
+        gathered_elements: Of the keys that plain decoding copies out of the cache at once.
+        attention_call_cost: What one more call of attention costs, in scores of a query and a key.
+        skips_hidden_keys: Whether torch's causal attention saves work even on short rows.
+        compile_after: The tokens × layers × hidden size over which the compiled formulas would
+            save about as much time as compiling them takes.
+        fewest_compiled_rows: With fewer, calling a compiled formula costs more than it saves.
+    """
+
+    block_size: int
+    decode_steps: int
+    prefill_tokens: int
+    padded_prefill_tokens: float
+    logit_chunk: int
+    logit_part: int
+    gathered_elements: int
+    attention_call_cost: int
+    skips_hidden_keys: bool
+    compile_after: float
+    fewest_compiled_rows: int
+
+
+CPU_SIZES = Sizes(
+    block_size=16,
+    decode_steps=1,
+    prefill_tokens=16384,
+    padded_prefill_tokens=16384,
+    logit_chunk=2**26,
+    logit_part=2**19,  # this and the next stay in the processor's cache
+    gathered_elements=2**20,
+    attention_call_cost=2**12,
+    skips_hidden_keys=False,
+    compile_after=2e9,
+    fewest_compiled_rows=128,
+)
+GPU_SIZES = Sizes(
+    block_size=128,
+    decode_steps=16,
+    prefill_tokens=16384,
+    padded_prefill_tokens=math.inf,  # the memory plan counts that pass
+    logit_chunk=2**28,
+    logit_part=2**25,
+    gathered_elements=2**26,
+    attention_call_cost=2**19,
+    skips_hidden_keys=True,
+    compile_after=5e10,
+    fewest_compiled_rows=1,
+)

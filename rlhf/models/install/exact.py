@@ -1,0 +1,59 @@
+"""Have a packed model's own code call exact functions, and test that it decodes as it trains."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rlhf.batch import Sequences
+from rlhf.kernels.backend import AttentionSpec, Backend, BlockTables
+from rlhf.kernels.exact import NotExactError
+from rlhf.kernels.exact.audit import audit
+from rlhf.models.install.changes import Changes
+from rlhf.models.install.layers import in_mode
+from rlhf.models.install.probe import probe_rows
+from rlhf.models.packing import PackedLayout, run_layout
+from rlhf.precision.dtypes import to_device
+
+
+def make_exact(body: Any, backend: Any, changes: Changes) -> None:
+    """`backend` is an exact one, which the model's layers already use.
+
+    Raises:
+        NotExactError: If the model cannot be exact.
+    """
+    if "longrope" in str(getattr(body.config.get_text_config(), "rope_parameters", None)):
+        raise NotExactError("this model's position encoding depends on the batch's longest row")
+    probe, mode = probe_rows(body), backend.function_mode()
+    for module in audit(body, backend, partial(run_layout, body, PackedLayout(probe, backend))):
+        changes.set(module, "forward", partial(in_mode, mode, module.forward))
+    if not _decodes_as_it_trains(body, probe, backend):
+        raise NotExactError("a token came out differently by itself than it did in a batch")
+
+
+def _decodes_as_it_trains(body: nn.Module, probe: Sequences, backend: Backend) -> bool:
+    """Compare the probe's last token in a pass over all rows with a decode step for it alone."""
+    alone = _LastToken(probe, backend)
+    whole = PackedLayout(probe, backend, alone.remember)
+    expected = run_layout(body, whole)[int(whole.packed_index[-1])]
+    return torch.equal(run_layout(body, alone)[0], expected)
+
+
+class _LastToken:
+    """The `AttentionLayout` of a decode step for the last token of `probe`, with one block."""
+
+    def __init__(self, probe: Sequences, backend: Backend) -> None:
+        self._length, self._backend, device = probe.sizes[-1], backend, backend.device
+        self.ids, self.positions = (to_device(x[-1:], device) for x in (probe.ids, probe.positions))
+        block = torch.zeros((1, 1), dtype=torch.long, device=device)
+        self._tables = BlockTables(block, self.positions + 1, self._length)
+        self._earlier: dict[nn.Module, list[Tensor]] = {}
+
+    def remember(self, layer: nn.Module, k: Tensor, v: Tensor, _: AttentionSpec) -> None:
+        self._earlier[layer] = [x[None, -self._length :].clone() for x in (k, v)]
+
+    def attend(
+        self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec
+    ) -> Tensor:
+        return self._backend.decode_attention(q, k, v, self._earlier[layer], self._tables, spec)

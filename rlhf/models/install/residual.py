@@ -1,0 +1,51 @@
+"""Keep a 16-bit model's residual stream and norms in fp32, without rewriting its classes.
+
+The stream is the sum of every layer's output. In bf16 each addition rounds it to 8 bits, and the
+errors pile up with depth. Here a block receives it in fp32, and only what goes into attention and
+the MLP is rounded; adding their 16-bit outputs to the stream promotes them by itself.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from rlhf.models.classes import blocks
+from rlhf.models.install.layers import cast_hidden, layer_norm_in_fp32
+
+
+def keep_residual_in_fp32(body: nn.Module, dtype: torch.dtype) -> None:
+    """Add hooks that cast each block's input to fp32, and its sublayers' inputs to `dtype`."""
+    inside = {module for block in blocks(body) for module in block.modules()}
+    outside = [module for module in body.modules() if module not in inside]
+    parts = [child for block in blocks(body) for child in _parts(block)]
+    for block in blocks(body):
+        cast_input(block, torch.float32)
+    for module in parts + [module for module in outside if isinstance(module, nn.Linear)]:
+        if not _is_norm(module) and not isinstance(module, nn.Dropout):
+            cast_input(module, dtype)
+    # RMS norms upcast their weights by promotion. torch's own norms refuse mixed dtypes.
+    for module in body.modules():
+        if isinstance(module, nn.LayerNorm):
+            module.forward = partial(layer_norm_in_fp32, module)  # type: ignore[method-assign]
+
+
+def cast_input(module: nn.Module, dtype: torch.dtype) -> RemovableHandle:
+    """Add a hook that casts the hidden states that `module` is called with."""
+    return module.register_forward_pre_hook(partial(cast_hidden, dtype), with_kwargs=True)
+
+
+def _parts(module: nn.Module) -> Iterator[nn.Module]:
+    """The sublayers that a block calls.
+
+    Some blocks keep them in lists. DBRX's have one child for both norms and the attention.
+    """
+    for child in module.children():
+        is_wrapper = _is_norm(child) and any(map(_is_norm, child.children()))
+        yield from _parts(child) if is_wrapper or isinstance(child, nn.ModuleList) else [child]
+
+
+def _is_norm(module: nn.Module) -> bool:
+    return "Norm" in type(module).__name__

@@ -1,0 +1,206 @@
+"""Give a model its fp32 parts and its backend. Each change is checked against the stock model."""
+
+import logging
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rlhf.errors import RLHFError
+from rlhf.kernels.backend import AttentionSpec, Backend
+from rlhf.kernels.choose import choose_backend
+from rlhf.kernels.exact import NotExactError
+from rlhf.models.classes import blocks
+from rlhf.models.install import layers
+from rlhf.models.install.changes import Changes
+from rlhf.models.install.exact import make_exact
+from rlhf.models.install.fp32_attention import choose_fp32_attention
+from rlhf.models.install.options import BodyOptions
+from rlhf.models.install.probe import agree, dtype_of, padded_states, probe_rows, why_it_differs
+from rlhf.models.install.recognize import replace_formulas, replace_linear_layers
+from rlhf.models.install.residual import keep_residual_in_fp32
+from rlhf.models.packing import IMPLEMENTATION, PackedLayout, run_layout
+from rlhf.models.tuning.experts import use_grouped_matmuls
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Installed:
+    """What a model has been given.
+
+    Attributes:
+        formulas: The names of those that its modules have handed to the backend.
+        why_padded: None if it runs on packed rows, with the backend's attention.
+        cache_bytes_per_token: Of one token's keys and values, if it runs packed.
+    """
+
+    backend: Backend
+    formulas: tuple[str, ...] = ()
+    why_padded: str | None = "model.fast_paths is false"
+    cache_bytes_per_token: int = 0
+
+    def describe(self) -> str:
+        attention = "transformers' attention on padded rows" if self.why_padded else "packed rows"
+        formulas = f"; our {', '.join(self.formulas)}" if self.formulas else ""
+        return f"{self.backend.name}; {attention}{formulas}"
+
+
+def install(body: Any, options: BodyOptions) -> Installed:
+    """For a causal model without its head. It runs passes, so the weights must be on the device."""
+    device, dtype = options.device, dtype_of(body)
+    use_grouped_matmuls(body.config)
+    plain = choose_backend(device, dtype, fast=False)
+    with plain.function_mode() or nullcontext():
+        if options.fp32_residual and dtype != torch.float32:
+            keep_residual_in_fp32(body, dtype)
+        _require_causal(body, device)
+        choose_fp32_attention(body, options.fp32_attention, options.fp32_residual, plain)
+        expected = padded_states(body, device)
+    installed = _install_exact(body, options, expected) if options.exact else None
+    if installed is None:
+        backend = choose_backend(device, dtype, fast=options.fast_paths)
+        installed = _install_backend(body, backend, options, expected, Changes())
+    if options.fast_paths and installed.why_padded:
+        kind = body.config.model_type
+        log.info("This %s runs padded, which is slower: %s.", kind, installed.why_padded)
+    if options.gradient_checkpointing:
+        _recompute_blocks(body)
+    return installed
+
+
+def install_in_encoder(module: Any, options: BodyOptions) -> Installed:
+    """For a classifier that runs by its own forward pass, such as BERT."""
+    backend = choose_backend(options.device, dtype_of(module), fast=options.fast_paths)
+    if options.fp32_attention is True:  # `auto` measures only causal models
+        choose_fp32_attention(module.base_model, True, False, backend)
+    _replace_matmuls(module, backend, Changes())
+    if options.gradient_checkpointing:
+        _recompute_blocks(module)
+    return Installed(backend, why_padded="it is an encoder")
+
+
+def _install_exact(body: Any, options: BodyOptions, expected: Tensor) -> Installed | None:
+    """With `auto`, None if the model or the device can't be exact. The model is then as it was."""
+    try:
+        backend = choose_backend(options.device, dtype_of(body), exact=True)
+        with Changes() as changes:
+            installed = _install_backend(body, backend, options, expected, changes)
+            if reason := installed.why_padded:
+                raise NotExactError(f"this {body.config.model_type} runs padded, because {reason}")
+            make_exact(body, backend, changes)
+            changes.pop_all()
+    except NotExactError as error:
+        if options.exact != "auto":
+            raise
+        log.warning(
+            "numerics.exact=auto stays off: %s. A repeat of this run may differ by rounding.",
+            error.reason,
+        )
+        return None
+    return installed
+
+
+def _install_backend(
+    body: Any, backend: Backend, options: BodyOptions, expected: Tensor, changes: Changes
+) -> Installed:
+    """`expected` are the model's `padded_states` as it is."""
+    _replace_matmuls(body, backend, changes)
+    if not options.fast_paths:
+        return Installed(backend)
+    states = partial(padded_states, body, backend.device)
+    fusing = changes.enter_context(Changes())
+    formulas = replace_formulas(body, backend, fusing)
+    # A model that overflows has no results to compare. The run goes on to say in which layer.
+    if expected.isfinite().all() and (problem := why_it_differs(states, expected, dtype_of(body))):
+        log.warning("This model keeps its own layers, which is slower: ours %s.", problem)
+        fusing.close()
+        formulas = []
+    elif options.fp32_residual and dtype_of(body) != torch.float32:
+        _round_inside_norms(body, backend.device)
+    why_padded, cache_bytes = _start_packing(body, backend, changes)
+    return Installed(backend, tuple(formulas), why_padded, cache_bytes)
+
+
+def _replace_matmuls(body: nn.Module, backend: Backend, changes: Changes) -> None:
+    replace_linear_layers(body, backend, changes)
+    if not backend.is_exact and (mode := backend.function_mode()):
+        # In each block, since gradient checkpointing runs a block again by itself.
+        for module in blocks(body) or [body]:
+            changes.set(module, "forward", partial(layers.in_mode, mode, module.forward))
+
+
+def _round_inside_norms(body: nn.Module, device: torch.device) -> None:
+    """With an fp32 residual stream, have the blocks' norms give 16 bits.
+
+    Attention and the MLP round their inputs anyway, so this saves work and changes no bit. If the
+    hidden states do change, something else reads those results, and they stay in fp32.
+    """
+    forwards = [child.forward for block in blocks(body) for child in block.children()]
+    if norms := [x for x in forwards if isinstance(x, layers.RMSNorm)]:
+        before = padded_states(body, device)
+        for norm in norms:
+            norm.rounds = True
+        is_unchanged = torch.equal(padded_states(body, device), before)
+        for norm in norms:
+            norm.rounds = is_unchanged
+
+
+def _start_packing(body: Any, backend: Backend, changes: Changes) -> tuple[str | None, int]:
+    """Switch to packed rows if the model can take them. Returns why not, and the cache's bytes."""
+    config = body.config.get_text_config()
+    kinds = set(getattr(config, "layer_types", None) or ())
+    if not getattr(body, "_supports_attention_backend", False):
+        return "it has attention code of its own", 0
+    if kinds - {"full_attention", "sliding_attention"}:
+        return "it has layers other than full and sliding attention", 0
+    if "dynamic" in str(getattr(config, "rope_parameters", None)):
+        return "its position encoding depends on the batch's length", 0
+    windows, sizes = set[int | None](), list[int]()
+
+    def observe(_: nn.Module, k: Tensor, v: Tensor, spec: AttentionSpec) -> None:
+        windows.add(spec.window)
+        sizes.append(k[0].nbytes + v[0].nbytes)
+
+    expected = padded_states(body, backend.device)
+    layout = PackedLayout(probe_rows(body), backend, observe)
+    packing = changes.enter_context(Changes())
+    packing.set(body.config, "_attn_implementation", IMPLEMENTATION)
+    problem = why_it_differs(
+        lambda: run_layout(body, layout)[layout.packed_index], expected, dtype_of(body)
+    )
+    reason = problem and f"a packed pass {problem}"
+    # The probe is shorter than any window, so it can't show that one is missing.
+    window = getattr(config, "sliding_window", None)
+    if window and kinds != {"full_attention"} and window not in windows:
+        reason = reason or "its sliding window exists only as a mask"
+    if reason:
+        packing.close()
+    return reason, sum(sizes)
+
+
+def _require_causal(body: Any, device: torch.device) -> None:
+    """Some families have a causal class, but look ahead unless their config says otherwise."""
+    ids = probe_rows(body).ids[:16].view(2, 8).clone()
+    ids[1, :4] = ids[0, :4]
+    first, second = body(input_ids=ids.to(device), use_cache=False).last_hidden_state[:, :4]
+    if first.isfinite().all() and not agree(first, second, dtype_of(body)):
+        raise RLHFError(
+            f"{body.config.name_or_path}: this {body.config.model_type} model is not causal. "
+            "What it computes for a token depends on the tokens that follow."
+        )
+
+
+def _recompute_blocks(module: Any) -> None:
+    """Turn gradient checkpointing on.
+
+    transformers' own switch for it works only in training mode, which would also enable dropout.
+    """
+    if not blocks(module):
+        kind = module.config.model_type
+        raise RLHFError(f"model.gradient_checkpointing: {kind} doesn't support it.")
+    for block in blocks(module):
+        block.forward = partial(layers.checkpointed, block.forward)

@@ -1,0 +1,129 @@
+"""Attention on a CPU, against each row on its own in fp64."""
+
+import pytest
+import torch
+
+from rlhf.kernels import padding
+from rlhf.kernels.backend import AttentionSpec, Backend, BlockTables, RowLengths
+from rlhf.kernels.cpu.backend import CpuBackend
+from rlhf.kernels.exact import cpu_attention
+from rlhf.kernels.exact.cpu import ExactCpuBackend
+from rlhf.kernels.sizes import GPU_SIZES
+
+CPU = torch.device("cpu")
+BACKENDS = {
+    "plain": Backend(CPU),
+    "with a GPU's groups": Backend(CPU),
+    "cpu": CpuBackend(CPU, torch.float32),
+    "exact": ExactCpuBackend(CPU, torch.float32),
+}
+BACKENDS["with a GPU's groups"].sizes = GPU_SIZES
+PARAMS = [
+    AttentionSpec(0.4),
+    AttentionSpec(0.4, window=5),
+    AttentionSpec(0.4, softcap=1.5),
+    AttentionSpec(0.4, window=40, softcap=1.5),
+]
+# Each row's keys and queries
+ROWS = {
+    "whole rows": ([9, 1, 14], None),
+    "mostly queries": ([9, 12, 14], [9, 1, 11]),
+    "few queries": ([30, 8, 21, 1], [2, 8, 1, 1]),
+    "several groups": ([7, 300, 12, 700, 290, 3, 650], [7, 300, 2, 20, 280, 1, 31]),
+}
+
+
+def random(*shapes):
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn((*shape, 8), generator=generator) for shape in shapes]
+
+
+def one_row(q, k, v, params):
+    k, v = (x.double().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    scores = torch.einsum("qhd,khd->hqk", q.double(), k) * params.scale
+    if params.softcap:
+        scores = (scores / params.softcap).tanh() * params.softcap
+    behind = torch.arange(len(k))[-len(q) :, None] - torch.arange(len(k))
+    is_seen = (behind >= 0) & (behind < (params.window or len(k)))
+    return torch.einsum("hqk,khd->qhd", scores.where(is_seen, -torch.inf).softmax(-1), v).float()
+
+
+@pytest.mark.parametrize("params", PARAMS)
+@pytest.mark.parametrize("name", ROWS)
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_packed_rows_give_each_rows_own_results_and_gradients(backend, name, params):
+    keys, queries = ROWS[name]
+    rows = RowLengths(torch.tensor(keys), CPU, queries and torch.tensor(queries))
+    groups = padding.PaddedRows(rows, None, Backend.sizes)._groups
+    assert (len(groups) > 1) == (name == "several groups")
+    queries = queries or keys
+    inputs = random((sum(queries), 4), (sum(keys), 2), (sum(keys), 2))
+    q, k, v = (x.requires_grad_() for x in inputs)
+    by_row = zip(q.split(queries), k.split(keys), v.split(keys), strict=True)
+    expected = torch.cat([one_row(*row, params) for row in by_row])
+    found = BACKENDS[backend].attention(q, k, v, rows, params)
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
+    gradients = [torch.autograd.grad(x.square().sum(), inputs) for x in (found, expected)]
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=0)
+
+
+def paged(lengths):
+    """Queries, the cache, and tables in which the rows' blocks are shuffled."""
+    width = -(-max(lengths) // 16)
+    blocks = torch.randperm(len(lengths) * width, generator=torch.Generator().manual_seed(0))
+    tables = BlockTables(blocks.view(-1, width), torch.tensor(lengths), 16)
+    return *random((len(lengths), 4), (len(blocks), 16, 2), (len(blocks), 16, 2)), tables
+
+
+@pytest.mark.parametrize("params", PARAMS)
+@pytest.mark.parametrize("lengths", [[9, 1, 33], [7, 900, 12, 2000, 890, 3]])
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_paged_rows_give_each_rows_own_results(backend, lengths, params):
+    q, k, v, tables = paged(lengths)
+    expected = [
+        one_row(query[None], *(x[blocks].flatten(0, 1)[:length] for x in (k, v)), params)
+        for query, blocks, length in zip(q, tables.blocks, lengths, strict=True)
+    ]
+    torch.testing.assert_close(
+        decode(BACKENDS[backend], q, k, v, tables, params), torch.cat(expected), atol=1e-5, rtol=0
+    )
+
+
+def decode(backend, q, k, v, tables, spec):
+    """The last tokens are taken out of the cache, so the step has to store them."""
+    cache, last = [k.clone(), v.clone()], [x[tables.last_slots] for x in (k, v)]
+    for stored in cache:
+        stored[tables.last_slots] = torch.nan
+    return backend.decode_attention(q, *last, cache, tables, spec)
+
+
+@pytest.fixture
+def padded_sizes(monkeypatch):
+    """The rows, queries and keys of each call of torch's attention."""
+    sizes, attend = [], padding.attend
+
+    def counting(q, k, *rest):
+        sizes.append((len(q), q.shape[2], k.shape[2]))
+        return attend(q, k, *rest)
+
+    monkeypatch.setattr(padding, "attend", counting)
+    return sizes
+
+
+def test_a_long_row_does_not_make_the_short_ones_long(padded_sizes):
+    lengths = [20] * 30 + [2000] + [19] * 30
+    rows = RowLengths(torch.tensor(lengths), CPU)
+    BACKENDS["cpu"].attention(*random(*[(sum(lengths), 1)] * 3), rows, PARAMS[0])
+    decode(BACKENDS["cpu"], *paged(lengths), PARAMS[0])
+    assert [rows * keys for rows, _, keys in padded_sizes] == [2000, 60 * 20, 2000, 60 * 32]
+    tiles, _ = cpu_attention._paged_tiles(paged(lengths)[-1], None, key_heads=4, size=64)
+    assert [len(index) // 4 for _, index, _ in tiles] == [2000, 60 * 32]
+    tiles = cpu_attention._packed_tiles(rows, None, heads=8, key_size=128)
+    scores = sum(tile.queries.numel() * tile.keys.shape[1] for tile in tiles)
+    assert scores < 1.2 * sum(length**2 / 2 for length in lengths)
+
+
+def test_with_a_window_the_cost_is_linear_in_a_rows_length(padded_sizes):
+    rows = RowLengths(torch.tensor([8000]), CPU)
+    BACKENDS["cpu"].attention(*random(*[(8000, 1)] * 3), rows, AttentionSpec(0.4, window=300))
+    assert sum(rows * queries * keys for rows, queries, keys in padded_sizes) <= 8000 * 2 * 300

@@ -1,0 +1,83 @@
+"""Plain torch in place of the Triton kernels of `rlhf.kernels.cuda`, with the same arguments.
+
+Each computes in fp64, so that a row's result is the same in any batch, as on a GPU. The product's
+checks at start-up test these as they would the real ones.
+"""
+
+import torch
+
+
+def _decode(q, k, v, keys, values, blocks, lengths, out, parts, *numbers, BLOCK, **_):
+    window, scale, softcap = numbers[-3:]
+    last = lengths - 1
+    slots = blocks.gather(1, last[:, None] // BLOCK)[:, 0], last % BLOCK
+    keys[slots], values[slots] = k, v
+    distance = last[:, None] - torch.arange(blocks.shape[1] * BLOCK)
+    is_seen = (distance >= 0) & (distance < window)
+    keys, values = (
+        x[blocks].flatten(1, 2).double().where(is_seen[..., None, None], 0) for x in (keys, values)
+    )
+    scores = (
+        torch.einsum("bkgd,btkd->bkgt", q.double().unflatten(1, (k.shape[1], -1)), keys) * scale
+    )
+    scores = scores if softcap is None else softcap * (scores / softcap).tanh()
+    weights = scores.where(is_seen[:, None, None], -torch.inf).softmax(-1)
+    out.copy_(torch.einsum("bkgt,btkd->bkgd", weights, values).flatten(1, 2))
+
+
+def _merge(*_, **__):
+    """`_decode` has written the whole result."""
+
+
+def _kept(logits, floors):
+    x = logits.double()
+    return x if floors is None else x.masked_fill(logits < floors[:, None], -torch.inf)
+
+
+def _summarize(logits, ids, floors, summary, *_, **__):
+    x = _kept(logits, floors)
+    top, log_total = x.amax(1), x.logsumexp(1)
+    own, entropy = logits.gather(1, ids[:, None])[:, 0], torch.special.entr(x.softmax(1)).sum(1)
+    summary.copy_(torch.stack([own - log_total, entropy, top, log_total - top], 1))
+
+
+def _logit_gradient(
+    logits, ids, floors, summary, grad_logprob, grad_entropy, out, _, scale, cap, **__
+):
+    probs = _kept(logits, floors).softmax(1)
+    grad = grad_entropy[:, None] * (torch.special.entr(probs) - probs * summary[:, 1:2])
+    grad -= grad_logprob[:, None] * probs
+    grad.scatter_add_(1, ids[:, None], grad_logprob[:, None].double())
+    out.copy_(grad * (scale if cap is None else scale * (1 - (logits / cap).square())))
+
+
+def _truncate(logits, top_k, top_p):
+    falling = logits.sort(descending=True).values[:, :top_k]
+    probs = falling.double().softmax(1)
+    counts = (~(probs.cumsum(1) - probs >= (top_p or 2))).sum(1)
+    return falling.gather(1, counts[:, None] - 1)[:, 0], counts
+
+
+def _candidates(logits, floors, counts, likeliest, _, top_k, top_p, **__):
+    floors[:], counts[:] = _truncate(logits, top_k, top_p)
+    likeliest[:] = logits.argmax(1)
+
+
+def _sample(logits, uniforms, tokens, logprobs, counts, width, top_k, top_p, **_):
+    floors, counts[:] = _truncate(logits, top_k, top_p) if top_k or top_p else (None, width)
+    everything = _kept(logits, floors).log_softmax(1)
+    tokens[:] = (everything.exp().cumsum(1) <= uniforms[:, None]).sum(1).clamp(max=width - 1)
+    logprobs[:] = everything.gather(1, tokens[:, None])[:, 0]
+
+
+STAND_INS = {
+    kernel.__name__: kernel
+    for kernel in (
+        _decode,
+        _merge,
+        _summarize,
+        _logit_gradient,
+        _candidates,
+        _sample,
+    )
+}
