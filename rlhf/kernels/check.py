@@ -156,17 +156,16 @@ def problem_with(operation: str, backend: Backend, dtype: torch.dtype) -> str | 
 
 
 @torch.no_grad()
-def why_not_exact(backend: Backend, dtype: torch.dtype) -> str | None:
-    """Look for a result that depends on a token's batch."""
+def why_not_exact(backend: Backend, dtype: torch.dtype, length: int) -> str | None:
+    """Look for a result that depends on the batch. `length` should span several tiles of keys."""
     trial = Trial(backend, dtype)
     x, weight, bias = trial.random(70, 144), trial.random(80, 144), trial.random(80)
     whole = backend.linear(x, weight, bias, dtype)
     if not all(backend.linear(x[n:], weight, bias, dtype).equal(whole[n:]) for n in (1, 69)):
         return "this device's matmul rounds a row differently in another batch"
-    length = 160  # more than one tile of keys
     q, k, v = trial.vectors(length, length)
     last = trial.place(range(0, length, 29))
-    for spec in (AttentionSpec(0.25), AttentionSpec(0.25, 20, softcap=2.0)):
+    for spec in (AttentionSpec(0.25), AttentionSpec(0.25, length // 2, softcap=2.0)):
         whole = backend.attention(q, k, v, RowLengths(torch.tensor([length]), backend.device), spec)
         tables = BlockTables(torch.zeros_like(last)[:, None], last + 1, length)
         cache = [k[None], v[None]]

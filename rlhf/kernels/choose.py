@@ -57,14 +57,14 @@ def _why_no_exact_backend(device: torch.device, dtype: torch.dtype) -> str | Non
     if device.type == "cpu":
         if not torch.backends.mkldnn.is_available():
             return "this build of torch has no oneDNN, whose matmuls it needs on a CPU"
-        return why_not_exact(_exact_backend(device, dtype), dtype)
+        return why_not_exact(_exact_backend(device, dtype), dtype, length=320)
     if reason := why_unavailable("decode_attention", device):
         return reason
     backend = _exact_backend(device, dtype)
     for operation in ("linear", "attention", "log_probs", "sample"):
         if reason := problem_with(operation, backend, dtype):
             return f"its kernel for {operation} can't be used, since {reason}"
-    return why_not_exact(backend, dtype)
+    return why_not_exact(backend, dtype, length=72)
 
 
 def _exact_backend(device: torch.device, dtype: torch.dtype) -> Backend:

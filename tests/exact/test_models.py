@@ -165,7 +165,7 @@ def test_a_cpu_whose_attention_fails_its_test_is_refused():
 
     with mock.patch("torch.softmax", by_width):
         backend = ExactCpuBackend(torch.device("cpu"), torch.float32)
-        assert "attention rounds" in why_not_exact(backend, torch.float32)
+        assert "attention rounds" in why_not_exact(backend, torch.float32, 320)
 
 
 @pytest.mark.parametrize("family", ["qwen2_moe", "gemma3_text", "deepseek_v3"])

@@ -39,7 +39,7 @@ class ExactCudaBackend(ExactBackend, CudaBackend):
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, rows: RowLengths, spec: AttentionSpec
     ) -> Tensor:
-        if self._takes_flash(q, v, spec):
+        if torch.is_grad_enabled() and self._takes_flash(q, v, spec):
             return in_kernel(_FlashBackward.apply, q, k, v, rows, spec)
 
         def exact(q: Tensor, k: Tensor, v: Tensor) -> Tensor:

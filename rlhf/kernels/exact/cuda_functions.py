@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlhf.cuda_sums.exact import cuda_sums
-from rlhf.cuda_sums.exact.functions import Call, Replacement, is_last
-from rlhf.cuda_sums.formulas import with_gradients_of
+from rlhf.kernels.exact import cuda_sums
+from rlhf.kernels.exact.functions import Call, Replacement, is_last
+from rlhf.kernels.formulas import with_gradients_of
 
 
 def _sum(

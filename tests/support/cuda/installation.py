@@ -25,7 +25,7 @@ def install(**card):
             part.install()
         if importlib.util.find_spec("triton"):  # it is made for Linux only
             importlib.import_module("tests.support.cuda.triton_kernels").install()
-        torch.compile = _not_compiled
+        torch.compile, torch.func.vjp = _not_compiled, _vjp
         torch.autograd._engine_run_backward = _backward_on_device
         threading.Thread._bootstrap_inner = _thread_on_device
         _watch_this_thread()
@@ -41,6 +41,14 @@ def _not_compiled(function=None, **options):
         return _not_compiled
     counters.compilations += 1
     return function
+
+
+def _vjp(function, *inputs):
+    """torch's own wraps tensors in a way that hides their storage, which has the device's mark."""
+    inputs = [x.detach().requires_grad_() for x in inputs]
+    with torch.enable_grad():
+        result = function(*inputs)
+    return result, lambda upstream: torch.autograd.grad(result, inputs, upstream)
 
 
 def _watch_this_thread():
