@@ -13,7 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from rlhf.errors import RLHFError
+from rlhf.errors import RLHFError, did_you_mean
 from rlhf.user_code.locate import FunctionReference
 
 UserFiles = dict[Path, ModuleType]  # the files that a job has run, by their resolved paths
@@ -44,7 +44,8 @@ def find_function(setting: str, text: str, files: UserFiles | None = None) -> Ca
     except AttributeError:
         function = None
     if not callable(function):
-        raise reference.no_such_function(dir(module))
+        hint = did_you_mean(reference.name, dir(module))
+        raise reference.error(f"{location} has no function {reference.name}.{hint}")
     return function
 
 

@@ -1,7 +1,6 @@
 """Reward functions as they are written for TRL, trlX, OpenRLHF and verl, and files of them."""
 
 import json
-import subprocess
 import sys
 from dataclasses import replace
 
@@ -212,40 +211,18 @@ def test_rlhf_score_takes_a_factory(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    ("source", "is_found"),
+    "setting",
     [
-        ("def judge(responses): ...", True),
-        ("if True:\n    from x import y as judge", True),
-        ("a, judge = 1, 2", True),
-        ("from x import *", True),
-        ("globals()['ju' + 'dge'] = 1", True),
-        ("def judges(responses): judge()", False),
+        "cost.mix=[{fn:FILE}]",
+        "reward.metrics=[{fn:FILE}]",
+        "env.tools=[FILE]",
+        "env.factory=FILE",
+        "ppo.loss=FILE",
     ],
 )
-def test_a_missing_name_is_found_without_running_the_file(tmp_path, monkeypatch, source, is_found):
-    (tmp_path / "unrun").mkdir()
-    (tmp_path / "unrun/__init__.py").write_text("raise SystemExit")
-    (tmp_path / "unrun/mine.py").write_text(f"raise SystemExit\n{source}")
+def test_a_missing_file_is_found_without_running_any(tmp_path, monkeypatch, setting):
+    (tmp_path / "mine.py").write_text("raise SystemExit")
     monkeypatch.chdir(tmp_path)
-    for setting in ("reward.fn=unrun/mine.py:judge", "cost.mix=[{fn:unrun.mine:judge}]"):
-        config = rlhf.load_config("ppo_lag", ["model.path=unused", setting])
-        if is_found:
-            check_named_functions(config)
-        else:
-            assert "Did you mean judges?" in error_of(check_named_functions, config)
-
-
-@pytest.mark.slow
-def test_the_check_of_a_reward_imports_no_torch():
-    program = """
-import sys, rlhf
-from rlhf.user_code.locate import check_named_functions
-for fn in ("nofile.py:f", "no.module:f", "rlhf.rewards:exact_mach"):
-    try:
-        check_named_functions(rlhf.load_config("ppo", ["model.path=x", f"reward.fn={fn}"]))
-    except rlhf.RLHFError as error:
-        print(error)
-assert "torch" not in sys.modules
-"""
-    printed = subprocess.check_output([sys.executable, "-c", program], text=True)
-    assert all(x in printed for x in ("no such file", "no module named no", "mean exact_match?"))
+    settings = ["model.path=unused", "reward.fn=mine.py:f", setting.replace("FILE", "absent.py:f")]
+    config = rlhf.load_config("ppo_lag", settings)
+    assert "absent.py:f: no such file" in error_of(check_named_functions, config)

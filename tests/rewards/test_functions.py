@@ -139,6 +139,7 @@ def test_a_worker_that_dies(score):
         ("no.module:f", "no module named no"),
         ("{file}", "write path/to/file.py:name"),
         ("{file}:judg", "Did you mean judge?"),
+        ("rlhf.rewards:exact_mach", "Did you mean exact_match?"),
         ("{file}:judge", "takes 'answr', which is neither built in"),
     ],
 )
