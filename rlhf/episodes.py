@@ -72,6 +72,7 @@ class Episode:
         tools: The definitions of the tools that it had.
         problem: The text of its timeout, or else of its first call that went wrong.
         environment: The user's object. It is None on other ranks than `rank`, which played it.
+        sample: Its index in its group.
     """
 
     prompt: Prompt
@@ -92,6 +93,7 @@ class Episode:
     problem: str | None = None
     environment: Any = None
     rank: int = 0
+    sample: int = 0
 
     @property
     def response_ids(self) -> Tensor:

@@ -1,15 +1,11 @@
 """The one training loop: steps, logging, evaluation, saving, resuming and export."""
 
 import logging
-import random
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
-
-import numpy as np
-import torch
 
 from rlhf.checkpoint.retention import set_aside_after
 from rlhf.checkpoint.store import CheckpointStore, Stateful
@@ -27,6 +23,7 @@ from rlhf.tracking.callbacks import Callbacks, make_step_info
 from rlhf.tracking.entries import LogEntry
 from rlhf.tracking.health import HealthMonitor
 from rlhf.tracking.tracker import Tracker
+from rlhf.user_code.randomness import seed_global_generators
 
 log = logging.getLogger(__name__)
 
@@ -239,8 +236,4 @@ class Loop:
 
     def _seed_user_code(self, step: int) -> None:
         """Seed the global generators by the step, so that a reward function resumes exactly too."""
-        key = [self._config.seed, step, self._run.ranks.rank]
-        seed = int(np.random.SeedSequence(key).generate_state(1)[0])
-        random.seed(seed)
-        np.random.seed(seed)
-        torch.manual_seed(seed)
+        seed_global_generators(self._config.seed, step, self._run.ranks.rank)

@@ -7,7 +7,7 @@ from typing import Any
 from omegaconf import DictConfig
 
 from rlhf.data.rows import canonical
-from rlhf.environments.session import EnvironmentFailed, Task
+from rlhf.environments.interface import EnvironmentFailed, Task
 from rlhf.errors import did_you_mean
 from rlhf.user_code.signatures import Signature
 

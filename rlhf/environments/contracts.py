@@ -15,8 +15,8 @@ from typing import Any
 from rlhf.batch import Messages
 from rlhf.environments import returned
 from rlhf.environments.arguments import filled
+from rlhf.environments.interface import Opening, Reply, Task
 from rlhf.environments.running import Invoke
-from rlhf.environments.session import Opening, Reply, Task
 from rlhf.environments.tools import Tool
 from rlhf.errors import RLHFError
 from rlhf.user_code.signatures import Signature, method_of

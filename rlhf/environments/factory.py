@@ -6,7 +6,7 @@ from typing import Any
 
 from rlhf.environments.arguments import filled, missing_argument
 from rlhf.environments.contracts import Contract, recognize
-from rlhf.environments.session import Task
+from rlhf.environments.interface import Task
 from rlhf.errors import RLHFError
 from rlhf.user_code.loading import UserFiles, find_function
 from rlhf.user_code.signatures import Signature, method_of, without_partial

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from rlhf.batch import Messages, Prompt
-from rlhf.environments.session import EnvironmentFailed
+from rlhf.environments.interface import EnvironmentFailed
 from rlhf.redaction import redact
 
 _MESSAGES = 'a list of messages, each with a "role" and text as its "content"'

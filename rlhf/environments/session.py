@@ -1,111 +1,121 @@
-"""What passes between an episode and its environment, whichever framework that was written for."""
+"""The tools and the environment of one episode."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
-from rlhf.batch import Messages, Prompt
-from rlhf.chat.calls.reader import Call
-from rlhf.chat.tool_calls import Tools
-
-
-class EnvironmentFailed(Exception):
-    """An environment raised, or returned something unusable. The text has its own traceback."""
-
-
-class EnvironmentTimedOut(Exception):
-    """A call took longer than `env.timeout`. The text names the function."""
+from rlhf.environments.contracts import Contract, recognize, warn_once
+from rlhf.environments.factory import Factory
+from rlhf.environments.interface import Action, EnvironmentFailed, Opening, Reply, Task
+from rlhf.environments.running import Jobs
+from rlhf.environments.tools import Toolbox, answer_calls
+from rlhf.errors import RLHFError
+from rlhf.user_code.deadline import TimedOut
+from rlhf.user_code.signatures import method_of
 
 
-@dataclass(frozen=True)
-class Task:
-    """What an episode starts from.
+class Session:
+    """Each method returns at once, unless `env.threads` is 0.
 
-    Attributes:
-        prompt: As the data gave it. It is "" for a row without one.
-        prompt_text: The same as the chat template renders it, or "".
-        columns: The fields of the data's row.
-        seed: Below 2³¹, and the same for all episodes of a group, so that they get the same task.
-        sample: Which episode of its group this is.
-    """
-
-    prompt: Prompt
-    prompt_text: str
-    columns: Mapping[str, Any]
-    seed: int
-    sample: int = 0
-
-
-@dataclass(frozen=True)
-class Opening:
-    """How an environment starts an episode.
+    Its future always ends, at the latest with `TimedOut`. The only other error that it can end with
+    is `EnvironmentFailed`.
 
     Attributes:
-        prompt: The task's prompt, with whatever `reset` added to it.
-        raw_text: If given, the model continues this text, and no chat template is applied to it.
-        tools: The definitions of tools that only this episode's environment has.
+        environment: The user's own object, once `reset` has made it. None if there are only tools.
     """
 
-    prompt: Prompt
-    raw_text: str | None = None
-    tools: Tools = None
+    def __init__(
+        self,
+        task: Task,
+        tools: Toolbox,
+        factory: Factory | None,
+        max_turns: int,
+        jobs: Jobs,
+        check: Callable[[Contract], None],
+    ) -> None:
+        """`check` raises RLHFError if the run can't use the environment that the factory made."""
+        self._task, self._tools, self._factory = task, dict(tools), factory
+        self._max_turns, self._jobs, self._check = max_turns, jobs, check
+        self.environment: Any = None
+        self._contract: Contract | None = None
+        self._needs_closing = self._is_closing = False
+        self.closed = Future[None]()
 
+    def make(self) -> Future[Contract]:
+        """Only make the environment, to see what kind it is."""
+        return self._jobs.submit(self._make)
 
-@dataclass(frozen=True)
-class Action:
-    """One turn of the policy.
-
-    Attributes:
-        text: What it wrote, without the stop token.
-        calls: The tool calls in that, in their order.
-        tool_names: The tools that its prompt showed. No other is run. None stands for all.
-    """
-
-    text: str
-    calls: list[Call] = field(default_factory=list)
-    tool_names: Collection[str | None] | None = None
-
-
-@dataclass(frozen=True)
-class Reply:
-    """What follows a turn.
-
-    Attributes:
-        messages: The results of the turn's calls, or the environment's observation.
-        raw_text: In place of `messages`: text that follows the turn with no chat template.
-        reward: For this turn. None if the environment gave none.
-        done: The episode is over.
-        truncated: It is over because of a limit of the environment's own.
-        errors: How many of the turn's calls were malformed, named no tool, or raised.
-    """
-
-    messages: Messages = field(default_factory=list)
-    raw_text: str | None = None
-    reward: float | None = None
-    done: bool = False
-    truncated: bool = False
-    errors: int = 0
-
-
-class Session(Protocol):
-    """The tools and the environment of one episode.
-
-    Each method returns at once, unless `env.threads` is 0. Its future always ends, at the latest
-    with `EnvironmentTimedOut`. The only other error that it can end with is `EnvironmentFailed`.
-    """
-
-    @property
-    def environment(self) -> Any:
-        """The user's own object, once `reset` has made it. None if there are only tools."""
-
-    def reset(self) -> Future[Opening]: ...
+    def reset(self) -> Future[Opening]:
+        if not self._factory:
+            return _completed(Opening(self._task.prompt))
+        return self._jobs.submit(self._reset)
 
     def step(self, action: Action) -> Future[Reply]:
         """Run the action's calls. Without any, give its text to the environment, or be done."""
+        if action.calls and self._tools:
+            shown = self._tools if action.tool_names is None else action.tool_names
+            tools = {name: tool for name, tool in self._tools.items() if name in shown}
+            return self._jobs.submit(partial(answer_calls, action.calls, tools, self._jobs.invoke))
+        if self._contract:
+            return self._jobs.submit(partial(self._contract.step, action.text, self._jobs.invoke))
+        return _completed(Reply(done=True))
 
     def final_reward(self) -> Future[float | None]:
         """The environment's reward for the whole episode, if it has such a thing."""
+        if not self._contract:
+            return _completed(None)
+        return self._jobs.submit(partial(self._contract.final_reward, self._jobs.invoke))
 
     def close(self) -> Future[None]:
         """Allowed at any time, also while another call is running. Its future has no error."""
+        if not self._is_closing:
+            self._is_closing = True
+            job = self._jobs.submit_last(
+                lambda: self._close(self.environment) if self._needs_closing else None
+            )
+            job.add_done_callback(lambda _: self.closed.set_result(None))
+        return self.closed
+
+    def _make(self) -> Contract:
+        assert self._factory
+        make = self._factory.bind(self._task, self._max_turns)
+        # A late constructor may finish, since a half-made object can't be closed.
+        made = self.environment = self._jobs.invoke(self._factory.name, make, self._close_late)
+        if made is None or isinstance(made, type):
+            raise EnvironmentFailed(f"{self._factory.name} must return an object, not {made}.")
+        self._needs_closing = True
+        try:
+            contract = recognize(made)
+            self._needs_closing = all(tool.name != "close" for tool in contract.tools)
+            self._check(contract)
+        except RLHFError as error:
+            raise EnvironmentFailed(str(error)) from None
+        return contract
+
+    def _reset(self) -> Opening:
+        contract = self._make()
+        for tool in contract.tools:
+            self._tools[tool.name] = (tool, getattr(self.environment, tool.name))
+        opening = contract.reset(self._task, self._max_turns, self._jobs.invoke)
+        self._contract = contract
+        return replace(opening, tools=[tool.definition for tool in contract.tools] or None)
+
+    def _close(self, environment: Any) -> None:
+        try:
+            if close := method_of(environment, "close"):
+                name = f"{type(environment).__name__}.close"
+                self._jobs.invoke(name, close, when_late=lambda _: None)
+        except (EnvironmentFailed, TimedOut) as error:
+            warn_once(str(error))
+
+    def _close_late(self, made: Future[Any]) -> None:
+        if not made.exception():
+            self._jobs.submit_last(partial(self._close, made.result()))
+
+
+def _completed(value: Any) -> Future[Any]:
+    future = Future[Any]()
+    future.set_result(value)
+    return future

@@ -1,6 +1,8 @@
 """The tools and the environment of a run."""
 
+import threading
 from collections.abc import Callable, Collection, Iterable
+from concurrent.futures import wait
 from typing import Any
 
 from rlhf.chat.tool_calls import Tools
@@ -8,14 +10,18 @@ from rlhf.config.rl import EnvConfig
 from rlhf.environments.arguments import missing_argument
 from rlhf.environments.contracts import Contract
 from rlhf.environments.factory import Factory
-from rlhf.environments.randomness import Generators, redirect_global_functions
-from rlhf.environments.running import CallingThread, Threads
-from rlhf.environments.session import Session, Task
+from rlhf.environments.interface import Task
+from rlhf.environments.running import Jobs
+from rlhf.environments.session import Session
 from rlhf.environments.tools import Tool, Toolbox
-from rlhf.environments.user_session import UserSession
 from rlhf.errors import RLHFError
 from rlhf.user_code.loading import UserFiles, find_function
+from rlhf.user_code.randomness import Generators, redirect_global_functions
+from rlhf.user_code.runner import Runner
 from rlhf.user_code.signatures import Signature
+
+_GRACE_SECONDS = 1  # at the end of a run, for the calls that are still running
+_CLOSE_SECONDS = 10  # and then for the environments' `close`
 
 
 class EnvironmentSpec:
@@ -40,12 +46,9 @@ class EnvironmentSpec:
         self._tools = _toolbox(config.tools if tools is None else tools, files)
         given = config.factory if factory is None else factory
         self._factory = None if given is None else Factory(given, files)
-        self._runner = (
-            CallingThread(config.timeout)
-            if config.threads == 0
-            else Threads(config.timeout, config.threads)
-        )
-        self._open: set[UserSession] = set()
+        self._runner = Runner(config.timeout)
+        self._slots = None if config.threads == 0 else threading.Semaphore(config.threads or 2**62)
+        self._open: set[Session] = set()
         self.definitions: Tools = [tool.definition for tool, _ in self._tools.values()] or None
         self.has_environment = self._factory is not None
         # What a function makes is seen only by calling it. That may have to wait for `check_data`.
@@ -94,14 +97,16 @@ class EnvironmentSpec:
 
     def close(self) -> None:
         """Close the sessions that are still open. A call that hangs is left behind."""
-        sessions = list(self._open)
-        for session in sessions:
-            session.close()
-        self._runner.close({session.last_job for session in sessions if session.last_job})
+        closing = [session.close() for session in list(self._open)]
+        wait(closing, _GRACE_SECONDS)
+        self._runner.stop()
+        wait(closing, _CLOSE_SECONDS)
+        self._runner.close()
+        wait(closing)
 
-    def _open_session(self, task: Task, check: Callable[[Contract], None]) -> UserSession:
-        worker = self._runner.worker(Generators(task.seed, task.sample))
-        session = UserSession(task, self._tools, self._factory, self._max_turns, worker, check)
+    def _open_session(self, task: Task, check: Callable[[Contract], None]) -> Session:
+        jobs = Jobs(self._runner, self._slots, Generators(task.seed, task.sample))
+        session = Session(task, self._tools, self._factory, self._max_turns, jobs, check)
         self._open.add(session)
         session.closed.add_done_callback(lambda _: self._open.discard(session))
         return session

@@ -14,9 +14,9 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from transformers.utils.chat_template_utils import get_json_schema, parse_google_format_docstring
 
 from rlhf.chat.calls.reader import Call
+from rlhf.environments.interface import Reply
 from rlhf.environments.returned import encodable
 from rlhf.environments.running import Invoke, Raised
-from rlhf.environments.session import Reply
 from rlhf.errors import RLHFError, first_line
 from rlhf.redaction import redact
 from rlhf.user_code.signatures import Signature, without_partial

@@ -21,7 +21,7 @@ __all__ = [
 ]
 
 
-# Imported on first use, so that the command line can check a reward before it imports torch.
+# Imported on first use, so that the other rewards need no torch.
 _MODULES = {"LLMJudge": "rlhf.rewards.judge", "RewardModel": "rlhf.rewards.model"}
 
 

@@ -1,7 +1,6 @@
 """Fill a reward function's parameters by name. Other frameworks' names are understood too."""
 
 import copy
-import inspect
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
 from types import SimpleNamespace
@@ -12,6 +11,7 @@ from rlhf.data.rows import canonical
 from rlhf.errors import RLHFError, did_you_mean
 from rlhf.rewards.parsing import CallLog
 from rlhf.rewards.scores import RewardInput
+from rlhf.user_code.signatures import Signature
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ _ANSWER_COLUMNS = ("ground_truth", "reward_model", "labels", "label", "answer")
 
 
 class Arguments:
-    """Decides once what each parameter of a function gets. Calling it gives a call's arguments.
+    """Decides once what each parameter of a function gets. `bind` makes a call with those.
 
     Attributes:
         is_per_row: Whether the function takes one response, as verl's do, rather than lists.
@@ -60,8 +60,9 @@ class Arguments:
         self._name, self._fixed = name, dict(fixed)
         self._chat: Any = chat
         self._columns = {*columns, *map(canonical, columns)}
-        parameters, takes_kwargs = named_parameters(function)
-        named = parameters.keys() - fixed.keys()
+        self._function, self._signature = function, Signature(function)
+        signature, takes_kwargs = self._signature, self._signature.takes_kwargs
+        named = signature.parameters.keys() - fixed.keys()
         self.is_per_row = "solution_str" in named
         is_verl = bool(named & {"solution_str", "solution_strs"})
 
@@ -83,31 +84,31 @@ class Arguments:
 
         offered = self._built_in | self._columns
         if is_verl:  # verl passes no columns, so a default such as `score=1.0` has to stay
-            defaults = {key for key, x in parameters.items() if x.default is not x.empty}
-            offered -= defaults - self._built_in
+            offered -= named - set(signature.required) - self._built_in
         answer = "labels"
         if is_verl:
             answer = "ground_truth" if self.is_per_row else "ground_truths"
         if self._is_openrlhf or not self._columns.isdisjoint(_ANSWER_COLUMNS):
             offered.add(answer)
             if answer in named or (is_verl and takes_kwargs and answer not in fixed):
-                self._note_answer_column(answer)
+                self._log_answer_column(answer)
 
-        for key, parameter in parameters.items():
-            if key not in offered and key not in fixed and parameter.default is parameter.empty:
+        for key in signature.required:
+            if key not in offered and key not in fixed:
                 raise RLHFError(
                     f"The reward {name} takes {key!r}, which is neither built in, nor a data "
                     f"column, nor in its args.{did_you_mean(key, sorted(offered))} It can take: "
                     f"{', '.join([*_OURS, *sorted(columns)])}."
                 )
-        require_known_arguments(name, function, fixed)
-        self._wanted = sorted(offered - fixed.keys() if takes_kwargs else offered & named)
+        require_known_arguments(name, signature, fixed)
+        unfixed = offered - fixed.keys() - signature.fixed
+        self._wanted = sorted(unfixed if takes_kwargs else offered & named)
         self.reads_environments = (
             "environments" in self._built_in and "environments" in self._wanted
         )
 
-    def __call__(self, inputs: Sequence[RewardInput], call_log: CallLog) -> dict[str, Any]:
-        """A list for each parameter; or for a per-row function, the values of its one input."""
+    def bind(self, inputs: Sequence[RewardInput], call_log: CallLog) -> Callable[[], Any]:
+        """Each parameter gets a list, or in a per-row function, the value for its one input."""
         arguments: dict[str, Any] = {}
         for name in self._wanted:
             match name if name in self._built_in else None:
@@ -125,7 +126,7 @@ class Arguments:
                 case _:
                     values = copy.deepcopy([self._value(name, item) for item in inputs])
                     arguments[name] = values[0] if self.is_per_row else values
-        return arguments | self._fixed
+        return self._signature.bind(self._function, arguments | self._fixed)
 
     def _choose_built_in(self, named: set[str], takes_kwargs: bool) -> set[str]:
         """The names that are filled from the responses, even if a column has the same name."""
@@ -155,7 +156,7 @@ class Arguments:
             )
         return built_in
 
-    def _note_answer_column(self, parameter: str) -> None:
+    def _log_answer_column(self, parameter: str) -> None:
         if parameter in self._columns:
             return
         found = [column for column in _ANSWER_COLUMNS if column in self._columns]
@@ -223,20 +224,10 @@ class Arguments:
         return columns.get("data_source" if name == "data_sources" else canonical(name))
 
 
-def named_parameters(function: Callable[..., Any]) -> tuple[dict[str, inspect.Parameter], bool]:
-    """The function's parameters by name, and whether it also takes **kwargs."""
-    parameters = inspect.signature(function).parameters.values()
-    named = {x.name: x for x in parameters if x.kind not in (x.VAR_KEYWORD, x.VAR_POSITIONAL)}
-    return named, any(x.kind == x.VAR_KEYWORD for x in parameters)
-
-
-def require_known_arguments(
-    name: str, function: Callable[..., Any], args: Mapping[str, Any]
-) -> None:
-    """Refuse a key in the `args` of the reward `name` that the function can't take."""
-    named, takes_kwargs = named_parameters(function)
+def require_known_arguments(name: str, signature: Signature, args: Mapping[str, Any]) -> None:
+    """Refuse a key in the `args` of the reward `name` that its function can't take."""
+    known = signature.parameters.keys() | signature.fixed
     for key in args:
-        if key not in named and not takes_kwargs:
-            raise RLHFError(
-                f"The reward {name} has no parameter {key!r}.{did_you_mean(key, named)}"
-            )
+        if key not in known and not signature.takes_kwargs:
+            hint = did_you_mean(key, known)
+            raise RLHFError(f"The reward {name} has no parameter {key!r}.{hint}")

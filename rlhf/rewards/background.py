@@ -1,70 +1,46 @@
-"""Call a reward function on a thread of its own, while the main thread samples or trains."""
+"""Score responses on another thread, while the main thread samples or trains."""
 
-import queue
-import threading
-import zlib
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
-from contextlib import suppress
-from typing import NamedTuple
+from collections import deque
+from collections.abc import Sequence
+from concurrent.futures import Future, wait
 
-from rlhf.environments.randomness import Generators
-from rlhf.rewards.scores import RewardInput, Score
-
-
-class _Job(NamedTuple):
-    inputs: Sequence[RewardInput]
-    seed: int
-    future: Future[list[Score]]
+from rlhf.rewards.scores import Reward, RewardInput, Score
+from rlhf.user_code.threads import SerialThread
 
 
 class Background:
-    """Runs jobs one after another, so calls of the function never overlap.
+    """Runs jobs one after another, so calls of the function never overlap."""
 
-    The thread is a daemon: a call that hangs must not keep the process alive.
-    """
-
-    def __init__(
-        self, score: Callable[[Sequence[RewardInput]], list[Score]], joins_jobs: bool
-    ) -> None:
+    def __init__(self, score: Reward, joins_jobs: bool) -> None:
         """With `joins_jobs`, all the jobs that are waiting go into one call of `score`."""
-        self._score, self._joins_jobs = score, joins_jobs
-        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
-        self._is_closed = False
-        self.last: Future[list[Score]] | None = None  # once it is done, so are all
+        self._score, self._joins_jobs, self._thread = score, joins_jobs, SerialThread()
+        self._waiting: deque[Sequence[RewardInput]] = deque()  # the jobs that no call has taken
+        self._scores: deque[Score] = deque()  # those of the jobs that joined an earlier call
+        self._error: BaseException | None = None
+        self._last: list[Future[list[Score]]] = []
 
-    def submit(self, inputs: Sequence[RewardInput], seed: int) -> Future[list[Score]]:
-        """`seed` and the first input seed the call's own `random` and `numpy.random`."""
-        if self.last is None:
-            threading.Thread(target=self._serve, name="reward", daemon=True).start()
-        self.last = Future()
-        self._jobs.put(_Job(inputs, seed, self.last))
-        return self.last
+    def submit(self, inputs: Sequence[RewardInput]) -> Future[list[Score]]:
+        if inputs:
+            self._waiting.append(inputs)
+        self._last = [self._thread.submit(lambda: self._next_scores(len(inputs)))]
+        return self._last[0]
 
-    def close(self) -> None:
-        """Jobs that have not started are dropped."""
-        self._is_closed = True
-        self._jobs.put(None)
+    def finish(self) -> None:
+        """Wait for all jobs, and end the thread. Later jobs start afresh."""
+        self._thread.release()
+        wait(self._last)
+        self._waiting.clear()
+        self._error = None
 
-    def _serve(self) -> None:
-        while (first := self._jobs.get()) and not self._is_closed:
-            jobs = [first]
-            with suppress(queue.Empty):
-                while self._joins_jobs and (job := self._jobs.get_nowait()):
-                    jobs.append(job)
+    def _next_scores(self, count: int) -> list[Score]:
+        if self._error:  # the run ends with it, so later jobs fail with it too, and at once
+            raise self._error
+        if len(self._scores) < count:
+            jobs = len(self._waiting) if self._joins_jobs else 1
+            inputs = [item for _ in range(jobs) for item in self._waiting.popleft()]
             try:
-                self._run(jobs)
+                self._scores += self._score(inputs)
             except BaseException as error:
-                # The run ends with this error, so the later jobs fail with it, and at once.
-                while job := (jobs.pop(0) if jobs else self._jobs.get()):
-                    job.future.set_exception(error)
-            if self._is_closed:
-                return
-
-    def _run(self, jobs: list[_Job]) -> None:
-        inputs = [item for job in jobs for item in job.inputs]
-        content = zlib.crc32(inputs[0].ids.tobytes()) if inputs else 0
-        with Generators(jobs[0].seed, content).in_use():
-            scores = iter(self._score(inputs) if inputs else [])
-        for job in jobs:
-            job.future.set_result([next(scores) for _ in job.inputs])
+                self._error = error
+                raise
+        return [self._scores.popleft() for _ in range(count)]

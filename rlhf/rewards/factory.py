@@ -7,9 +7,10 @@ from typing import Any
 from rlhf.chat.encoder import Chat
 from rlhf.data.rows import canonical
 from rlhf.errors import RLHFError
-from rlhf.rewards.arguments import BUILT_IN, named_parameters, require_known_arguments
+from rlhf.rewards.arguments import BUILT_IN, require_known_arguments
 from rlhf.rewards.judge import LLMJudge
 from rlhf.user_code.loading import user_traceback
+from rlhf.user_code.signatures import Signature
 
 
 def call_if_factory(
@@ -31,25 +32,24 @@ def call_if_factory(
     """
     if isinstance(function, LLMJudge):
         return function._for_run(columns), args
-    named, takes_kwargs = named_parameters(function)
-    supplied = dict(args)
-    if "tokenizer" in named and chat is not None:
+    signature, supplied = Signature(function), dict(args)
+    if "tokenizer" in signature.parameters and chat is not None:
         supplied.setdefault("tokenizer", chat.tokenizer)
-    unfilled = {key: parameter for key, parameter in named.items() if key not in supplied}
-    required = [key for key, x in unfilled.items() if x.default is x.empty]
+    unfilled = signature.parameters.keys() - supplied.keys()
+    required = [key for key in signature.required if key in unfilled]
     may_be_reward = False
     if not inspect.isclass(function):
         reads_batch = any(key in BUILT_IN and key != "tokenizer" for key in unfilled)
-        has_only_kwargs = takes_kwargs and not named and not args
+        has_only_kwargs = signature.takes_kwargs and not (unfilled or supplied or signature.fixed)
         if required or reads_batch or has_only_kwargs:
             return function, args
         # It could still read the batch through **kwargs, or through a column's parameter.
-        may_be_reward = takes_kwargs or any(canonical(x) in unfilled for x in columns)
+        may_be_reward = signature.takes_kwargs or any(canonical(x) in unfilled for x in columns)
     if required:
         raise RLHFError(f"The reward {name} is a class that needs {required[0]!r} in its args.")
-    require_known_arguments(name, function, args)
+    require_known_arguments(name, signature, args)
     try:
-        made = function(**supplied)
+        made = signature.bind(function, supplied)()
     except (Exception, SystemExit) as error:
         if may_be_reward:
             return function, args

@@ -1,38 +1,34 @@
 """A Python function as a reward. A failure names the function and the response."""
 
-import asyncio
-import inspect
 import logging
-import threading
-import time
-from collections.abc import Callable, Coroutine, Sequence
-from concurrent.futures import Future, wait
+import zlib
+from collections.abc import Sequence
+from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
-from rlhf.engine.ranks import Ranks
-from rlhf.environments.randomness import redirect_global_functions
 from rlhf.errors import RLHFError
+from rlhf.job import Job
 from rlhf.rewards.arguments import Arguments
 from rlhf.rewards.background import Background
 from rlhf.rewards.baseline import Baseline
 from rlhf.rewards.parsing import CallLog, parse_scores
 from rlhf.rewards.scores import RewardInput, Score
 from rlhf.rewards.terms import RewardTerm
-from rlhf.rewards.workers import Workers
-from rlhf.user_code.deadline import Deadline, Interrupted
+from rlhf.user_code import randomness
 from rlhf.user_code.loading import user_traceback
+from rlhf.user_code.runner import Abandoned, Runner
+from rlhf.user_code.threads import SerialThread
+from rlhf.user_code.workers import WorkerFailed, Workers
 
 log = logging.getLogger(__name__)
-
-_SECONDS_BETWEEN_CHECKS = 0.1
 
 
 class FunctionReward:
     """Each rank calls the function on its share of the responses.
 
     Attributes:
-        runs_in_background: Whether training calls it through `submit`. A function in this process
+        runs_in_background: Whether it is called through `submit`. A function in this process
             does so only with `rollout.ahead`, since it may need the main thread, as for OS signals.
         takes_each_as_it_ends: Whether, in the background, it can do without the whole batch.
     """
@@ -40,40 +36,36 @@ class FunctionReward:
     def __init__(
         self,
         term: RewardTerm,
-        function: Callable[..., Any],
         arguments: Arguments,
         baseline: Baseline,
-        ranks: Ranks,
+        job: Job,
         samples_ahead: bool,
     ) -> None:
-        """`function` is the term's own, or what its factory has made."""
         config = term.config
-        self._name, self._function, self._arguments = term.name, function, arguments
-        self._ranks, self._timeout = ranks, min(config.timeout, 1e8)  # the most that a wait takes
+        self._name, self._timeout, self._arguments = term.name, config.timeout, arguments
+        self._ranks, self._seed = job.ranks, job.config.seed
         self._score_own = partial(baseline.relative_scores, self._score_all)
-        self._loop: asyncio.AbstractEventLoop | None = None
-        self._has_noted_lengths = False
-        is_elsewhere = bool(config.workers or config.url)  # those time each call themselves
-        self._deadline = None if is_elsewhere else Deadline(self._timeout)
-        self._workers = None
-        if config.workers:
-            self._workers = Workers(term.name, lambda x: self._score([x])[0], config.workers)
-        self._background = Background(self._score_own, joins_jobs=is_elsewhere)
-        self._running_call: tuple[float, RLHFError] | None = None  # its limit, and what to say then
-        self.runs_in_background = is_elsewhere or (
+        self._has_logged_lengths = False
+        runs_out_of_process = bool(config.workers or config.url)  # those have their own timeout
+        self.runs_in_background = runs_out_of_process or (
             samples_ahead and not arguments.reads_environments  # they close with the next rollout
         )
         self.takes_each_as_it_ends = self.runs_in_background and (
-            is_elsewhere or arguments.is_per_row
+            runs_out_of_process or arguments.is_per_row
         )
-        if self.runs_in_background and not is_elsewhere:
-            redirect_global_functions()
+        self._runner = Runner(None if runs_out_of_process else config.timeout)
+        self._thread = SerialThread() if self.runs_in_background and not config.workers else None
+        self._background = Background(self._score_in_background, joins_jobs=runs_out_of_process)
+        self._workers = Workers(self._score_in_worker, config.workers) if config.workers else None
+        if self.runs_in_background and not runs_out_of_process:
+            randomness.redirect_global_functions()
 
     def __call__(self, inputs: Sequence[RewardInput]) -> list[Score]:
         """Collective: every rank passes all the inputs, and gets all the scores."""
+        if self.runs_in_background:
+            self._background.finish()
+            return self.collect([self.submit(self.own_share(inputs))])
         with self._ranks.together():
-            if self._background.last:
-                self._wait(self._background.last)
             scores = self._score_own(self.own_share(inputs))
         return self._of_all_ranks(scores)
 
@@ -82,49 +74,64 @@ class FunctionReward:
             return [x for x in inputs if x.interaction and x.interaction.rank == self._ranks.rank]
         return [inputs[row] for row in self._ranks.share(len(inputs))]
 
-    def submit(self, inputs: Sequence[RewardInput], seed: int) -> Future[list[Score]]:
+    def submit(self, inputs: Sequence[RewardInput]) -> Future[list[Score]]:
         """Start to score some of this rank's inputs in the background."""
-        return self._background.submit(inputs, seed)
+        return self._background.submit(inputs)
 
     def collect(self, futures: Sequence[Future[list[Score]]]) -> list[Score]:
         """The scores of what all ranks have submitted, in the order of the ranks. Collective."""
         with self._ranks.together():
-            scores = [score for future in futures for score in self._wait(future)]
+            scores = [score for future in futures for score in future.result()]
         return self._of_all_ranks(scores)
 
     def close(self) -> None:
-        self._background.close()
+        self._runner.stop()
         if self._workers:
             self._workers.close()
-        if self._deadline:
-            self._deadline.close()
-        if self._loop and not self._loop.is_running():
-            self._loop.close()
-
-    def _wait(self, future: Future[list[Score]]) -> list[Score]:
-        """A call in the background can't be interrupted, so one that is late is left behind."""
-        while not wait([future], _SECONDS_BETWEEN_CHECKS).done:
-            if (call := self._running_call) and time.monotonic() > call[0]:
-                raise call[1]
-        return future.result()
+        self._background.finish()
+        if self._thread:
+            self._thread.release()
+        self._runner.close()
 
     def _of_all_ranks(self, own: list[Score]) -> list[Score]:
         scores = self._ranks.concatenate(own)
-        self._note_other_lengths(scores)
+        self._log_other_lengths(scores)
         return scores
+
+    def _score_in_background(self, inputs: Sequence[RewardInput]) -> list[Score]:
+        seed = randomness.seed_from(self._seed, inputs[0].progress[0])
+        with randomness.using(randomness.Generators(seed, zlib.crc32(inputs[0].ids.tobytes()))):
+            return self._score_own(inputs)
 
     def _score_all(self, inputs: Sequence[RewardInput]) -> list[Score]:
         if self._workers:
-            return self._workers.score(inputs, self._timeout, self._timed_out)
+            return self._send_to_workers(self._workers, inputs)
         if self._arguments.is_per_row:
             return [self._score([item])[0] for item in inputs]
         return self._score(inputs) if inputs else []
+
+    def _send_to_workers(self, workers: Workers, inputs: Sequence[RewardInput]) -> list[Score]:
+        try:
+            return workers.map([x.without_environment() for x in inputs], self._timeout)
+        except WorkerFailed as failure:
+            if failure.timed_out:
+                raise RLHFError(self._timeout_message([failure.item])) from None
+            raise RLHFError(
+                f"A process of the reward {self._name} died, at or soon after "
+                f"{failure.item.description}."
+            ) from None
+
+    def _score_in_worker(self, item: RewardInput) -> Score:
+        """The random numbers follow from the step and the response, whichever worker has it."""
+        content = zlib.crc32(ascii((self._name, item.origin, item.response)).encode())
+        randomness.seed_global_generators(self._seed, item.progress[0], item.sample, content)
+        return self._score([item])[0]
 
     def _score(self, inputs: Sequence[RewardInput]) -> list[Score]:
         call_log = CallLog()
         try:
             returned = self._call(inputs, call_log)
-        except RLHFError:
+        except (RLHFError, Abandoned):
             raise
         except (Exception, SystemExit) as error:
             raise RLHFError(
@@ -136,63 +143,33 @@ class FunctionReward:
         return parse_scores(self._name, returned, inputs, call_log, self._arguments.may_retokenize)
 
     def _call(self, inputs: Sequence[RewardInput], call_log: CallLog) -> Any:
-        arguments = self._arguments(inputs, call_log)
+        call, message = self._arguments.bind(inputs, call_log), self._timeout_message(inputs)
+        if self._thread:  # then `call_here` only acts if the function holds the GIL for ever
+            call = partial(self._runner.call_on, self._thread, call, message)
+        return self._runner.call_here(call, message)
 
-        def call() -> Any:
-            returned = self._function(**arguments)
-            return self._await(returned) if inspect.iscoroutine(returned) else returned
-
-        if not self._deadline:
-            return call()
-        timed_out = self._timed_out(inputs)
-        self._running_call = time.monotonic() + self._timeout, timed_out
-        try:
-            return self._deadline.call(call, timed_out)
-        finally:
-            self._running_call = None
-
-    def _timed_out(self, inputs: Sequence[RewardInput]) -> RLHFError:
-        return RLHFError(
+    def _timeout_message(self, inputs: Sequence[RewardInput]) -> str:
+        return (
             f"The reward {self._name} timed out after {self._timeout:g} s (reward.timeout) on rank "
             f"{self._ranks.rank}, on {_describe_batch(inputs)}."
         )
-
-    def _await(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
-        """All calls share one event loop, since a function may keep a client that is tied to it."""
-        loop = self._loop = self._loop or asyncio.new_event_loop()
-        task = loop.create_task(coroutine)
-        if _is_in_event_loop():  # as in a notebook; a thread can't run two loops
-            waiting = asyncio.wait([task])
-            thread = threading.Thread(target=loop.run_until_complete, args=[waiting], daemon=True)
-            thread.start()
-            try:
-                thread.join()
-            finally:
-                loop.call_soon_threadsafe(task.cancel)
-            return task.result()
-        try:
-            return loop.run_until_complete(task)
-        except (Interrupted, KeyboardInterrupt):
-            if task.cancel():
-                loop.run_until_complete(asyncio.wait([task], timeout=0.5))  # lets it clean up
-            raise
 
     def _find_failing_input(self, inputs: Sequence[RewardInput], error: BaseException) -> str:
         """The run is ending anyway, so look for one response that raises the same by itself."""
         for item in inputs if len(inputs) > 1 else ():
             try:
                 self._call([item], CallLog())
-            except RLHFError:
+            except (RLHFError, Abandoned):
                 break  # a timeout, which each further call might also wait for
             except (Exception, SystemExit) as again:
                 if repr(again) == repr(error):
                     return item.description
         return _describe_batch(inputs)
 
-    def _note_other_lengths(self, scores: Sequence[Score]) -> None:
+    def _log_other_lengths(self, scores: Sequence[Score]) -> None:
         count = sum(score.had_other_length for score in scores)
-        if count and not self._has_noted_lengths:
-            self._has_noted_lengths = True
+        if count and not self._has_logged_lengths:
+            self._has_logged_lengths = True
             log.warning(
                 "For %d of %d responses, the reward %s gave more or fewer per-token rewards than "
                 "tokens were sampled. They are aligned from the first token, and any surplus goes "
@@ -205,11 +182,3 @@ def _describe_batch(inputs: Sequence[RewardInput]) -> str:
     if len(inputs) == 1:
         return inputs[0].description
     return f"{inputs[0].description}, with {len(inputs) - 1} more"
-
-
-def _is_in_event_loop() -> bool:
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        return False
-    return True

@@ -1,30 +1,31 @@
 """A reward for answers in mathematical notation, which math-verify compares.
 
 math-verify limits its time with signals, which only a main thread can use, and a reward may be
-called on another. So it runs in a process of its own: see `maths_worker.py`.
+called on another. So it runs in a worker process.
 """
 
-import atexit
 import importlib.util
-import json
 import logging
 import math
 import os
-import subprocess
-import sys
+import re
 import threading
 from collections.abc import Sequence
-from contextlib import suppress
 from decimal import Decimal
+from functools import cache
 from typing import Any
 
 from rlhf.errors import RLHFError
-from rlhf.rewards import maths_worker
+from rlhf.user_code.workers import WorkerFailed, Workers
 
 log = logging.getLogger(__name__)
 
 _SECONDS = 5  # for math-verify to parse one text, or to make one comparison
 _SECONDS_UNTIL_KILLED = 30  # for one response, in case a signal can't interrupt the work
+
+_DELIMITED = re.compile(r"\\boxed|\\fbox|\\\(|(?<!\\)\\\[|(?<!\\)\$.*(?<!\\)\$", re.DOTALL)
+_NOT_PROSE = re.compile(r"\\(?:text\w*|mathrm|mbox|begin|end)\s?\{[^{}]*\}|\\[a-zA-Z]+")
+_PROSE = re.compile(r"[^\W\d_]{3}[:, ]| [^\W\d_]{3}|[^\W\d_]{2} [^\W\d_]{2}")
 
 
 def math_match(responses: Sequence[str], answer: Sequence[Any]) -> list[float]:
@@ -34,88 +35,91 @@ def math_match(responses: Sequence[str], answer: Sequence[Any]) -> list[float]:
     a line that starts with `####`. One that can't be read raises ValueError. A response that takes
     too long to check scores 0.
     """
-    require_math_verify()
-    scores = []
-    for response, expected in zip(responses, answer, strict=True):
-        outcome = _checker().check(response, _as_text(expected))
-        if outcome == maths_worker.BAD_ANSWER:
-            raise ValueError(f"math-verify cannot read the answer {expected!r:.200}")
-        scores.append(float(outcome == maths_worker.EQUAL))
-    return scores
-
-
-def require_math_verify() -> None:
-    if not importlib.util.find_spec("math_verify"):
-        raise RLHFError("The reward math_match needs one more package: pip install math-verify")
-
-
-def _as_text(answer: Any) -> str:
-    if type(answer) is int or (type(answer) is float and math.isfinite(answer)):
-        return format(Decimal(str(answer)), "f")  # LaTeX would read 1e-07 as a product with e
-    if not isinstance(answer, str):
-        raise ValueError(f"the answer {answer!r:.200} is neither text nor a finite number")
-    return answer
+    pairs = zip(responses, answer, strict=True)
+    return [float(checker().is_equal(response, _as_text(x))) for response, x in pairs]
 
 
 class _Checker:
-    """The worker process. It starts with the first check, and again after it was killed."""
+    """The worker process, which any thread can ask."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._process: subprocess.Popen[bytes] | None = None
-        self._has_noted_timeout = False
-        atexit.register(self.close)
+        self._worker, self._lock = Workers(_compare, 1), threading.Lock()
+        self._has_logged_timeout = False
 
-    def check(self, response: str, answer: str) -> str:
-        """One of the outcomes that `maths_worker` defines."""
-        request = {"response": response, "answer": answer, "seconds": _SECONDS}
+    def is_equal(self, response: str, answer: str) -> bool:
         with self._lock:
             try:
-                outcome = self._ask(request | {"seconds_until_killed": _SECONDS_UNTIL_KILLED})
-            except BaseException:
-                self.close()  # or its reply would be taken for that to the next request
-                raise
-            if not outcome:
-                self.close()
-                outcome = maths_worker.TIMED_OUT
-        if outcome == maths_worker.TIMED_OUT and not self._has_noted_timeout:
-            self._has_noted_timeout = True
+                (equal,) = self._worker.map([(response, answer, _SECONDS)], _SECONDS_UNTIL_KILLED)
+            except WorkerFailed:  # also if the response made it run out of memory
+                self._worker.close()
+                self._worker, equal = Workers(_compare, 1), None
+        if equal is None and not self._has_logged_timeout:
+            self._has_logged_timeout = True
             log.warning(
                 "math_match gives 0 to responses that take too long to check. The first ends: %r",
                 response[-200:],
             )
-        return outcome
-
-    def close(self) -> None:
-        if process := self._process:
-            self._process = None
-            process.kill()
-            with suppress(BrokenPipeError):
-                process.communicate()  # closes the pipes, and waits
-
-    def _ask(self, request: dict[str, Any]) -> str:
-        """The worker's reply, or "" if it has ended without one."""
-        if self._process is None or self._process.poll() is not None:
-            self._start()
-        assert self._process and self._process.stdin and self._process.stdout
-        self._process.stdin.write(json.dumps(request).encode() + b"\n")
-        self._process.stdin.flush()
-        return self._process.stdout.readline().decode().strip()
-
-    def _start(self) -> None:
-        self.close()
-        # -P keeps this folder off the path, where its numbers.py would hide Python's own.
-        command = [sys.executable, "-P", maths_worker.__file__]
-        self._process = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
-        )
-        assert self._process.stdout
-        if (state := self._process.stdout.readline().decode().strip()) != maths_worker.READY:
-            raise RLHFError(f"math-verify could not be started: {state or 'its process ended'}")
+        return bool(equal)
 
 
 _checkers: dict[int, _Checker] = {}  # by process id, since `reward.workers` forks this process
 
 
-def _checker() -> _Checker:
+def checker() -> _Checker:
+    """It starts with the first call. Raises RLHFError if math-verify is not installed."""
+    if not importlib.util.find_spec("math_verify"):
+        raise RLHFError("The reward math_match needs one more package: pip install math-verify")
     return _checkers.get(os.getpid()) or _checkers.setdefault(os.getpid(), _Checker())
+
+
+def _as_text(answer: Any) -> str:
+    if type(answer) is int or (type(answer) is float and math.isfinite(answer)):
+        return format(Decimal(str(answer)), "f")  # LaTeX would read 1e-07 as 1 × e − 07
+    if not isinstance(answer, str):
+        raise ValueError(f"the answer {answer!r:.200} is neither text nor a finite number")
+    return answer
+
+
+def _compare(request: tuple[str, str, int]) -> bool | None:
+    """In the worker: whether a response equals an answer, or None if that takes too long."""
+    response, answer, seconds = request
+    library = _math_verify()
+    # A boxed answer counts before any other.
+    places = [library.LatexExtractionConfig(boxed_match_priority=0), library.ExprExtractionConfig()]
+
+    def parse(text: str, **options: Any) -> list[Any]:
+        return library.parse(_with_delimiters(text), places, parsing_timeout=seconds, **options)
+
+    if not (expected := parse(answer)):
+        raise ValueError(f"math-verify cannot read the answer {answer!r:.200}")
+    try:
+        found = parse(response, raise_on_error=True)
+        return library.verify(expected, found, timeout_seconds=seconds, raise_on_error=True)
+    except library.errors.TimeoutException:
+        return None
+    except Exception:  # sympy raises many kinds of error on what a policy can write
+        return False
+
+
+@cache
+def _math_verify() -> Any:
+    import math_verify
+
+    logging.disable()
+    math_verify.parse("$1$", parsing_timeout=None)  # the first is slow, and must not time out
+    return math_verify
+
+
+def _with_delimiters(text: str) -> str:
+    """The text in a form in which math-verify finds the whole of the final answer.
+
+    It reads LaTeX only between delimiters, so it would take a bare `2\\sqrt{3}` for 2. And it does
+    not know that `####` marks the answer in GSM8K.
+    """
+    text = text.strip()
+    _, marker, final = text.rpartition("####")
+    if marker and "\n" not in final.strip():  # with more lines after it, it is a Markdown heading
+        text = final.strip()
+    if _DELIMITED.search(text) or "\n" in text or _PROSE.search(_NOT_PROSE.sub("", text)):
+        return text
+    return f"${text.removeprefix('$').removesuffix('.')}$"

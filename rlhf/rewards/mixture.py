@@ -66,9 +66,7 @@ class MixtureSpec:
             offers_environments = has_environment and not config.workers and not config.url
             arguments = Arguments(term.name, function, args, columns, chat, offers_environments)
             self.reads_environments |= arguments.reads_environments
-            reward = FunctionReward(
-                term, function, arguments, self._baselines[term.name], job.ranks, samples_ahead
-            )
+            reward = FunctionReward(term, arguments, self._baselines[term.name], job, samples_ahead)
             job.cleanup.callback(reward.close)
             self.functions[term.name] = reward
 

@@ -1,7 +1,7 @@
 """The interface of a reward: it takes `RewardInput`s and returns a `Score` for each."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -42,6 +42,7 @@ class RewardInput:
         progress: The current step, and how many steps the run has.
         interaction: None for a response that had neither tools nor an environment.
         turn_rewards: What the environment gave, as a number for each of `ids`.
+        sample: Which of its prompt's responses this is.
     """
 
     prompt: Prompt
@@ -53,6 +54,7 @@ class RewardInput:
     progress: tuple[int, int] = (0, 0)
     interaction: Interaction | None = None
     turn_rewards: np.ndarray | None = None
+    sample: int = 0
 
     @property
     def history(self) -> Messages:
@@ -63,6 +65,11 @@ class RewardInput:
     def description(self) -> str:
         """Identifies the response in a message."""
         return f"the response {self.response[:200]!r} to {self.origin}"
+
+    def without_environment(self) -> "RewardInput":
+        """For another process. An environment may hold what can't be pickled."""
+        interaction = self.interaction and replace(self.interaction, environment=None)
+        return replace(self, interaction=interaction)
 
 
 @dataclass(frozen=True)
@@ -123,4 +130,5 @@ def reward_input(episode: Episode) -> RewardInput:
         prompt_ids=ids[:start],
         interaction=interaction,
         turn_rewards=episode.turn_rewards,
+        sample=episode.sample,
     )

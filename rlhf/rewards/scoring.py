@@ -19,9 +19,9 @@ class Scoring:
         known: By the name of a term, the scores that `score_rollout` had to compute at once.
     """
 
-    def __init__(self, mixture: Mixture, progress: tuple[int, int], seed: int) -> None:
+    def __init__(self, mixture: Mixture, progress: tuple[int, int]) -> None:
         """`progress` is that of the step that will train on the rollout."""
-        self._mixture, self._progress, self._seed = mixture, progress, seed
+        self._mixture, self._progress = mixture, progress
         self._inputs: list[RewardInput] = []
         self._running: dict[str, Futures] = {}
         self.known: dict[str, list[Score]] = {}
@@ -34,7 +34,7 @@ class Scoring:
                 futures.pop(index, None)  # from an attempt that ran out of memory
                 if isinstance(episode, Episode):
                     item = replace(reward_input(episode), progress=self._progress)
-                    futures[index] = reward.submit([item], self._seed)
+                    futures[index] = reward.submit([item])
 
     def score_rollout(self, inputs: Sequence[RewardInput], was_streamed: bool = True) -> None:
         """Start the other rewards that can run in the background, and run the rest. Collective.
@@ -52,7 +52,7 @@ class Scoring:
             if reward.takes_each_as_it_ends:
                 batches = [] if was_streamed else [[item] for item in own]
             futures = self._running.setdefault(name, {})
-            futures.update(enumerate(reward.submit(batch, self._seed) for batch in batches))
+            futures.update(enumerate(map(reward.submit, batches)))
         for name in self._mixture.names:
             if name not in self.known and name not in self._running:
                 self.known[name] = self._mixture.term_scores(name, self._inputs)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -10,12 +9,13 @@ from typing import Any
 from rlhf.config.rewards import RewardTermConfig, SignalConfig, source_name, term_configs
 from rlhf.errors import RLHFError
 from rlhf.models.loading.source import Source
+from rlhf.rewards import maths
 from rlhf.rewards.endpoint import Endpoint
 from rlhf.rewards.judge import LLMJudge
-from rlhf.rewards.maths import math_match, require_math_verify
 from rlhf.rewards.model import source_of
 from rlhf.rewards.spec import RewardModelSpec
 from rlhf.user_code.loading import UserFiles, find_function
+from rlhf.user_code.signatures import without_partial
 
 # A term is logged as reward/NAME, and these names are in use for statistics of the total.
 _RESERVED_NAMES = ("mean", "std", "min", "max", "shaped")
@@ -60,8 +60,8 @@ def find_terms(
             reward = find_function(f"{section}.fn", config.fn, files)
         elif config.url:
             reward = Endpoint(config)
-        if reward is math_match:
-            require_math_verify()
+        if reward is maths.math_match:
+            maths.checker()  # forks while no model is loaded
         name = config.name or _default_name(reward)
         taken = {*_RESERVED_NAMES, *(term.name for term in terms)}
         if name in taken:
@@ -122,5 +122,5 @@ def _default_name(reward: Any) -> str:
         return f"{name}_model" if name in ("reward", "cost") else name
     if reward is LLMJudge or isinstance(reward, LLMJudge):
         return "judge"
-    function = reward.func if isinstance(reward, partial) else reward
+    function = without_partial(reward)
     return getattr(function, "__name__", type(function).__name__.lower()).strip("<>")

@@ -21,20 +21,14 @@ from rlhf.chat.seams import Seams
 from rlhf.chat.tool_calls import name_of
 from rlhf.config.rl import EnvConfig, RolloutConfig
 from rlhf.data.rows import BadRow
-from rlhf.environments.session import (
-    Action,
-    EnvironmentFailed,
-    EnvironmentTimedOut,
-    Opening,
-    Reply,
-    Session,
-    Task,
-)
+from rlhf.environments.interface import Action, EnvironmentFailed, Opening, Reply, Task
+from rlhf.environments.session import Session
 from rlhf.environments.spec import EnvironmentSpec
 from rlhf.episodes import EndReason, Episode, FailedEpisode
 from rlhf.errors import RLHFError
 from rlhf.rollout.transcript import Transcript
 from rlhf.sampler.interface import Completion, Request
+from rlhf.user_code.deadline import TimedOut
 
 Wait = Request | Future[Any]  # for the sampler's completion, or for the environment's answer
 Play = Generator[Wait, Any, Episode | FailedEpisode]
@@ -103,7 +97,7 @@ class Player:
             result = yield from self._interact(start, session)
         except (EnvironmentFailed, BadRow) as error:
             result = FailedEpisode(start.origin, EndReason.ERROR, str(error))
-        except EnvironmentTimedOut as error:  # in `reset` or `get_reward`: no turn, or no score
+        except TimedOut as error:  # in `reset` or `get_reward`: no turn, or no score
             result = FailedEpisode(start.origin, EndReason.TIMEOUT, str(error))
         except BaseException:  # the rollout is given up, so nothing can be waited for
             session.close()
@@ -122,7 +116,7 @@ class Player:
         try:
             opening = session.reset().result()
             return self._begin(opening, prompt, row.sequences.ids.numpy(), columns).ids().tolist()
-        except (EnvironmentFailed, EnvironmentTimedOut, BadRow) as error:
+        except (EnvironmentFailed, TimedOut, BadRow) as error:
             origin = row.sequences.origins[0]
             raise RLHFError(f"The environment failed on {origin}:\n{error}") from None
         finally:
@@ -134,7 +128,7 @@ class Player:
         transcript = self._begin(opening, start.prompt, start.prompt_ids, start.columns)
         try:
             reason = yield from self._take_turns(start, transcript, session)
-        except EnvironmentTimedOut as error:
+        except TimedOut as error:
             reason, transcript.problem = EndReason.TIMEOUT, str(error)
         # Also after a timeout, which would otherwise be a way around a negative reward.
         transcript.add_reward((yield session.final_reward()))
@@ -238,6 +232,7 @@ class Player:
             turns=tuple(transcript.turns),
             end_reason=reason,
             group=start.group,
+            sample=start.sample,
             policy_version=start.policy_version,
             is_interactive=session is not None,
             tools=transcript.inputs.tools,

@@ -9,7 +9,7 @@ import torch
 from rlhf.batch import Messages, Prompt
 from rlhf.chat.messages import as_messages
 from rlhf.chat.render import TemplateInputs
-from rlhf.environments.session import Action
+from rlhf.environments.interface import Action
 from rlhf.episodes import Turn
 from rlhf.sampler.interface import Completion
 

@@ -1,1 +1,1 @@
-"""Find, import and limit the time of the functions and classes that a user wrote."""
+"""Import, bind and run users' code, with every timeout, thread, event loop, worker and seed."""

@@ -1,9 +1,8 @@
-"""A time limit for a user's function that runs in this process.
+"""A time limit for a function that runs on the calling thread.
 
-The function stays on the calling thread, where it can keep state, use CUDA and set its own alarm.
 The clock is in another process (`watchdog.py`), because a thread could not run while the function
 holds the GIL, as it does in a regular expression or in arithmetic on huge integers. Python handles
-a signal even in the middle of those.
+a signal even in the middle of those. SIGALRM is left to the function.
 """
 
 import json
@@ -16,14 +15,21 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
 
+from rlhf.errors import RLHFError
 from rlhf.user_code import watchdog
+from rlhf.user_code.subprocesses import Subprocesses, kill
 
 _T = TypeVar("_T")
 INTERRUPT = signal.SIGUSR2
+GRACE_SECONDS = 5  # how long a late call gets to stop, before its process is killed
 
 
 class Interrupted(BaseException):
     """Raised inside the function. It is no Exception, so `except Exception` lets it through."""
+
+
+class TimedOut(RLHFError):
+    """A call took longer than its limit."""
 
 
 class Deadline:
@@ -33,30 +39,33 @@ class Deadline:
         self._seconds = seconds
         self._watchdog: subprocess.Popen[bytes] | None = None
 
-    def call(self, function: Callable[[], _T], timed_out: Exception) -> _T:
-        """Return `function()`, or raise `timed_out` if it takes too long.
+    def call(self, function: Callable[[], _T], message: str) -> _T:
+        """Return `function()`, or raise `TimedOut(message)` if it takes too long.
 
-        If the function can't be interrupted, the watchdog prints that error and kills this process.
+        If the function can't be interrupted, the watchdog prints `message` and kills this process.
         """
-        is_running, is_late = True, False
+        is_running, is_late, subprocesses = True, False, Subprocesses()
 
         def interrupt(*_: object) -> None:
             nonlocal is_late
             is_late = True
             if is_running:
+                kill(subprocesses.with_descendants())
                 raise Interrupted
 
         # Only the main thread can handle a signal. Signal 0 does nothing.
         is_main = threading.current_thread() is threading.main_thread()
-        order = {"seconds": self._seconds, "interrupt": INTERRUPT if is_main else 0}
+        timed_out = TimedOut(message)  # whose text has no secrets
+        order = [self._seconds, GRACE_SECONDS, INTERRUPT if is_main else 0, str(timed_out)]
         self._start_watchdog()
         previous = signal.signal(INTERRUPT, interrupt) if is_main else None
         try:
-            try:
-                self._send(json.dumps(order | {"message": str(timed_out)}))
-                return function()
-            finally:
-                is_running = False
+            with subprocesses.recording():
+                try:
+                    self._send(json.dumps(order))
+                    return function()
+                finally:
+                    is_running = False
         finally:
             if is_late:
                 self.close()
@@ -86,9 +95,7 @@ class Deadline:
     def _send(self, line: str) -> None:
         """Returns when the watchdog has read the line, so no signal follows the end of a call."""
         process = self._watchdog
-        if process is None:  # the run ended while a call on another thread was still running
-            return
-        assert process.stdin and process.stdout
+        assert process and process.stdin and process.stdout
         with suppress(BrokenPipeError):  # a scheduler's SIGTERM reaches every process of a job
             process.stdin.write(f"{line}\n".encode())
             process.stdout.read(1)

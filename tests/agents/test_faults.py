@@ -1,6 +1,7 @@
 """What goes wrong between turns is seen by the model, or ends the episode with a reason."""
 
 import itertools
+import sqlite3
 import threading
 
 import pytest
@@ -237,6 +238,19 @@ def test_environments_are_closed_when_a_reward_fails(agent, tmp_path):
     with pytest.raises(rlhf.RLHFError, match="ZeroDivisionError"):
         fit(agent, tmp_path, environment=Watched, reward=reward)
     assert len(closed) == len(made) == 12
+
+
+def test_an_environment_that_holds_a_connection_trains_with_reward_workers(agent, tmp_path):
+    class Database(Endless):
+        def reset(self):
+            self.connection = sqlite3.connect(":memory:")
+
+    def turns(completions):
+        return [sum(message["role"] == "assistant" for message in completions[0])]
+
+    more = ["reward.workers=2", "train.steps=1"]
+    metrics = fit(agent, tmp_path, *more, environment=Database, reward=turns).metrics
+    assert metrics["reward/turns"] == 3 and metrics["reward/mean"] == 6
 
 
 class OnlyTools:

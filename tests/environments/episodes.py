@@ -1,7 +1,7 @@
 """Short ways to play the policy's part."""
 
 from rlhf.chat.calls.reader import Call
-from rlhf.environments.session import Action, Task
+from rlhf.environments.interface import Action, Task
 
 PATIENCE = 60  # seconds after which a test fails rather than hangs
 

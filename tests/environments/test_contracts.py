@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from rlhf.environments.session import Opening, Reply
+from rlhf.environments.interface import Opening, Reply
 from rlhf.errors import RLHFError
 from tests.environments.episodes import call, say, start, task
 from tests.environments.samples import SYSTEM, AsyncGuess, Guess, returning, user

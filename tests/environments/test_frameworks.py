@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from rlhf.environments.session import EnvironmentFailed, Opening, Reply
+from rlhf.environments.interface import EnvironmentFailed, Opening, Reply
 from tests.environments.episodes import call, say, start, task
 from tests.environments.samples import SYSTEM, AsyncGuess, Counter, user
 

@@ -12,13 +12,16 @@ import time
 from random import choice
 
 import numpy as np
+import psutil
 import pytest
 
 from rlhf.chat.calls.reader import Call
-from rlhf.environments import running
-from rlhf.environments.session import Action, EnvironmentFailed, EnvironmentTimedOut
+from rlhf.environments.interface import Action, EnvironmentFailed
+from rlhf.user_code.deadline import TimedOut
 from tests.environments.episodes import PATIENCE, call, calling, say, start, task
+from tests.support.kills import wait_for
 from tests.support.launching import ROOT
+from tests.support.processes import hanging_command, wait_until_ended
 
 
 def results(futures):
@@ -108,7 +111,7 @@ def test_a_late_call_ends_its_turn_and_nothing_else(make_spec, release, notes, l
 
     spec = make_spec([hang, hang_on_loop, note], timeout=0.3, threads=limit)
     session, _ = start(spec)
-    with pytest.raises(EnvironmentTimedOut, match=f"{name} took longer than 0.3 s"):
+    with pytest.raises(TimedOut, match=f"{name} took longer than 0.3 s"):
         session.step(Action("", [Call(name), Call("note")])).result(PATIENCE)
     assert call(start(spec)[0], "note") == ("None", 0)
     release.set()
@@ -121,7 +124,7 @@ def test_a_call_that_blocks_the_event_loop_still_times_out(make_spec, release):
         """Block."""
         release.wait()
 
-    with pytest.raises(EnvironmentTimedOut):
+    with pytest.raises(TimedOut):
         call(start(make_spec([block], timeout=0.1))[0], "block")
     release.set()
 
@@ -148,11 +151,55 @@ def test_a_late_call_that_never_ends_is_stopped(make_spec, release, name):
         return await asyncio.sleep(0.001, "Hello.")
 
     spec = make_spec([spin, spin_on_loop, greet], timeout=0.5)
-    with pytest.raises(EnvironmentTimedOut) as raised:
+    with pytest.raises(TimedOut) as raised:
         call(start(spec)[0], name)
     assert ("blocking the event loop" in str(raised.value)) == (name == "spin_on_loop")
     assert ended.wait(PATIENCE)
     assert call(start(spec)[0], "greet") == ("Hello.", 0)
+
+
+@pytest.mark.parametrize("name", ["run", "run_on_loop", "run_on_thread"])
+def test_a_late_calls_subprocesses_are_ended_and_leave_nothing(make_spec, tmp_path, threads, name):
+    command = hanging_command(tmp_path / "pids")
+
+    def run():
+        """Wait for a shell in native code."""
+        subprocess.run(command, shell=True, capture_output=True)
+
+    async def run_on_loop():
+        """The same in a task of its own."""
+        shell = await asyncio.create_subprocess_shell(command, stdout=subprocess.PIPE)
+        await asyncio.create_task(shell.communicate())
+
+    async def run_on_thread():
+        """The same on another thread."""
+        await asyncio.to_thread(run)
+
+    before, descriptors = set(threading.enumerate()), psutil.Process().num_fds()
+    spec = make_spec([run, run_on_loop, run_on_thread], timeout=0.5, threads=threads)
+    with pytest.raises(TimedOut):
+        call(start(spec)[0], name)
+    wait_until_ended(tmp_path / "pids")
+    spec.close()
+    wait_for(lambda: set(threading.enumerate()) <= before, seconds=PATIENCE)
+    assert psutil.Process().num_fds() <= descriptors
+
+
+def test_a_late_call_spares_the_subprocess_of_an_earlier_one(make_spec, release, threads):
+    class Shell:
+        def reset(self):
+            self.process = subprocess.Popen(["cat"], stdin=subprocess.PIPE)
+
+        def step(self, text):
+            release.wait()
+
+        def get_reward(self):
+            self.process.communicate()
+            return self.process.returncode
+
+    session, _ = start(make_spec(factory=Shell, timeout=0.5, threads=threads))
+    assert isinstance(session.step(Action("")).exception(PATIENCE), TimedOut)
+    assert session.final_reward().result(PATIENCE) == 0
 
 
 def test_the_calling_thread_interrupts_a_call_that_holds_the_gil(make_spec):
@@ -161,7 +208,7 @@ def test_the_calling_thread_interrupts_a_call_that_holds_the_gil(make_spec):
         return 9**exponent % 10
 
     session, _ = start(make_spec([power], timeout=0.3, threads=0))
-    with pytest.raises(EnvironmentTimedOut):
+    with pytest.raises(TimedOut):
         call(session, "power", exponent=10**8)
     assert call(session, "power", exponent=2) == ("1", 0)
 
@@ -241,7 +288,7 @@ def test_an_environment_is_closed_once_whatever_happens(make_spec, release, thre
     session = spec.open(task())
     error = session.reset().exception(PATIENCE) or session.step(Action("")).exception(PATIENCE)
     if trouble and "close" not in trouble:
-        assert isinstance(error, EnvironmentFailed if "raises" in trouble else EnvironmentTimedOut)
+        assert isinstance(error, EnvironmentFailed if "raises" in trouble else TimedOut)
     assert results([session.close(), session.close()]) == [None, None]
     spec.close()
     assert factory.closes == 1
@@ -261,14 +308,14 @@ def test_an_error_in_close_is_logged(make_spec, notes):
 def test_an_object_that_is_made_too_late_is_closed(make_spec, release):
     factory = closable(release, "factory hangs")
     session = make_spec(factory=factory, timeout=0.1).open(task())
-    assert isinstance(session.reset().exception(PATIENCE), EnvironmentTimedOut)
+    assert isinstance(session.reset().exception(PATIENCE), TimedOut)
     session.close().result(PATIENCE)
     release.set()
     assert factory.was_closed.wait(PATIENCE) and factory.closes == 1
 
 
 def test_closing_the_spec_closes_what_is_open_and_leaves_no_thread(make_spec, release, monkeypatch):
-    monkeypatch.setattr(running, "_GRACE_SECONDS", 0.01)
+    monkeypatch.setattr("rlhf.environments.spec._GRACE_SECONDS", 0.01)
     factory, before = closable(release, "step hangs"), set(threading.enumerate())
     spec = make_spec([use_alarm_later], factory, timeout=1e12)
     idle, stuck = start(spec)[0], start(spec)[0]
@@ -285,8 +332,8 @@ def test_closing_the_spec_closes_what_is_open_and_leaves_no_thread(make_spec, re
 
 HUNG = """
 import asyncio, threading, time
-from rlhf.environments.randomness import Generators
-from rlhf.environments.running import Threads
+from rlhf.user_code.runner import Runner
+from rlhf.user_code.threads import SerialThread, on_new_thread
 
 stuck = threading.Barrier(4)
 def hang():
@@ -295,9 +342,9 @@ def hang():
 async def block():
     hang()
 
-threads = Threads(1000, None)
+runner = Runner(1000)
 def start(function):
-    threads.worker(Generators(0, 0)).submit(lambda invoke: invoke("it", function))
+    on_new_thread(lambda: runner.call_on(SerialThread(), function, ""))
 async def both():
     await asyncio.gather(asyncio.to_thread(hang), block())
 start(hang)

@@ -11,7 +11,7 @@ from transformers.utils import get_json_schema
 from rlhf.chat.calls.reader import Call
 from rlhf.config.rewards import RewardTermConfig
 from rlhf.config.rl import EnvConfig
-from rlhf.environments.session import Action, Reply
+from rlhf.environments.interface import Action, Reply
 from rlhf.environments.spec import EnvironmentSpec
 from rlhf.errors import RLHFError
 from rlhf.rewards.terms import find_terms

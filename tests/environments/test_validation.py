@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from rlhf.environments.session import EnvironmentFailed, Reply
+from rlhf.environments.interface import EnvironmentFailed, Reply
 from rlhf.errors import RLHFError
 from tests.environments.episodes import calling, say, start, task
 from tests.environments.samples import Counter, Guess, returning

@@ -1,4 +1,5 @@
 from contextlib import ExitStack
+from functools import cache
 
 import numpy as np
 import pytest
@@ -22,18 +23,38 @@ ITEMS = [
 ]
 
 
+@cache
+def _config(*settings):
+    return rlhf.load_config("ppo", ["model.path=unused", *settings])
+
+
+@cache
+def _chat():
+    return Chat(tiny.byte_tokenizer(DIALOGUE))
+
+
 @pytest.fixture
-def score():
-    """Score ITEMS with a reward from a program, or from settings."""
+def load_reward():
+    """Set up a reward from a program, or from settings, without a run."""
     with ExitStack() as cleanup:
 
-        def score(reward, *settings, items=ITEMS):
-            config = rlhf.load_config("ppo", ["model.path=unused", *settings])
+        def load(reward, *settings, columns=ITEMS[0].columns):
+            config = _config(*settings)
             parts = find_terms(
                 "reward", term_configs(config.reward), reward, lambda *x: find_model(*x, False)
             )
-            job, chat = Job(config, cleanup), Chat(tiny.byte_tokenizer(DIALOGUE))
-            spec = MixtureSpec(job, parts, set(items[0].columns), chat)
-            return spec.load(job.make_runtime(spec.models, 64))(items)
+            job = Job(config, cleanup)
+            spec = MixtureSpec(job, parts, set(columns), _chat())
+            return spec.load(job.make_runtime(spec.models, 64))
 
-        yield score
+        yield load
+
+
+@pytest.fixture
+def score(load_reward):
+    """Score ITEMS with such a reward."""
+
+    def score(reward, *settings, items=ITEMS):
+        return load_reward(reward, *settings, columns=items[0].columns)(items)
+
+    return score

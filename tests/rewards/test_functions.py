@@ -128,10 +128,6 @@ def test_it_raises_sets_an_alarm_or_sleeps(score, workers):
     assert "sleeps timed out after 0.1 s" in error_of(score, sleeps, pool, "reward.timeout=0.1")
 
 
-def test_a_worker_that_dies(score):
-    assert "died" in error_of(score, lambda responses: os._exit(3), "reward.workers=1")
-
-
 @pytest.mark.parametrize(
     ("spec", "message"),
     [

@@ -1,4 +1,5 @@
 import importlib.util
+import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -15,7 +16,7 @@ ENDLESS = r"\boxed{9^{9^{9^{9}}}}"
 @pytest.fixture(scope="module", autouse=True)
 def _end_the_worker():
     yield
-    maths._checker().close()
+    maths._checkers.popitem()[1]._worker.close()
 
 
 @pytest.mark.parametrize(
@@ -55,7 +56,7 @@ def test_a_bad_answer_is_an_error(answer):
 @pytest.mark.parametrize("limit", ["_SECONDS", "_SECONDS_UNTIL_KILLED"])
 def test_an_endless_check_ends_also_off_the_main_thread(monkeypatch, limit):
     monkeypatch.setattr(maths, "log", mock.Mock())
-    maths._checker()._has_noted_timeout = False
+    maths.checker()._has_logged_timeout = False
     with ThreadPoolExecutor(1) as thread:
         with monkeypatch.context() as patch:
             patch.setattr(maths, "_SECONDS", 1000)
@@ -64,6 +65,22 @@ def test_an_endless_check_ends_also_off_the_main_thread(monkeypatch, limit):
             assert thread.submit(math_match, [ENDLESS], ["1"]).result(120) == [0]
         assert thread.submit(math_match, ["1"], ["1"]).result(120) == [1]
     assert "too long to check" in maths.log.warning.call_args.args[0]
+
+
+def test_it_works_in_a_reward_worker(score):
+    def boxed(responses):
+        return math_match([r"\boxed{\sqrt{4}}"], [responses[0].count("good")])
+
+    assert score(boxed, "reward.workers=1").tolist() == [1, 0]
+
+
+def test_a_daemon_process_can_call_it_and_then_exits():
+    context = multiprocessing.get_context("fork")
+    process = context.Process(target=math_match, args=[["1"], ["1"]], daemon=True)
+    process.start()
+    process.join(120)
+    process.kill()
+    assert process.exitcode == 0
 
 
 def test_a_missing_extra_is_named_at_set_up(score, monkeypatch):

@@ -7,9 +7,11 @@ import subprocess
 import sys
 import time
 
+import pebble
 import psutil
 import pytest
 
+from tests.support.processes import hanging_command, wait_until_ended
 from tests.support.ranks import error_of
 
 
@@ -51,6 +53,15 @@ def test_a_function_that_holds_the_gil_or_hides_the_interruption(score, function
     assert signal.getsignal(signal.SIGUSR2) == handler
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_late_functions_subprocesses_are_ended(score, tmp_path, workers):
+    def runs(responses):
+        subprocess.run(hanging_command(tmp_path / "pids"), shell=True, capture_output=True)
+
+    assert "timed out" in error_of(score, runs, "reward.timeout=0.5", f"reward.workers={workers}")
+    wait_until_ended(tmp_path / "pids")
+
+
 def test_a_function_keeps_its_state_and_its_event_loop(score):
     loops = []
 
@@ -69,7 +80,8 @@ def no_process_is_left():
 
 
 @pytest.mark.slow
-def test_a_worker_that_cannot_be_interrupted_is_killed(no_process_is_left, score):
+def test_a_worker_that_cannot_be_interrupted_is_killed(no_process_is_left, score, monkeypatch):
+    monkeypatch.setattr(pebble.CONSTS, "term_timeout", 0.1)
     error = error_of(score, handles_no_signal, "reward.timeout=0.1", "reward.workers=1")
     assert "timed out after 0.1 s" in error and "' good good'" in error
 
@@ -78,14 +90,14 @@ def test_a_worker_that_cannot_be_interrupted_is_killed(no_process_is_left, score
 def test_a_process_that_cannot_be_interrupted_is_killed_after_the_message():
     program = """
 import signal, time
-from rlhf.errors import RLHFError
-from rlhf.user_code.deadline import Deadline
+from rlhf.user_code import deadline
 
 def stuck():
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR2])
     time.sleep(9999)
 
-Deadline(0.1).call(stuck, RLHFError("It timed out."))
+deadline.GRACE_SECONDS = 1
+deadline.Deadline(0.1).call(stuck, "It timed out.")
 """
     ended = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=120)
     assert ended.returncode == -signal.SIGKILL and ended.stderr == b"Error: It timed out.\n"

@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from rlhf.episodes import Episode, FailedEpisode, Rollout
 from rlhf.metrics import Clock
 from rlhf.rewards.scores import reward_inputs
@@ -98,6 +96,5 @@ class RolloutQueue:
             self._started[step] = _Started(rollout, scorings)
 
     def _scorings(self, step: int) -> dict[str, Scoring]:
-        seed = int(np.random.SeedSequence([self._actor.config.seed, step]).generate_state(1)[0])
         signals = self._actor.signals.items()
-        return {name: Scoring(mixture, (step, self._total), seed) for name, mixture in signals}
+        return {name: Scoring(mixture, (step, self._total)) for name, mixture in signals}

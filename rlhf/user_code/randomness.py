@@ -1,9 +1,9 @@
-"""Give each episode its own generators behind the functions of `random` and `numpy.random`.
+"""The random numbers of users' code follow from the run's seed, whatever the timing.
 
 Many environments, among them all of GEM's, seed the global generators and then draw from them.
 Episodes run at the same time, so each would get numbers that depend on the timing of the others.
-A lock would make them wait for each other. Instead, those functions are replaced by ones that use
-the generators of the episode that calls them. Outside an episode they do what they did before.
+So the functions of `random` and `numpy.random` are replaced by ones that use the `current`
+generators. Where there are none, they use the global ones.
 """
 
 import random
@@ -14,10 +14,11 @@ from functools import cache, cached_property, wraps
 from typing import Any
 
 import numpy as np
+import torch
 
 
 class Generators:
-    """One episode's. They are made on first use, since most episodes draw nothing."""
+    """An episode's, or a reward call's. They are made on first use, since most draw nothing."""
 
     def __init__(self, seed: int, sample: int) -> None:
         self._key = [seed, sample]
@@ -30,17 +31,28 @@ class Generators:
     def numpy(self) -> np.random.RandomState:
         return np.random.RandomState(self._key)
 
-    @contextmanager
-    def in_use(self) -> Iterator[None]:
-        """For this thread, and for the asyncio tasks that it starts meanwhile."""
-        token = _current.set(self)
-        try:
-            yield
-        finally:
-            _current.reset(token)
+
+current: ContextVar[Generators | None] = ContextVar("generators", default=None)
 
 
-_current: ContextVar[Generators | None] = ContextVar("generators", default=None)
+@contextmanager
+def using(generators: Generators | None) -> Iterator[None]:
+    """For this thread, and for the asyncio tasks that it starts meanwhile."""
+    token = current.set(generators)
+    try:
+        yield
+    finally:
+        current.reset(token)
+
+
+def seed_from(*key: int) -> int:
+    return int(np.random.SeedSequence(key).generate_state(1)[0])
+
+
+def seed_global_generators(*key: int) -> None:
+    """For code that has its process to itself."""
+    for set_seed in (random.seed, np.random.seed, torch.manual_seed):
+        set_seed(seed_from(*key))
 
 
 @cache
@@ -62,7 +74,7 @@ def redirect_global_functions() -> None:
 def _redirected(original: Callable[..., Any], library: str, name: str) -> Callable[..., Any]:
     @wraps(original)
     def function(*args: Any, **kwargs: Any) -> Any:
-        if generators := _current.get():
+        if generators := current.get():
             return getattr(getattr(generators, library), name)(*args, **kwargs)
         return original(*args, **kwargs)
 

@@ -1,40 +1,39 @@
-"""The event loop of a run's async tools and environments.
-
-There is only one, because they may share a client that is tied to the loop that first used it.
-"""
+"""An event loop for a user's async functions."""
 
 import asyncio
 import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from typing import Any
+
+from rlhf.user_code.threads import on_new_thread
 
 _CLEAN_UP_SECONDS = 0.5  # for a cancelled task to run its `finally` blocks
 
 
 class EventLoop:
-    """It starts with the first awaitable. A run uses either `submit` or `run_here`."""
+    """It starts with the first awaitable. Its owner uses either `submit` or `run_here`."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._thread: threading.Thread | None = None
+        self._serving: Future[None] | None = None  # the loop's own thread
 
     def submit(self, awaitable: Awaitable[Any]) -> Future[Any]:
         """Await it on the loop's own thread. Cancelling the future cancels the awaitable."""
         outcome = Future[Any]()
         with self._lock:
             loop = self._loop = self._loop or _new_loop()
-            if not self._thread:
-                self._thread = start_daemon(lambda: self._serve(loop))
+            self._serving = self._serving or on_new_thread(partial(self._serve, loop))
             task = asyncio.run_coroutine_threadsafe(_await_into(awaitable, outcome), loop)
         outcome.add_done_callback(lambda _: outcome.cancelled() and task.cancel())
         return outcome
 
     def run_here(self, awaitable: Awaitable[Any]) -> Any:
         """Await it on this thread, unless that is running a loop already, as a notebook's is."""
-        if asyncio._get_running_loop():
+        if self._serving or asyncio._get_running_loop():
             future = self.submit(awaitable)
             try:
                 return future.result()
@@ -50,11 +49,12 @@ class EventLoop:
 
     def close(self) -> None:
         with self._lock:
-            loop, thread, self._loop, self._thread = self._loop, self._thread, None, None
-        if loop and thread:
+            loop, serving, self._loop, self._serving = self._loop, self._serving, None, None
+        if loop and serving:
             with suppress(RuntimeError):  # the thread has already closed it
                 loop.call_soon_threadsafe(loop.stop)
-            thread.join(2 * _CLEAN_UP_SECONDS)
+            with suppress(TimeoutError):
+                serving.result(2 * _CLEAN_UP_SECONDS)
         elif loop:
             _shut_down(loop)
 
@@ -66,28 +66,11 @@ class EventLoop:
         _shut_down(loop)
 
 
-def start_daemon(function: Callable[[], object]) -> threading.Thread:
-    """Python does not wait for such a thread when it exits, so a hung call can't prevent that."""
-    thread = threading.Thread(target=function, name="rlhf-environment", daemon=True)
-    thread.start()
-    return thread
-
-
 class _ThreadPerCall(ThreadPoolExecutor):
     """For `asyncio.to_thread`. The usual pool is small, and Python waits for it at exit."""
 
     def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        future = Future[Any]()
-        future.set_running_or_notify_cancel()
-
-        def run() -> None:
-            try:
-                future.set_result(function(*args, **kwargs))
-            except BaseException as error:
-                future.set_exception(error)
-
-        start_daemon(run)
-        return future
+        return on_new_thread(partial(function, *args, **kwargs))
 
 
 def _new_loop() -> asyncio.AbstractEventLoop:
