@@ -85,7 +85,7 @@ class FunctionReward:
         return self._of_all_ranks(scores)
 
     def close(self) -> None:
-        self._runner.stop()
+        self._runner.stop()  # so that the jobs in the background end at once
         if self._workers:
             self._workers.close()
         self._background.finish()

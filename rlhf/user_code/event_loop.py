@@ -46,6 +46,7 @@ class EventLoop:
         finally:
             if task.cancel():
                 loop.run_until_complete(asyncio.wait([task], timeout=_CLEAN_UP_SECONDS))
+                loop.run_until_complete(asyncio.sleep(0.1))  # closes killed subprocesses' pipes
 
     def close(self) -> None:
         with self._lock:

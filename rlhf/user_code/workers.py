@@ -5,8 +5,9 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import suppress
 from multiprocessing.context import ForkContext, ForkProcess
 from multiprocessing.util import Finalize
 from typing import Any
@@ -34,7 +35,9 @@ class Workers:
         self._count, self._closed = count, Future[Any]()
         # A daemon may have no children, lest they outlive it. These exit with their parent.
         multiprocessing.current_process().daemon = False
-        self._pool = pebble.ProcessPool(count, 0, _start, [function], _Context())
+        self._pool = pebble.ProcessPool(
+            count, initializer=_start, initargs=[function], context=_Context()
+        )
         self._pool.schedule(int).result()  # the first task starts the processes
         # Unlike atexit, this also runs when a process of `multiprocessing` exits.
         self.close = Finalize(None, self._close, exitpriority=0)
@@ -56,7 +59,7 @@ class Workers:
 
     def _close(self) -> None:
         """Calls that are still running are interrupted."""
-        self._closed.set_exception(BrokenProcessPool())
+        self._closed.set_exception(CancelledError())
         self._pool.stop()
         self._pool.join()
 
@@ -75,10 +78,11 @@ class _Process(ForkProcess):
     def terminate(self) -> None:
         """How pebble stops a worker, before it kills it. SIGTERM would be ignored: see `_start`."""
         if self.is_alive():
-            worker = psutil.Process(self.pid)
-            descendants = worker.children(recursive=True)
-            worker.send_signal(INTERRUPT)
-            kill(descendants)
+            with suppress(psutil.NoSuchProcess):
+                worker = psutil.Process(self.pid)
+                descendants = worker.children(recursive=True)
+                worker.send_signal(INTERRUPT)
+                kill(descendants)
 
 
 class _Context(ForkContext):

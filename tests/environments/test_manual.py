@@ -17,6 +17,7 @@ def test_the_example(tmp_path, monkeypatch):
     model = agents.save_agent(tmp_path / "model", calls=[" 1 ", " 2 ", " 3 "])
     example, run = str(ROOT / "examples/guess_number.py"), tmp_path / "run"
     settings = [f"model.path={model}", "train.steps=1", "rollout.max_new_tokens=200"]
+    settings += ["train.batch_size=4", "precision=fp32"]
     monkeypatch.setattr(sys, "argv", [example, str(run), *settings])
     runpy.run_path(example, run_name="__main__")
     (metrics,) = tiny.metrics_of(run)
