@@ -1,10 +1,10 @@
 """The fast paths against the plain ones, which `model.fast_paths=false` selects.
 
 Packing, flash attention and the formulas, eager and compiled, are judged by a training step's
-gradient. The cached
-sampler, with its CUDA graphs and its kernel, is judged by how far its log-probs are from the
-trainer's. In both, the fast path may be twice as far off as the plain one, or as far as the dtype's
-rounding explains. A kernel that fails its own check against fp64 logs a warning, which is a failure.
+gradient. The cached sampler, with its CUDA graphs and its kernels, is judged by how far its
+log-probs are from the trainer's. In both, the fast path may be twice as far off as the plain one,
+or as far as the dtype's rounding explains. A kernel that fails its own check against fp64 logs a
+warning, which is a failure.
 """
 
 from collections import Counter

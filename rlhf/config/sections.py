@@ -120,11 +120,11 @@ class NumericsConfig:
     exact: bool | Literal["auto"] = "auto"
     """Sampler and trainer give equal log-probs, bit for bit. auto: with tools or an environment."""
     fp32_attention: bool | Literal["auto"] = "auto"
-    """In 16 bits, keep queries, keys and their product in fp32. auto: if the model needs it."""
+    """In 16 bits, keep queries, keys and their scores in fp32. auto: if the model needs it."""
     fp32_residual: bool = True
     """In 16 bits, keep the residual stream and the norms in fp32."""
     tf32: bool = False
-    """On a GPU, round the operands of fp32 matrix products to TF32, for speed."""
+    """On a GPU, round the operands of fp32 matmuls to TF32, for speed."""
     initial_loss_scale: Positive = 65536.0
     """Where the search for an fp16 loss scale starts."""
     max_skipped_steps: Count = 8

@@ -166,7 +166,9 @@ class Backend:
         `k` and `v` are [T, heads, D]. `q` and the result have only the tokens that are queries.
         """
         padded = rows.derive(padding.PaddedRows, spec.window, self.sizes)
-        return padded.attend(*self._attention_operands(q, k, v), spec).to(v.dtype)
+        return padded.attend(self._attend_padded, *self._attention_operands(q, k, v), spec).to(
+            v.dtype
+        )
 
     def decode_attention(
         self,
@@ -192,14 +194,16 @@ class Backend:
         self, x: Tensor, targets: Tensor, candidates: Candidates | None = None
     ) -> Distribution:
         """Normalize the logits `x` [n, V], over the `candidates` if given. It overwrites `x`."""
-        return logits.LogSoftmax(self, x, targets, candidates)
+        return logits.LogSoftmax(x, targets, candidates, self.sizes.logit_part)
 
     def sample(self, x: Tensor, uniforms: Tensor, top_k: int | None, top_p: float | None) -> Drawn:
         """Draw a token from each row of the logits `x` [B, V], which it may overwrite.
 
         It inverts the cumulative distribution at `uniforms` [B]. A GPU's host doesn't wait.
         """
-        return logits.sample(self, x, uniforms, top_k, top_p)
+        truncates = top_k is not None or top_p is not None
+        candidates = self.find_candidates(x, top_k, top_p) if truncates else None
+        return logits.sample(x, uniforms, candidates, partial(self.elementwise, torch.exp))
 
     def function_mode(self) -> TorchFunctionMode | None:
         """A mode that replaces some of the torch functions that a model's own code calls."""
@@ -223,12 +227,6 @@ class Backend:
     def elementwise(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         return function(x)
 
-    def log_softmax_(self, x: Tensor) -> Tensor:
-        return torch.log_softmax(x, -1, out=x)
-
-    def cumsum_(self, x: Tensor) -> Tensor:
-        return x.cumsum_(-1)
-
     def _attention_operands(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         dtype = at_least_fp32(q.dtype)
         return q.to(dtype), k.to(dtype), v.to(dtype)
@@ -243,10 +241,11 @@ class Backend:
         folded, outputs = q.unflatten(1, (keys.shape[2], -1)), []
         for group in groups:
             operands = self._attention_operands(folded[group.rows], *group.gather(keys, values))
-            outputs.append(padding.attend(*operands, group.bias, spec))
+            outputs.append(self._attend_padded(*operands, group.bias, spec))
         out = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
         return (out if order is None else out[order]).flatten(1, 2).to(values.dtype)
 
+    _attend_padded = staticmethod(padding.attend)
     _group_rows = staticmethod(padding.split_tables)
 
 

@@ -1,12 +1,10 @@
 """From fp32 logits to log-probs, entropies and sampled tokens, in plain torch."""
 
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
-
-if TYPE_CHECKING:
-    from rlhf.kernels.backend import Backend
 
 
 class Candidates(NamedTuple):
@@ -67,17 +65,18 @@ class LogSoftmax:
     """A `Distribution` whose log-probs overwrite the logits."""
 
     def __init__(
-        self, backend: "Backend", logits: Tensor, targets: Tensor, candidates: Candidates | None
+        self, logits: Tensor, targets: Tensor, candidates: Candidates | None, part_size: int
     ) -> None:
+        """It works on about `part_size` logits at a time, so that temporaries stay small."""
         self._targets, self._logprobs = targets[:, None], logits
-        size = max(backend.sizes.logit_part // logits.shape[1], 1)
+        size = max(part_size // logits.shape[1], 1)
         self._parts = [slice(start, start + size) for start in range(0, len(logits), size)]
         # Normalizing shifts a whole row, by as much as it shifts any one of its candidates.
         anchor = self._targets if candidates is None else candidates.likeliest[:, None]
         self._target_logits, before = logits.gather(1, self._targets), logits.gather(1, anchor)
         if candidates is not None:
             candidates.rule_out_others(logits)
-        after = backend.log_softmax_(logits).gather(1, anchor)
+        after = torch.log_softmax(logits, -1, out=logits).gather(1, anchor)
         self._shifts = before - after
         # A target may lie outside this model's candidates. Its log-prob stays finite all the same.
         self.target_logprobs = (self._target_logits - before + after)[:, 0]
@@ -114,18 +113,17 @@ def cap_slope(capped: Tensor, cap: float) -> Tensor:
 
 
 def sample(
-    backend: "Backend", logits: Tensor, uniforms: Tensor, top_k: int | None, top_p: float | None
+    logits: Tensor, uniforms: Tensor, candidates: Candidates | None, exp: Callable[[Tensor], Tensor]
 ) -> Drawn:
     """See `Backend.sample`."""
-    vocabulary, candidates = logits.shape[-1], None
-    if top_k is None and top_p is None:
+    vocabulary = logits.shape[-1]
+    if candidates is None:
         counts = torch.full_like(uniforms, vocabulary, dtype=torch.long)
     else:
-        candidates = backend.find_candidates(logits, top_k, top_p)
         candidates.rule_out_others(logits)
         counts = candidates.counts
-    logprobs = backend.log_softmax_(logits)
-    cumulative = backend.cumsum_(backend.elementwise(torch.exp, logprobs))
+    logprobs = torch.log_softmax(logits, -1, out=logits)
+    cumulative = exp(logprobs).cumsum_(-1)
     # The total differs from 1 by rounding. `right=True` skips tokens of probability 0.
     tokens = torch.searchsorted(cumulative, uniforms[:, None] * cumulative[:, -1:], right=True)
     tokens = tokens.clamp_(max=vocabulary - 1)

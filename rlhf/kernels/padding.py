@@ -3,7 +3,7 @@
 Padding all rows to the longest would make every row cost as much as that one.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 _COST_OF_COPYING_A_KEY = 32  # in scores of one query against one key
 _FEWEST_QUERIES_IN_A_PIECE = 256
+KEY_ALIGNMENT = 128  # a piece's keys start at a multiple of this in their row, as exact sums need
 _LONG_ROW = 1024  # tokens, from which torch's causal attention saves work on any device
 
 
@@ -117,8 +118,10 @@ class PaddedRows:
             for index in (queries, keys, places[queries[places].argsort()])
         )
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, spec: "AttentionSpec") -> Tensor:
-        """See `Backend.attention`."""
+    def attend(
+        self, attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, spec: "AttentionSpec"
+    ) -> Tensor:
+        """See `Backend.attention`. `attend` is called for each group."""
         queries = _by_group(self._queries(q), [x.query_index.shape for x in self._groups])
         keys, values = (
             _by_group(self._keys(x), [x.key_index.shape for x in self._groups]) for x in (k, v)
@@ -189,7 +192,8 @@ def _pieces(queries: list[int], keys: list[int], window: int | None) -> Iterator
         size = max(window, _FEWEST_QUERIES_IN_A_PIECE) if window else own_queries
         for later in range(0, own_queries, size):
             count = min(size, own_queries - later)
-            seen = min(own_keys - later, count - 1 + (window or own_keys))
+            unseen = max(own_keys - later - count + 1 - (window or own_keys), 0)
+            seen = own_keys - later - unseen // KEY_ALIGNMENT * KEY_ALIGNMENT
             yield _Piece(end_of_queries - later - count, count, end_of_keys - later - seen, seen)
 
 

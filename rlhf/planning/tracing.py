@@ -27,7 +27,7 @@ class ByteCounter(TorchDispatchMode):
         if operator is _aten._local_scalar_dense.default and args[0].is_meta:
             return 0  # a meta tensor has no value, and models ask only to check their inputs
         if operator is _aten._grouped_mm.default and args[1].dim() == 3:
-            # The experts' product. torch's own shape rule refuses every dtype but bf16.
+            # The experts' matmul. torch's own shape rule refuses every dtype but bf16.
             result = args[0].new_empty((len(args[0]), args[1].shape[2]))
         else:
             result = operator(*args, **kwargs or {})

@@ -30,8 +30,7 @@ def launch_all(rows, is_aligned, is_paged):
     cuda_sums.row_sum(zeros(FP16, rows, 4))
     cuda_sums.rms_norm(zeros(BF16, rows, 128), zeros(BF16, 128), 1e-5)
     cuda_sums.layer_norm(zeros(FP32, rows, 576), zeros(BF16, 576), zeros(BF16, 576), 1e-5)
-    for kernel in (cuda_sums.softmax, cuda_sums.log_softmax_, cuda_sums.cumsum_):
-        kernel(zeros(FP32, rows, 4099))
+    cuda_sums.softmax(zeros(FP32, rows, 4099))
 
     if is_paged:
         tables = BlockTables(zeros(torch.long, rows, 1), zeros(torch.long, rows), 16)

@@ -110,23 +110,14 @@ def _distributions():
     for rows, width in [(300, 4), (3, 8195)]:
         x = 5 * random(FP32, rows, width) + 100
         assert_right_in_any_batch(cuda_sums.softmax, x, x.double().softmax(1))
-        for kernel, name in [
-            (cuda_sums.log_softmax_, "log_softmax"),
-            (cuda_sums.cumsum_, "cumsum"),
-        ]:
-            expected = getattr(x.double(), name)(1)
-            assert_right_in_any_batch(lambda x, kernel=kernel: kernel(x.clone()), x, expected)
-            copy = x.clone()
-            kernel(copy[1:])  # in place, though the wider rows are unaligned
-            assert torch.equal(copy, torch.cat([x[:1], kernel(x.clone())[1:]]))
 
     logits = [[3, -1e20, 3], [3, -torch.inf, 3], [1, torch.nan, 2], [1, torch.inf, 2]]
     logits = torch.tensor(logits).to(GPU)
-    expected = logits.log_softmax(1)
-    torch.testing.assert_close(cuda_sums.log_softmax_(logits), expected, equal_nan=True)
+    expected = logits.softmax(1)
+    torch.testing.assert_close(cuda_sums.softmax(logits), expected, equal_nan=True)
 
 
-def test_softmax_and_cumulative_sums():
+def test_softmax():
     on_gpu(_distributions)
 
 
@@ -208,7 +199,7 @@ def _replay():
         )
         tables, params = BlockTables(blocks, lengths, 8), AttentionSpec(0.1)
         out = backend()._attend_to_cache(q.view(3, 2, 16), cache, cache, tables, params)
-        return cuda_sums.cumsum_(
+        return cuda_sums.row_sum(
             cuda_sums.softmax(cuda_matmul.matmul(out.flatten(1), weight, None, FP32))
         )
 

@@ -81,20 +81,22 @@ def _compare_with_stock(family):
 @pytest.mark.parametrize(
     ("family", "calls"),
     [
-        ("gpt2", {"_matmul": 5, "_norm": 3, "_softmax": 1}),
+        ("gpt2", {"_matmul": 5, "_norm": 3}),
         (
             "gemma2",
-            {"_matmul": 8, "_sum": 5, "_softmax": 1},
+            {"_matmul": 8, "_sum": 5},
         ),  # its norms take a mean
         (
             "mixtral",
-            {"_matmul": 8, "_norm": 3, "_softmax": 2, "_sum": 1},
+            {"_matmul": 8, "_norm": 3, "_softmax": 1, "_sum": 1},
         ),
     ],
 )
 def test_every_sum_is_a_kernels_and_the_gradients_are_the_stock_models(family, calls):
     """The device's own sums are a CPU's, so one that was left to torch would open no gap here."""
-    assert on_virtual_gpus(1, _compare_with_stock, family) == [calls | {"_attention": 1}]
+    assert on_virtual_gpus(1, _compare_with_stock, family) == [
+        calls | {"_attention": 1, "_summarize": 1}
+    ]
 
 
 class _Activation(torch.nn.Module):

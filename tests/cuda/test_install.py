@@ -60,7 +60,7 @@ def kernels_of(model, **options):
     logits, uniforms = torch.tensor([[0.3, 0.1, 0.6]]).log().cuda(), torch.tensor([0.35]).cuda()
     drawn = policy.body.backend.sample(logits, uniforms, None, 0.8)
     assert drawn.stacked().tolist() == [[2, pytest.approx(-0.405465), 2]]
-    return {*counters.triton_calls, *policy.installed.formulas} - {"activation"}
+    return {*counters.triton_calls, *policy.installed.formulas}
 
 
 def _families():

@@ -96,6 +96,14 @@ def test_a_continued_request_has_no_gap(family):
         prompts = [ids + _LONG[: 7 * row + turn] for row, ids in enumerate(rows.tolist())]
 
 
+def test_a_long_row_with_a_window_has_no_gap():
+    """Its attention runs in pieces, whose keys don't begin with the row's."""
+    model = tiny.make_model("mistral", sliding_window=150, max_position_embeddings=1024)
+    policy = wrap(model, exact=True)
+    rows, sampled = as_rows(complete(sampler_of(policy), [6 * _LONG, 4 * _LONG]))
+    assert torch.equal(logprobs(policy, rows), sampled)
+
+
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("family", tiny.ARCHITECTURES)
 def test_logprobs_and_gradients_are_the_stock_models(family, checkpointing):

@@ -52,7 +52,14 @@ BACKENDS = {
 TRITON_KERNELS = {
     "gpu-plain": set(),
     "gpu": {"_decode", "_merge", "_summarize", "_logit_gradient", "_sample"},
-    "gpu-exact": {"_matmul", "_attention", "_softmax", "_cumsum", "_candidates"},
+    "gpu-exact": {
+        "_matmul",
+        "_attention",
+        "_summarize",
+        "_logit_gradient",
+        "_sample",
+        "_candidates",
+    },
 }
 
 
@@ -99,7 +106,13 @@ def test_every_operation_and_its_gradients_agree_with_fp64(name, dtype, notes):
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_the_comparison_finds_a_small_fault(operation, factor):
     backend = Backend(CPU)
-    name = "log_softmax_" if operation in ("log_probs", "sample") else operation
-    right = getattr(backend, name)
-    setattr(backend, name, lambda *args, **options: right(*args, **options) * factor)
+    right = getattr(backend, operation)
+
+    def wrong(x, *args, **options):
+        return right(x * factor, *args, **options)
+
+    def wrong_norm(*args, **options):  # the norm would undo a factor on its input
+        return right(*args, **options) * factor
+
+    setattr(backend, operation, wrong_norm if operation == "rms_norm" else wrong)
     assert "times what rounding can explain" in problem_with(operation, backend, FP32)

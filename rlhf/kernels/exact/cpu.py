@@ -8,17 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlhf.kernels.backend import AttentionSpec, RowLengths
+from rlhf.kernels import padding
+from rlhf.kernels.backend import AttentionSpec
 from rlhf.kernels.cpu.backend import CpuBackend
 from rlhf.kernels.exact import cpu_attention, cpu_elementwise, cpu_matmul
-from rlhf.kernels.exact.functions import ELEMENTWISE, Call, ExactBackend, in_kernel, is_unary
+from rlhf.kernels.exact.functions import ELEMENTWISE, Call, ExactBackend, is_unary
 from rlhf.kernels.formulas import with_gradients_of
 
 
 class ExactCpuBackend(ExactBackend, CpuBackend):
     operand_dtype = CpuBackend.operand_dtype
     elementwise = staticmethod(cpu_elementwise.elementwise)
-    _attend_to_cache = staticmethod(cpu_attention.paged_attention)
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
@@ -41,15 +41,12 @@ class ExactCpuBackend(ExactBackend, CpuBackend):
         used = [(x[start:end], weight) for (start, end), weight in experts if end > start]
         return torch.cat([self.linear_forward(*pair, None, x.dtype) for pair in used])
 
-    def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, rows: RowLengths, spec: AttentionSpec
+    @staticmethod
+    def _attend_padded(
+        q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, spec: AttentionSpec
     ) -> Tensor:
-        plain = partial(super().attention, rows=rows, spec=spec)
-        exact = partial(cpu_attention.packed_attention, rows=rows, spec=spec)
-        return in_kernel(with_gradients_of, plain, exact, q, k, v)
-
-    def decode_attention(self, *args: Any) -> Tensor:
-        return in_kernel(super().decode_attention, *args)
+        plain, exact = (partial(x.attend, bias=bias, spec=spec) for x in (padding, cpu_attention))
+        return with_gradients_of(plain, exact, q, k, v)
 
     def replacement(self, func: Any, *args: Any, **options: Any) -> Call | None:
         if func.__name__ == "baddbmm":

@@ -16,8 +16,8 @@ from torch.nn.functional import embedding_bag, pad
 
 from rlhf.kernels.cpu.backend import onednn_linear
 from rlhf.kernels.exact import NotExactError
+from rlhf.kernels.padding import KEY_ALIGNMENT
 
-RUN_LENGTH = 128  # see `batched_matmul`
 # A linear layer's matmul is defined by oneDNN's for this many rows, on one thread. MKL, which
 # torch uses for fp32, changes its order with the rows and the threads.
 _TILE_ROWS = 64
@@ -55,11 +55,11 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -
 def batched_matmul(left: Tensor, right: Tensor) -> Tensor:
     """`left` [B, M, K] times `right` [B, K, N] in fp32, in a fixed order.
 
-    It adds up runs of `RUN_LENGTH` terms one by one, and then the runs one by one. Terms that
+    It adds up runs of `KEY_ALIGNMENT` terms one by one, and then the runs one by one. Terms that
     are 0 change nothing, so neither does padding K at its end, or by whole runs.
     """
     threads = torch.get_num_threads()
-    runs = zip(_split(left, RUN_LENGTH, dim=2), _split(right, RUN_LENGTH, dim=1), strict=True)
+    runs = zip(_split(left, KEY_ALIGNMENT, dim=2), _split(right, KEY_ALIGNMENT, dim=1), strict=True)
     sums = (_batched_kernel(_layout(a), _layout(b), threads)(a, b) for a, b in runs)
     return reduce(Tensor.add_, sums)
 

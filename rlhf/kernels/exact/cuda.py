@@ -15,25 +15,21 @@ from torch import Tensor
 from rlhf.kernels.backend import AttentionSpec, BlockTables, RowLengths
 from rlhf.kernels.cuda import sampling
 from rlhf.kernels.cuda.backend import CudaBackend, flash_arguments, flash_options
-from rlhf.kernels.exact import cuda_matmul, cuda_sums
+from rlhf.kernels.exact import cuda_matmul
 from rlhf.kernels.exact.cuda_attention import Rows, attend
 from rlhf.kernels.exact.cuda_functions import REPLACEMENTS
 from rlhf.kernels.exact.functions import Call, ExactBackend, in_kernel
 from rlhf.kernels.formulas import with_gradients_of
+from rlhf.kernels.logits import Drawn
 
 
 class ExactCudaBackend(ExactBackend, CudaBackend):
-    """The sampler and the trainer must normalize logits with one kernel, so neither is fused."""
-
     linear_forward = staticmethod(cuda_matmul.matmul)
     grouped_matmul = staticmethod(cuda_matmul.grouped_matmul)
-    find_candidates = staticmethod(sampling.find_candidates)
-    log_softmax_ = staticmethod(cuda_sums.log_softmax_)
-    cumsum_ = staticmethod(cuda_sums.cumsum_)
 
     def __init__(self, device: torch.device, kernels: Collection[str]) -> None:
         """With "attention" among `kernels`, flash attention computes attention's gradients."""
-        super().__init__(device, kernels)
+        super().__init__(device, {*kernels, "log_probs"})
         self.name = "the exact kernels, in Triton"
 
     def attention(
@@ -48,8 +44,11 @@ class ExactCudaBackend(ExactBackend, CudaBackend):
         plain = partial(super().attention, rows=rows, spec=spec)
         return in_kernel(with_gradients_of, plain, exact, q, k, v)
 
-    def decode_attention(self, *args: Any) -> Tensor:
-        return in_kernel(super().decode_attention, *args)
+    def sample(self, x: Tensor, uniforms: Tensor, top_k: int | None, top_p: float | None) -> Drawn:
+        """The token's log-prob comes from the kernel that the trainer uses."""
+        tokens, _, counts = sampling.sample(x, uniforms, top_k, top_p)
+        candidates = sampling.find_candidates(x, top_k, top_p) if top_k or top_p else None
+        return Drawn(tokens, self.log_probs(x, tokens, candidates).target_logprobs, counts)
 
     def replacement(self, func: Any, *args: Any, **options: Any) -> Call | None:
         if func.__name__ == "baddbmm" and isinstance(args[0], torch.nn.Parameter):

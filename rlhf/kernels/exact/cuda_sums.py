@@ -32,22 +32,8 @@ def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
 
 def softmax(x: Tensor) -> Tensor:
     out = x.new_empty(x.shape)
-    _launch(_softmax, dense(x), out, LOG=False)
+    _launch(_softmax, dense(x), out)
     return out
-
-
-def log_softmax_(x: Tensor) -> Tensor:
-    """In place. It computes (x - max) - log(sum), in that order."""
-    work = dense(x)
-    _launch(_softmax, work, work, LOG=True)
-    return x if work is x else x.copy_(work)
-
-
-def cumsum_(x: Tensor) -> Tensor:
-    """In place."""
-    work = dense(x)
-    _launch(_cumsum, work)
-    return x if work is x else x.copy_(work)
 
 
 def _normalize(
@@ -157,7 +143,6 @@ def _softmax(
     out: tl.tensor,
     rows: tl.tensor,
     width: tl.tensor,
-    LOG: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -172,17 +157,4 @@ def _softmax(
     total = tl.sum(sums, 1, keep_dims=True)
     for done in range(0, width, COLUMNS):
         shifted = _load(x, row, done + column, rows, width, -float("inf")) - top
-        tile = shifted - tl.log(total) if LOG else tl.exp(shifted) / total
-        _store(out, row, done + column, rows, width, tile)
-
-
-@triton.jit(do_not_specialize=["rows"])
-def _cumsum(
-    x: tl.tensor, rows: tl.tensor, width: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
-) -> None:
-    row, column = _own_rows(ROWS), tl.arange(0, COLUMNS)[None, :]
-    carried = tl.zeros((ROWS, 1), tl.float32)
-    for done in range(0, width, COLUMNS):
-        tile = carried + tl.cumsum(_load(x, row, done + column, rows, width, 0.0), 1)
-        _store(x, row, done + column, rows, width, tile)
-        carried = tl.sum(tl.where(column == COLUMNS - 1, tile, 0.0), 1, keep_dims=True)
+        _store(out, row, done + column, rows, width, tl.exp(shifted) / total)

@@ -56,6 +56,12 @@ class ExactBackend(Backend, ABC):
     def linear(self, *args: Any, **options: Any) -> Tensor:
         return in_kernel(super().linear, *args, **options)
 
+    def attention(self, *args: Any, **options: Any) -> Tensor:
+        return in_kernel(super().attention, *args, **options)
+
+    def decode_attention(self, *args: Any, **options: Any) -> Tensor:
+        return in_kernel(super().decode_attention, *args, **options)
+
     def function_mode(self) -> "ExactFunctions":
         return ExactFunctions(self)
 

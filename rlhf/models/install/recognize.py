@@ -31,13 +31,15 @@ def replace_linear_layers(body: nn.Module, backend: Backend, changes: Changes) -
 
 def replace_formulas(body: nn.Module, backend: Backend, changes: Changes) -> list[str]:
     """Returns the names of those that the model has, such as "RMS norm"."""
-    found: dict[str, None] = {}
+    found = set()
     for module in body.modules():
         for name, recognize in _FORMULAS.items():
             if swap := recognize(module, backend):
                 changes.set(module, *swap)
-                found[name] = None
-    return list(found)
+                found.add(name)
+        if swap := _activation(module):
+            changes.set(module, *swap)
+    return [name for name in _FORMULAS if name in found]
 
 
 # Each of these returns a method's name and its replacement, or None for another kind of module.
@@ -53,7 +55,7 @@ def _norm(module: nn.Module, backend: Backend) -> tuple[str, Any] | None:
     return "forward", layers.RMSNorm(module, backend)
 
 
-def _activation(module: nn.Module, _: Backend) -> tuple[str, Any] | None:
+def _activation(module: nn.Module) -> tuple[str, Any] | None:
     """transformers spells some out in several operations, where torch has a single one."""
     if type(module).__name__.endswith("Activation"):
         for function in ACTIVATIONS.values():
@@ -98,12 +100,7 @@ def _rotary(module: nn.Module, backend: Backend) -> tuple[str, Any] | None:
     return None if forward is None else ("forward", MethodType(forward, module))
 
 
-_FORMULAS = {
-    "RMS norm": _norm,
-    "rotary embedding": _rotary,
-    "gate": _gate,
-    "activation": _activation,
-}
+_FORMULAS = {"RMS norm": _norm, "rotary embedding": _rotary, "gate": _gate}
 
 
 def _with_our_rotary(function: Any, backend: Backend) -> FunctionType | None:
