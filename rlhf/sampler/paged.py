@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from rlhf.engine.recovery import MemoryBudget
-from rlhf.models.install.probe import probe_rows, why_it_differs
+from rlhf.models.install.probe import PROBES, probe_rows, why_it_differs
 from rlhf.models.packing import run_layout
 from rlhf.models.policy import Policy
 from rlhf.sampler.active import ActiveRequest
@@ -137,7 +137,7 @@ class PagedSampler(Sampler):
 def why_paging_fails(policy: Policy, run_pass: RunPass = run_directly) -> str | None:
     """None if decoding from the paged cache gives this model's own hidden states. Else why not."""
     body = policy.body
-    whole = probe_rows(body.module)
+    whole = probe_rows(body.module, PROBES)
     block_size = 4
     width = math.ceil(max(whole.sizes) / block_size)
     blocks = torch.arange(len(whole) * width).view(len(whole), width)

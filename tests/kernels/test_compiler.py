@@ -67,8 +67,8 @@ def test_a_run_compiles_once_for_all_shapes_and_a_resumed_one_gets_the_same_bits
     monkeypatch.setattr(CPU_SIZES, "compile_after", work)
 
     unbroken, graphs = run("unbroken", 4)
-    # Three formulas for whole rows and again for decoding, and the gradients of two of them.
-    assert graphs == 8
+    # The norm, the gate and two rotations, for whole rows and for decoding, and two gradients.
+    assert graphs == 10
     assert not torch.equal(unbroken, eager) and not any("slower" in note for note in notes)
     assert (unbroken - eager).abs().median() < 1e-6
     # One resume comes before the switch, and one after it.

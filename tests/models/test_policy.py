@@ -13,6 +13,7 @@ from rlhf.models.loading.source import find_model
 from rlhf.models.packing import PackedLayout
 from rlhf.models.scorer import Scorer
 from tests.support import tiny
+from tests.support.families import tiny_model
 from tests.support.policies import ROWS, answered, stock_logprobs, wrap
 
 PLAIN = Backend(torch.device("cpu"))
@@ -151,6 +152,12 @@ def test_a_model_keeps_its_own_layers_if_ours_give_other_results(notes, monkeypa
     torch.testing.assert_close(policy.logprobs(ROWS)[ROWS.mask], expected, atol=1e-5, rtol=1e-5)
     assert notes == ["This model keeps its own layers, which is slower: ours gave other results."]
     assert policy.body.is_packed and not policy.installed.formulas
+
+
+@pytest.mark.parametrize("family", ["granitemoeshared", "exaone_moe", "afmoe"])
+def test_a_token_that_rounding_sends_to_another_expert_costs_no_fast_path(family, notes):
+    policy = wrap(tiny_model(family), dtype=torch.bfloat16)
+    assert policy.body.is_packed and policy.installed.formulas and not notes
 
 
 def test_attention_sinks_are_never_dropped_however_small(notes):

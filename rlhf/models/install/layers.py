@@ -93,15 +93,12 @@ class Rotary:
 
     def rotate(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
         """`q` and `k` are [B, heads, tokens, D], and the angles [B or 1, tokens, at most D]."""
-        (rows, heads, tokens, size), width = q.shape, cos.shape[2]
+        rows, _, tokens, size = q.shape
         dtype = torch.promote_types(q.dtype, cos.dtype) if self.promotes else q.dtype
-        if cos.shape[0] != rows:
-            cos, sin = cos.expand(rows, -1, -1), sin.expand(rows, -1, -1)
-        both = torch.cat([q.transpose(1, 2), k.transpose(1, 2)], 2).view(rows * tokens, -1, size)
-        both = self.backend.rotate(
-            both, cos.reshape(-1, 1, width), sin.reshape(-1, 1, width), dtype
-        )
-        return both.view(rows, tokens, -1, size).transpose(1, 2).split([heads, k.shape[1]], 1)
+        cos, sin = (x.expand(rows, -1, -1).reshape(rows * tokens, 1, -1) for x in (cos, sin))
+        by_token = (x.transpose(1, 2).flatten(0, 1) for x in (q, k))
+        rotated = (self.backend.rotate(x, cos, sin, dtype) for x in by_token)
+        return tuple(x.view(rows, tokens, -1, size).transpose(1, 2) for x in rotated)
 
     def _fits(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> bool:
         if (q.dim(), k.dim(), cos.dim()) != (4, 4, 3) or cos.requires_grad or sin.requires_grad:

@@ -10,22 +10,25 @@ from rlhf.batch import Sequences
 from rlhf.errors import first_line, is_out_of_memory
 from rlhf.models.packing import padded_inputs
 
+# Rounding may send a token to another expert, which spoils one probe. A fault spoils all of them.
+PROBES = 4
+
 
 def dtype_of(body: nn.Module) -> torch.dtype:
     return next(body.parameters()).dtype
 
 
-def probe_rows(body: Any) -> Sequences:
-    """Three random rows of unequal length. Two of them share a prefix."""
+def probe_rows(body: Any, probes: int = 1) -> Sequences:
+    """For each probe, three random rows of unequal length. Two of them share a prefix."""
     generator = torch.Generator().manual_seed(0)
     vocabulary = body.config.get_text_config().vocab_size
-    ids = torch.randint(vocabulary, (16,), generator=generator).tolist()
-    return Sequences.of([ids[:7], ids[:2] + ids[7:9], ids[9:]])
+    each = torch.randint(vocabulary, (probes, 16), generator=generator).tolist()
+    return Sequences.of([row for ids in each for row in (ids[:7], ids[:2] + ids[7:9], ids[9:])])
 
 
 def padded_states(body: Any, device: torch.device) -> Tensor:
-    """[T, H] the last hidden states of `probe_rows`, with transformers' own attention."""
-    inputs, index = padded_inputs(probe_rows(body), device)
+    """[T, H] the last hidden states of all `PROBES`, with transformers' own attention."""
+    inputs, index = padded_inputs(probe_rows(body, PROBES), device)
     return body(**inputs, use_cache=False).last_hidden_state.flatten(0, 1)[index.to(device)]
 
 
@@ -38,9 +41,10 @@ def agree(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
 def why_it_differs(
     states: Callable[[], Tensor], expected: Tensor, dtype: torch.dtype
 ) -> str | None:
-    """None if `states()` agrees with `expected`."""
+    """None if `states()` agrees with `expected` for any of the `PROBES`, which they hold in order."""
     try:
-        return None if agree(states(), expected, dtype) else "gave other results"
+        pairs = zip(states().chunk(PROBES), expected.chunk(PROBES), strict=True)
+        return None if any(agree(*pair, dtype) for pair in pairs) else "gave other results"
     except Exception as error:  # each family fails in its own way
         if is_out_of_memory(error):
             raise

@@ -19,7 +19,14 @@ from rlhf.models.install.changes import Changes
 from rlhf.models.install.exact import make_exact
 from rlhf.models.install.fp32_attention import choose_fp32_attention
 from rlhf.models.install.options import BodyOptions
-from rlhf.models.install.probe import agree, dtype_of, padded_states, probe_rows, why_it_differs
+from rlhf.models.install.probe import (
+    PROBES,
+    agree,
+    dtype_of,
+    padded_states,
+    probe_rows,
+    why_it_differs,
+)
 from rlhf.models.install.recognize import replace_formulas, replace_linear_layers
 from rlhf.models.install.residual import keep_residual_in_fp32
 from rlhf.models.packing import IMPLEMENTATION, PackedLayout, run_layout
@@ -166,7 +173,7 @@ def _start_packing(body: Any, backend: Backend, changes: Changes) -> tuple[str |
         sizes.append(k[0].nbytes + v[0].nbytes)
 
     expected = padded_states(body, backend.device)
-    layout = PackedLayout(probe_rows(body), backend, observe)
+    layout = PackedLayout(probe_rows(body, PROBES), backend, observe)
     packing = changes.enter_context(Changes())
     packing.set(body.config, "_attn_implementation", IMPLEMENTATION)
     problem = why_it_differs(
