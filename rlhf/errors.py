@@ -14,6 +14,10 @@ class RLHFError(Exception):
         super().__init__(*(redact(arg) if isinstance(arg, str) else arg for arg in args))
 
 
+class BadRow(RLHFError):
+    """One row is malformed. The caller that knows the row's location adds it to the message."""
+
+
 class OutOfMemory(RLHFError):
     """It may strike any of the ranks. The first of them is the one to report it."""
 

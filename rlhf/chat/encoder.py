@@ -21,8 +21,8 @@ from rlhf.chat.render import NO_INPUTS, QUESTION, Renderer, TemplateInputs
 from rlhf.chat.terminators import Terminators
 from rlhf.chat.tool_calls import Tools, select_tools
 from rlhf.chat.turns import Span, TurnFinder
-from rlhf.data.rows import BadRow, canonical
-from rlhf.errors import RLHFError
+from rlhf.errors import BadRow, RLHFError
+from rlhf.values import canonical
 
 _ADVICE = "Set data.template to dialogue, or to a Jinja file of your own."
 TOOLS_ADVICE = "Set data.template=tools, or give a Jinja file of your own."

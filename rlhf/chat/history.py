@@ -9,7 +9,7 @@ from rlhf.chat.literal import is_think_tag
 from rlhf.chat.messages import Message, as_messages, reasoning_keys
 from rlhf.chat.render import NO_INPUTS
 from rlhf.chat.tool_calls import function_of
-from rlhf.data.rows import BadRow
+from rlhf.errors import BadRow
 
 
 def ids_with_history(chat: Chat, prompt: Prompt, history: Messages, response: str) -> list[int]:

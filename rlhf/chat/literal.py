@@ -16,7 +16,7 @@ from tokenizers import AddedToken
 
 from rlhf.chat.messages import well_formed
 from rlhf.chat.render import OTHER, QUESTION, Renderer, example_call, example_message
-from rlhf.data.rows import BadRow
+from rlhf.errors import BadRow
 
 _STAND_IN = "91736402855"  # followed by five digits, it stands for a name while the text is built
 _STAND_INS = re.compile(_STAND_IN + "([0-9]{5})")

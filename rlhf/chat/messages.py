@@ -10,9 +10,8 @@ from typing import Any
 
 from rlhf.batch import Messages, Prompt
 from rlhf.chat.tool_calls import make_call, name_of, parse_call_turn, with_parsed_arguments
-from rlhf.data.labels import as_flag
-from rlhf.data.rows import BadRow, as_items, describe_value
-from rlhf.errors import did_you_mean
+from rlhf.errors import BadRow, did_you_mean
+from rlhf.values import as_flag, as_items, describe_value
 
 Message = dict[str, Any]
 

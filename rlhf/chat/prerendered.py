@@ -7,7 +7,7 @@ from typing import Any
 from rlhf.batch import Messages
 from rlhf.chat.render import ANSWER, OTHER, QUESTION, Renderer, TemplateInputs, example_message
 from rlhf.chat.tool_calls import name_of
-from rlhf.data.rows import BadRow
+from rlhf.errors import BadRow
 
 _ADVICE = "Give the prompt as plain text or as messages."
 

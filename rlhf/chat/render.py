@@ -27,8 +27,8 @@ from rlhf.chat.tool_calls import (
     with_function,
     without_undeclared_nulls,
 )
-from rlhf.data.rows import BadRow, canonical, describe_value
-from rlhf.errors import RLHFError, first_line
+from rlhf.errors import BadRow, RLHFError, first_line
+from rlhf.values import canonical, describe_value
 
 # Texts for test conversations. They are digits, which no filter of a template changes.
 QUESTION, ANSWER, NAME, VALUE, OTHER = (f"58203719460{digit}" for digit in range(5))

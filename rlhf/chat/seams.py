@@ -18,7 +18,7 @@ from rlhf.chat.messages import Message, as_messages, well_formed
 from rlhf.chat.render import NO_INPUTS, OTHER, QUESTION, TemplateInputs, example_message
 from rlhf.chat.templates import PLAIN
 from rlhf.chat.tool_calls import name_of
-from rlhf.data.rows import BadRow
+from rlhf.errors import BadRow
 
 _UNKNOWN_TOOL = "unknown"  # stands where a template prints the name of a call that had none
 # Llama 3 ends a call with this, which its template prints only if built-in tools are declared.

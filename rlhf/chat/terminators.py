@@ -17,7 +17,7 @@ from rlhf.chat.render import (
     example_call,
     example_message,
 )
-from rlhf.data.rows import BadRow
+from rlhf.errors import BadRow
 
 
 @dataclass(frozen=True)

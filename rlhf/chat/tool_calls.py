@@ -9,7 +9,8 @@ import re
 from typing import Any
 
 from rlhf.batch import Messages
-from rlhf.data.rows import BadRow, as_items, describe_value
+from rlhf.errors import BadRow
+from rlhf.values import as_items, describe_value
 
 Tools = list[Any] | None
 

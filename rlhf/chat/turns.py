@@ -17,7 +17,7 @@ from rlhf.chat.render import (
     example_message,
 )
 from rlhf.chat.terminators import Terminators
-from rlhf.data.rows import BadRow
+from rlhf.errors import BadRow
 
 Span = tuple[int, int]  # the start and the end, in characters
 _Part = tuple[int, int, bool]  # of a turn: its start, its end, and whether a terminator ends it

@@ -27,16 +27,18 @@ from rlhf.data.encode import Encoder
 from rlhf.data.layouts.columns import Kind
 from rlhf.data.layouts.records import Dropped, RecordReader
 from rlhf.data.read.sources import Table, to_json
-from rlhf.data.rows import BadRow, Row, bad_row_error, canonical, with_origin
+from rlhf.data.rows import Row, bad_row_error, with_origin
 from rlhf.data.stored import store
-from rlhf.errors import RLHFError, first_line
+from rlhf.errors import BadRow, RLHFError, first_line
 from rlhf.parent_watch import exit_with_parent
+from rlhf.values import canonical
 
 # Rows are tokenized in chunks, which end at whichever of these limits they reach first.
 CHUNK_ROWS = 1000
 CHUNK_CHARACTERS = 4_000_000
 _CHUNKS_BEFORE_FORKING = 4  # a table of so few chunks is not worth starting processes for
 _DIGEST_BLOCK_ROWS = 1000  # checkpoints store the digest, so this must never change
+_CODE = ("data/**/*.py", "chat/**/*.py", "values.py")  # all that turns a row into tokens
 _SCHEMA = pa.schema(
     {
         "ids": pa.list_(pa.int32()),
@@ -159,7 +161,8 @@ def tokenize_table(table: Table, encode: ChunkEncoder, settings: Any) -> tuple[A
         encode: What turns them into examples.
         settings: All that the result depends on, apart from the table and the code, as JSON values.
     """
-    code = [path.read_text("utf-8") for path in sorted(Path(__file__).parent.glob("*.py"))]
+    package = Path(__file__).parents[1]
+    code = [path.read_text("utf-8") for name in _CODE for path in sorted(package.glob(name))]
     inputs = [table.name, table.digest, settings, code, transformers.__version__]
     key = hashlib.sha256(to_json(inputs).encode()).hexdigest()
     examples_file = cache_folder() / f"{key[:32]}.arrow"

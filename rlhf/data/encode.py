@@ -15,8 +15,8 @@ from rlhf.chat.tool_calls import read_tools
 from rlhf.data.layouts.columns import Kind
 from rlhf.data.layouts.records import Dropped, Record
 from rlhf.data.read.sources import to_json
-from rlhf.data.rows import BadRow
 from rlhf.data.stored import store
+from rlhf.errors import BadRow
 
 Example = dict[str, Any]  # its keys are columns of the cache
 _NO_PROMPT = "no prompt, so the environment has to give one"

@@ -14,8 +14,9 @@ from rlhf.data.layouts.records import Dropped, RecordReader
 from rlhf.data.layouts.row_flags import find_label
 from rlhf.data.layouts.survey import survey
 from rlhf.data.read.sources import Table, open_objects, open_source
-from rlhf.data.rows import MAX_ROW_CHARACTERS, BadRow, Row, canonical
-from rlhf.errors import RLHFError
+from rlhf.data.rows import MAX_ROW_CHARACTERS, Row
+from rlhf.errors import BadRow, RLHFError
+from rlhf.values import canonical
 
 _ROWS_TO_RECOGNISE = 50
 _NO_WINNER_COLUMN = "has no effect, since the rows are not read as two responses with a winner."

@@ -18,8 +18,8 @@ from rlhf.data.examples import Examples
 from rlhf.data.layouts.columns import Kind
 from rlhf.data.opening import OpenedSource, open_sources
 from rlhf.data.read.sources import to_json
-from rlhf.data.rows import canonical
 from rlhf.errors import RLHFError
+from rlhf.values import canonical
 
 log = logging.getLogger(__name__)
 

@@ -1,20 +1,14 @@
 """A row as it was read from a source, with its location for error messages."""
 
-import re
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import Any
 
-from rlhf.errors import RLHFError
+from rlhf.errors import BadRow, RLHFError
+from rlhf.values import MAX_DEPTH, describe_value
 
 MAX_ROW_CHARACTERS = 4_000_000
-MAX_DEPTH = 32
 TOO_LARGE = f"the row has more than {MAX_ROW_CHARACTERS:,} characters"
 TOO_DEEP = f"the row is nested more than {MAX_DEPTH} levels deep"
-
-
-class BadRow(RLHFError):
-    """One row is malformed. The caller that knows the row's location adds it to the message."""
 
 
 @dataclass(frozen=True)
@@ -72,24 +66,3 @@ def too_large(origin: str) -> Row:
 def too_deep(origin: str) -> Row:
     """A stand-in for a row that is over the nesting limit."""
     return Row(origin, {}, TOO_DEEP)
-
-
-@lru_cache(maxsize=4096)
-def canonical(name: str) -> str:
-    """A column's name in the form that is compared: "Response A" becomes "response_a"."""
-    return re.sub(r"[\s\-]+", "_", name.strip("\ufeff").strip().casefold())
-
-
-def as_items(value: Any) -> list[Any]:
-    """A list as it is, and any other value as a list of one."""
-    return value if isinstance(value, list) else [value]
-
-
-def describe_value(value: Any) -> str:
-    """A short description of a value for an error message, such as "the number 3"."""
-    kinds = {bool: "the flag", int: "the number", float: "the number", str: "the text"}
-    if type(value) in kinds:
-        return f"{kinds[type(value)]} {repr(value)[:60]}"
-    if value is None:
-        return "null"
-    return "a list" if isinstance(value, list) else "an object"

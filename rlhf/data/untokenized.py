@@ -12,7 +12,8 @@ from rlhf.config.data import DataConfig
 from rlhf.data.layouts.columns import Kind
 from rlhf.data.layouts.records import Dropped
 from rlhf.data.opening import open_sources
-from rlhf.data.rows import BadRow, bad_row_error
+from rlhf.data.rows import bad_row_error
+from rlhf.errors import BadRow
 
 log = logging.getLogger(__name__)
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from omegaconf import DictConfig
 
-from rlhf.data.rows import canonical
 from rlhf.environments.interface import EnvironmentFailed, Task
 from rlhf.errors import did_you_mean
 from rlhf.user_code.signatures import Signature
+from rlhf.values import canonical
 
 _BUILT_IN = ("prompt", "seed")
 _SKYRL = ("env_config", "extras")

@@ -7,11 +7,11 @@ from types import SimpleNamespace
 from typing import Any
 
 from rlhf.chat.encoder import Chat
-from rlhf.data.rows import canonical
 from rlhf.errors import RLHFError, did_you_mean
 from rlhf.rewards.parsing import CallLog
 from rlhf.rewards.scores import RewardInput
 from rlhf.user_code.signatures import Signature
+from rlhf.values import canonical
 
 log = logging.getLogger(__name__)
 

@@ -7,9 +7,9 @@ import numpy as np
 
 from rlhf.chat.encoder import Chat
 from rlhf.data.layouts.prompt_template import PromptTemplate
-from rlhf.data.rows import canonical
 from rlhf.errors import RLHFError, did_you_mean
 from rlhf.rewards.scores import Reward, RewardInput, Score, tokenize_response
+from rlhf.values import canonical
 
 
 class Baseline:

@@ -20,12 +20,11 @@ from rlhf.chat.render import NO_INPUTS, TemplateInputs
 from rlhf.chat.seams import Seams
 from rlhf.chat.tool_calls import name_of
 from rlhf.config.rl import EnvConfig, RolloutConfig
-from rlhf.data.rows import BadRow
 from rlhf.environments.interface import Action, EnvironmentFailed, Opening, Reply, Task
 from rlhf.environments.session import Session
 from rlhf.environments.spec import EnvironmentSpec
 from rlhf.episodes import EndReason, Episode, FailedEpisode
-from rlhf.errors import RLHFError
+from rlhf.errors import BadRow, RLHFError
 from rlhf.rollout.transcript import Transcript
 from rlhf.sampler.interface import Completion, Request
 from rlhf.user_code.deadline import TimedOut

@@ -9,7 +9,7 @@ import pytest
 from rlhf.chat import excerpts
 from rlhf.chat.encoder import Chat
 from rlhf.chat.render import Renderer
-from rlhf.data.rows import BadRow
+from rlhf.errors import BadRow
 from tests.data import template_shapes as shapes
 from tests.data.template_shapes import assistant, call, each_turn, result, tokenizer_with, user
 from tests.data.test_template_property import make_conversation, make_template

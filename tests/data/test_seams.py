@@ -9,7 +9,7 @@ from rlhf.chat.literal import MARK
 from rlhf.chat.render import NO_INPUTS
 from rlhf.chat.seams import Seams
 from rlhf.chat.templates import PLAIN, set_template
-from rlhf.data.rows import BadRow
+from rlhf.errors import BadRow
 from tests.data import agent_shapes as shapes
 from tests.data.agent_shapes import FAMILIES, TOOLS, chat_with, ids_of, written
 from tests.data.template_shapes import BASIC, assistant, call, each_turn, user

@@ -15,7 +15,7 @@ import rlhf
 from rlhf.config.data import DataSource
 from rlhf.data import cache
 from rlhf.data.read.sources import open_source
-from rlhf.data.rows import canonical
+from rlhf.values import canonical
 from tests.support import tiny
 from tests.support.views import demonstrations, prompts
 

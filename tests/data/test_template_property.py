@@ -13,7 +13,7 @@ import pytest
 
 from rlhf.chat.encoder import Chat
 from rlhf.chat.render import TemplateInputs
-from rlhf.data.rows import BadRow
+from rlhf.errors import BadRow
 from tests.data.template_shapes import PROMPT, assistant, call, result, tokenizer_with, user
 from tests.support.views import marked
 

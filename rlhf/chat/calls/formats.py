@@ -11,7 +11,7 @@ from transformers.utils.chat_parsing.response_templates import load_response_tem
 from rlhf.chat.calls import syntax as call_syntax
 from rlhf.chat.calls.syntax import WrittenCall
 from rlhf.chat.messages import REASONING_KEYS
-from rlhf.data.rows import as_items
+from rlhf.values import as_items
 
 Captures = Mapping[str, str]  # the named groups of a region's two patterns
 Reader = Callable[[str, Captures], list[WrittenCall]]

@@ -13,8 +13,8 @@ from rlhf.chat.encoder import TOOLS_ADVICE, Chat
 from rlhf.chat.messages import Message
 from rlhf.chat.render import QUESTION, TemplateInputs, example_message
 from rlhf.chat.tool_calls import Tools, name_of, parameters_of
-from rlhf.data.rows import MAX_DEPTH, BadRow, as_items
-from rlhf.errors import RLHFError, first_line
+from rlhf.errors import BadRow, RLHFError, first_line
+from rlhf.values import MAX_DEPTH, as_items
 
 _PREFIX_TOKENS = 16  # of a prompt's end, in which a template may have opened the reasoning
 # Where the formats put a tool's name, to tell it even in a malformed call.

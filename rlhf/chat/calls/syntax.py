@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rlhf.chat.tool_calls import function_of, name_of
-from rlhf.data.rows import as_items
+from rlhf.values import as_items
 
 _SEPARATOR = re.compile(r"[\s;]*")
 _GEMMA_QUOTE = '<|"|>'

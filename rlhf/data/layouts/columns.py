@@ -12,8 +12,8 @@ from typing import Any
 from rlhf.chat.messages import as_list, to_messages
 from rlhf.config.data import Columns
 from rlhf.data.layouts.prompt_template import PromptTemplate
-from rlhf.data.rows import BadRow, canonical
-from rlhf.errors import did_you_mean
+from rlhf.errors import BadRow, did_you_mean
+from rlhf.values import canonical
 
 # For each part of a row, the columns that usually hold it, likeliest first.
 _USUAL_NAMES = {

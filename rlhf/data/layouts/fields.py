@@ -7,8 +7,8 @@ from typing import Any
 
 from rlhf.batch import Messages
 from rlhf.chat.messages import as_list, as_text, to_messages
-from rlhf.data.labels import as_flag
-from rlhf.data.rows import BadRow, canonical, describe_value
+from rlhf.errors import BadRow
+from rlhf.values import as_flag, canonical, describe_value
 
 _JSON_MESSAGES = r'(?s)\[\s*\{(?=.*"(role|from)":)(?=.*"(content|value|tool_calls)":)'
 _LARGEST_NUMBER = 1e18  # a loss may square it, and the square still fits fp32

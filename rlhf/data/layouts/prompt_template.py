@@ -4,8 +4,8 @@ import re
 import string
 from collections.abc import Callable
 
-from rlhf.data.rows import canonical
 from rlhf.errors import RLHFError
+from rlhf.values import canonical
 
 
 class PromptTemplate:

@@ -8,14 +8,15 @@ from typing import Any
 
 from rlhf.batch import Messages, Prompt
 from rlhf.chat.messages import as_list, as_messages, parse_transcript, to_messages
-from rlhf.data.labels import spelling
 from rlhf.data.layouts.columns import Kind, Layout, needs_label, parts_of, setting_of, used_columns
 from rlhf.data.layouts.fields import Fields
 from rlhf.data.layouts.prompt_template import PromptTemplate
 from rlhf.data.layouts.responses import read_responses, turn_lists
 from rlhf.data.layouts.row_flags import RowFlag, is_good
 from rlhf.data.layouts.winners import WinnerColumn
-from rlhf.data.rows import BadRow, Row, canonical
+from rlhf.data.rows import Row
+from rlhf.errors import BadRow
+from rlhf.values import canonical, spelling
 
 # The part that holds the prompt, in the layouts that need no response.
 _PROMPT_PARTS = {Layout.PROMPT: "prompt", Layout.CONVERSATION: "messages", Layout.TEXT: "text"}

@@ -15,7 +15,7 @@ from rlhf.data.layouts.columns import (
 )
 from rlhf.data.layouts.fields import Fields, as_number, text_or_messages
 from rlhf.data.layouts.winners import WinnerColumn
-from rlhf.data.rows import BadRow
+from rlhf.errors import BadRow
 
 MAX_RESPONSES = 256  # in a row. Every two make a pair, so 256 already make 32,640.
 Responses = list[str | Messages]

@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from rlhf.data.labels import FALSE, TRUE, spelling
 from rlhf.data.layouts.columns import Kind, Layout
 from rlhf.data.layouts.fields import Fields
-from rlhf.data.rows import BadRow, canonical, describe_value
+from rlhf.errors import BadRow
+from rlhf.values import FALSE, TRUE, canonical, describe_value, spelling
 
 log = logging.getLogger(__name__)
 

@@ -8,13 +8,13 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 
 from rlhf.config.data import DataSource
-from rlhf.data.labels import spelling
 from rlhf.data.layouts.columns import REQUIRED_PARTS, Kind, Layout, used_columns
 from rlhf.data.layouts.row_flags import RowFlag, possible_flags, repeats_answer, settle_flag
 from rlhf.data.layouts.winners import WinnerColumn, choose_winner_values
 from rlhf.data.read.sources import Table
-from rlhf.data.rows import Row, canonical
+from rlhf.data.rows import Row
 from rlhf.errors import RLHFError
+from rlhf.values import canonical, spelling
 
 _MOST_VALUES = 1000  # in a column; further distinct values are counted as "other"
 

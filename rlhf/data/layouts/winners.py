@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rlhf.data.labels import spelling
 from rlhf.data.layouts.fields import Fields
-from rlhf.data.rows import BadRow, describe_value
+from rlhf.errors import BadRow
+from rlhf.values import describe_value, spelling
 
 log = logging.getLogger(__name__)
 

@@ -14,8 +14,8 @@ import yaml
 
 from rlhf.config.data import DataSource
 from rlhf.data.read.local_files import FORMATS, file_format, glob_files, no_data_files
-from rlhf.data.rows import as_items
 from rlhf.errors import RLHFError, first_line
+from rlhf.values import as_items
 
 log = logging.getLogger(__name__)
 

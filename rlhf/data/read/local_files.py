@@ -11,7 +11,7 @@ from rlhf.config.data import DEMO_PREFIX, DataSource, Sources, list_sources
 from rlhf.errors import RLHFError
 
 FORMATS = ("jsonl", "ndjson", "json", "csv", "tsv", "txt", "xlsx", "xlsm", "parquet")
-_DEMO_DIR = Path(__file__).parent / "demo"
+_DEMO_DIR = Path(__file__).parents[1] / "demo"
 
 
 def require_local_files(setting: str, sources: Sources) -> None:

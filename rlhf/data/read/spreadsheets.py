@@ -12,8 +12,9 @@ from typing import IO, Any, TextIO
 
 from rlhf.data.read.local_files import file_format
 from rlhf.data.read.text import MAX_STORED_ROW, open_bytes
-from rlhf.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, Row, canonical, make_row
+from rlhf.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, Row, make_row
 from rlhf.errors import RLHFError, first_line
+from rlhf.values import canonical
 
 MAX_WORKBOOK_TEXT = 500_000_000  # bytes of shared strings, which openpyxl holds in memory
 _HEADER_WITHIN = 30  # rows

@@ -14,7 +14,6 @@ import torch
 
 from rlhf.batch import Prompt
 from rlhf.config.fields import Count, Number, Positive, Size, Text, Texts
-from rlhf.data.rows import canonical
 from rlhf.errors import RLHFError, did_you_mean
 from rlhf.redaction import redact
 from rlhf.rewards.judge.local import LocalJudge
@@ -22,6 +21,7 @@ from rlhf.rewards.judge.remote import RemoteJudge
 from rlhf.rewards.judge.rubric import Rubric, Verdict
 from rlhf.rewards.scores import RewardInput, Score
 from rlhf.user_code.event_loop import EventLoop
+from rlhf.values import canonical
 
 log = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from rlhf.chat.history import transcript
 from rlhf.chat.messages import as_messages, well_formed
-from rlhf.data.rows import canonical
 from rlhf.rewards.scores import RewardInput
+from rlhf.values import canonical
 
 _QUESTION = """\
 Grade a response by this rubric:

@@ -9,9 +9,8 @@ from typing import Any
 
 from rlhf.batch import Messages, Prompt, Prompts, Sequences
 from rlhf.chat.messages import to_messages, with_system
-from rlhf.data.rows import BadRow
 from rlhf.episodes import Rollout
-from rlhf.errors import RLHFError
+from rlhf.errors import BadRow, RLHFError
 from rlhf.loop import Loop, RunResult
 from rlhf.metrics import Clock
 from rlhf.rewards.parsing import parse_scores
