@@ -1,10 +1,10 @@
-"""Check that this checkout trains as an earlier one did, and resumes its checkpoints.
+"""Check that a release's checkpoints resume here to the weights that the release itself reaches.
 
-    git worktree add ../release 91643e1
+    git worktree add ../release 0d0596d
     python -m benchmarks.release_parity ../release
 
-Each job takes four steps in fp32 on a tiny model. The earlier checkout runs it first. This one then
-runs it from the start, from that run's checkpoint of step 2, and from that run's config.yaml.
+The release trains each job for four steps, in fp32 on a tiny model. This checkout then continues
+from the checkpoint of step 2, with the config.yaml that the release stored there.
 """
 
 import os
@@ -12,34 +12,51 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 import rlhf
+from rlhf.cli import main as command
 from tests.support import tiny
 from tests.support.ranks import on_ranks, train
 
-TOLERANCE = 1e-5
-_SAMPLING = ["rollout.stop_tokens=[w1,w2,w3,w4]", "reward.fn=tests.support.tiny:sum_of_ids"]
-_UPDATES = ["ppo.epochs=2", "ppo.minibatches=2"]
-# By name: the trainer, the ranks and the settings.
-JOBS = {
-    **{name: (name, 1, []) for name in ("sft", "reward", "cost", "dpo")},
-    **{name: (name, 1, _SAMPLING) for name in tiny.RL},
-    "ppo, ZeRO-3": ("ppo", 2, [*_SAMPLING, *_UPDATES, *tiny.ALL_SHARDED]),
-    "ppo, LoRA": ("ppo", 1, [*_SAMPLING, "lora.rank=4", "critic.shared=true", "rollout.top_p=0.9"]),
-    "rloo, 2 ranks": ("grpo", 2, [*_SAMPLING, *_UPDATES, "grpo.advantage=rloo", "kl.coef=0.1"]),
+TOLERANCE = 1e-5  # a step changes a weight by about 1e-3
+
+
+class Case(NamedTuple):
+    trainer: str
+    settings: tuple[str, ...] = ()
+    ranks: int = 1
+    family: str = "llama"
+
+
+_SAMPLING = ("rollout.stop_tokens=[w1,w2,w3,w4]", "reward.fn=tests.support.tiny:sum_of_ids")
+_UPDATES = (*_SAMPLING, "ppo.epochs=2", "ppo.minibatches=2")
+CASES = {
+    **{name: Case(name, _SAMPLING if name in tiny.RL else ()) for name in tiny.TRAINERS},
+    "ppo, ZeRO-3": Case("ppo", (*_UPDATES, *tiny.ALL_SHARDED), ranks=2),
+    "ppo, LoRA": Case(
+        "ppo", (*_SAMPLING, "lora.rank=4", "critic.shared=true", "rollout.top_p=0.9")
+    ),
+    "ppo, LoRA critic": Case("ppo", (*_SAMPLING, "lora.rank=4", "kl.target=0.1"), family="gpt2"),
+    "sft, LoRA, MoE": Case("sft", ("lora.rank=4",), family="mixtral"),
+    "rloo, 2 ranks": Case("grpo", (*_UPDATES, "grpo.advantage=rloo", "kl.coef=0.1"), ranks=2),
 }
 
 
-def run_job(world: tiny.World, name: str, run: Path, *more: str) -> None:
-    trainer, ranks, own = JOBS[name]
-    settings = world.settings(trainer, run, "train.steps=4", "checkpoint.every=2", *own, *more)
-    on_ranks(ranks, train, trainer, settings)
+def record(folder: Path) -> None:
+    """Runs in the release's checkout, so `CASES` has only the trainers of that release."""
+    print(f"Training with {Path(rlhf.__file__).parent}", flush=True)
+    world = tiny.World(folder)
+    for name, case in CASES.items():
+        more = ("train.steps=4", "checkpoint.every=2", *case.settings)
+        run = folder / "release" / _folder_name(name)
+        settings = world.settings(case.trainer, run, *more, family=case.family)
+        on_ranks(case.ranks, train, case.trainer, settings)
 
 
-def run_saved_config(trainer: str, saved: Path, run: Path) -> None:
-    from rlhf.cli import main
-
-    assert main(["train", trainer, "--config", str(saved), f"output_dir={run}"]) == 0
+def resume(trainer: str, checkpoint: Path, run: Path) -> None:
+    stored = ["--config", str(checkpoint / "config.yaml"), f"resume={checkpoint}"]
+    assert command(["train", trainer, *stored, f"output_dir={run}"]) == 0
 
 
 def weight_gap(run: Path, other: Path) -> float:
@@ -50,39 +67,36 @@ def weight_gap(run: Path, other: Path) -> float:
     return max(gaps)
 
 
-def responses(run: Path) -> list[str]:
-    log = run / "samples.jsonl"
-    return [row["response"] for row in tiny.read_rows(log)] if log.exists() else []
-
-
-def main(release: Path, folder: Path) -> int:
-    world = tiny.World(folder)
-    world.model()
-    earlier = {"cwd": release, "env": os.environ | {"PYTHONPATH": str(release)}}
-    subprocess.run([sys.executable, __file__, "--record", folder], check=True, **earlier)
+def compare(folder: Path) -> int:
     failures = 0
-    for index, (name, (trainer, ranks, _)) in enumerate(JOBS.items()):
-        before = folder / f"{index}-before"
-        runs = {way: folder / f"{index}-{way}" for way in ("fresh", "resumed", "config")}
-        run_job(world, name, runs["fresh"])
-        run_job(world, name, runs["resumed"], f"resume={before}/checkpoints/step-2")
-        on_ranks(ranks, run_saved_config, trainer, before / "config.yaml", runs["config"])
-        gaps = {way: weight_gap(run, before) for way, run in runs.items()}
-        logs = [tiny.metrics_of(run, timings=True)[-1] for run in (before, runs["fresh"])]
-        is_same = responses(runs["fresh"]) == responses(before) and set(logs[0]) <= set(logs[1])
-        failures += not is_same or max(gaps.values()) > TOLERANCE
-        shown = "  ".join(f"{way} {gap:.1e}" for way, gap in gaps.items())
-        print(f"{name:14} same samples and metric names: {is_same}  weights: {shown}", flush=True)
+    for name, case in CASES.items():
+        theirs, ours = (folder / side / _folder_name(name) for side in ("release", "resumed"))
+        if not theirs.exists():
+            print(f"{name:17} not in that release", flush=True)
+            continue
+        on_ranks(case.ranks, resume, case.trainer, theirs / "checkpoints/step-2", ours)
+        gap = weight_gap(ours, theirs)
+        failures += not gap <= TOLERANCE
+        print(f"{name:17} largest difference in a weight: {gap:.1e}", flush=True)
     return int(failures > 0)
+
+
+def main(release: Path) -> int:
+    with tempfile.TemporaryDirectory() as folder:
+        environment = os.environ | {"PYTHONPATH": str(release)}
+        recording = [sys.executable, __file__, "--record", folder]
+        subprocess.run(recording, check=True, cwd=release, env=environment)
+        return compare(Path(folder))
+
+
+def _folder_name(case: str) -> str:
+    return "-".join(case.replace(",", "").split())
 
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--record"]:
-        print(f"Recording with {Path(rlhf.__file__).parent}", flush=True)
-        for number, job in enumerate(JOBS):
-            run_job(tiny.World(sys.argv[2]), job, Path(sys.argv[2], f"{number}-before"))
+        record(Path(sys.argv[2]))
     elif len(sys.argv) == 2:
-        with tempfile.TemporaryDirectory() as scratch:
-            sys.exit(main(Path(sys.argv[1]).resolve(), Path(scratch)))
+        sys.exit(main(Path(sys.argv[1]).resolve()))
     else:
         sys.exit(__doc__)

@@ -60,5 +60,5 @@ class Job:
         return Runtime(self.config, self.ranks, plan, numerics, self.cleanup)
 
     def _saved(self, part: str) -> dict[str, Any] | None:
-        """A part of the resumed checkpoint's state, empty if it lacks that. None without one."""
+        """A part of the resumed checkpoint's state. None without a checkpoint."""
         return None

@@ -1,9 +1,12 @@
 """What a trainer gives the loop after a step, and after an evaluation."""
 
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from __future__ import annotations
 
-from rlhf.batch import Messages, Prompt
+from dataclasses import asdict, dataclass, field
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:  # it imports torch, and a run's folder is checked before that
+    from rlhf.batch import Messages, Prompt
 
 
 @dataclass(frozen=True)

@@ -50,9 +50,11 @@ class Run(Job):
             self.checkpoint = resume.find_checkpoint(config.resume, self.folder, self.ranks)
         if self.checkpoint:
             resume.check_settings(self.checkpoint, self.config)
+        own = self._saved("run") or {"today": datetime.now().isoformat(), "sources": {}}
         # What a chat template is told the time is: the same on every rank, and after a resume.
-        saved = self.checkpoint.state()["run"].get("today") if self.checkpoint else None
-        self._today = self.ranks.gather(saved or datetime.now().isoformat())[0]
+        self._today = self.ranks.gather(own["today"])[0]
+        # By input, fields of its `Source` that the resumed checkpoint's weights depend on.
+        self._sources: dict[str, dict[str, Any]] = own["sources"]
         self._repository = None  # on the hub; only the main rank has it
         if config.export.push:
             with self.ranks.together():
@@ -87,10 +89,8 @@ class Run(Job):
         source = super().find_model(setting, path, saved.get(f"commit of {name}") or commit)
         with self.ranks.together():
             self._record(name, source.digest())
-        if name in saved and f"commit of {name}" not in saved:  # the first release kept no commits
-            return replace(source, first_release=True)
         self.inputs[f"commit of {name}"] = source.commit or ""
-        return source
+        return replace(source, **self._sources.get(name, {}))
 
     def load_data(self, source: Source, **options: Any) -> Data:
         """`options` are further keyword arguments of `rlhf.inputs.load_data`."""
@@ -127,13 +127,13 @@ class Run(Job):
                     push(export, self._repository)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"id": self.id, "today": self._today}
+        return {"id": self.id, "today": self._today, "sources": self._sources}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.id = state["id"]
 
     def _saved(self, part: str) -> dict[str, Any] | None:
-        return self.checkpoint.state().get(part, {}) if self.checkpoint else None
+        return self.checkpoint.state[part] if self.checkpoint else None
 
     def _record(self, setting: str, digest: str) -> None:
         self.inputs[setting] = digest

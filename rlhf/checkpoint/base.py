@@ -8,7 +8,9 @@ from typing import Any
 
 from torch import Tensor
 
-from rlhf.checkpoint.blueprint import ADAPTER_FOLDER, BASE, SHAPES
+from rlhf.checkpoint.blueprint import ADAPTER_FOLDER, BASE
+from rlhf.checkpoint.manifest import SHAPES
+from rlhf.checkpoint.upgrade import base_options
 from rlhf.errors import RLHFError
 from rlhf.models.classes import classifier_class
 from rlhf.models.loading.source import find_model
@@ -82,8 +84,7 @@ def load_base(blueprint: Path, moved_to: str | None) -> Any:
     config = json.loads((blueprint / "config.json").read_text("utf-8"))
     vocab_size = (config.get("text_config") or config).get("vocab_size", 0)
     source = source.with_vocab_size(vocab_size)
-    # The first release trained the text-only class of some multimodal checkpoints.
-    source = replace(source, first_release=config["model_type"] != source.config.model_type)
+    source = replace(source, **base_options(config["model_type"], source.config.model_type))
     (architecture,) = config["architectures"]
     is_scorer = architecture.endswith("ForSequenceClassification")
     cls = classifier_class(source.config) if is_scorer else source.language_model_class

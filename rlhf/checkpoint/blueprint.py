@@ -16,14 +16,13 @@ from safetensors.torch import save_file
 from transformers.dynamic_module_utils import custom_object_save
 
 from rlhf.chat.encoder import Chat
+from rlhf.checkpoint.manifest import SHAPES
 from rlhf.models.classes import has_stock_classifier
 from rlhf.models.tuning.lora import AdapterExport
 
 log = logging.getLogger(__name__)
 
-BLUEPRINT = "blueprint"  # its folder in a checkpoint
-# These parts of a blueprint are not copied into the export.
-SHAPES = "shapes.json"  # the names and shapes of the weights that the run trains
+# These parts of a blueprint, and `SHAPES`, are not copied into the export.
 BASE = "base.json"  # where the frozen weights are, if there are any
 ADAPTER_FOLDER = "adapter"  # under LoRA, peft's config and at most one of the next two files
 EARLIER_ADAPTER = "earlier.safetensors"  # the adapter that the run started from

@@ -11,11 +11,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rlhf.checkpoint.manifest import NAME, checkpoints_in, exports_in, is_export_name
+from rlhf.checkpoint.upgrade import complete_record
 from rlhf.config.data import DataSource, list_sources
 from rlhf.config.rewards import RewardTermConfig, term_configs
 from rlhf.config.schema import Config, RLConfig, SamplingConfig, flatten
 from rlhf.errors import RLHFError
-from rlhf.tracking.ownership import CONFIG, LOGS, FolderRecord
+from rlhf.tracking.entries import LOGS
+from rlhf.tracking.ownership import CONFIG, FolderRecord
 
 STAMP = ".run"  # holds a random token, by which each rank checks that it sees the same folder
 _ADVICE = "Choose another output_dir."
@@ -45,7 +47,9 @@ def check_folder(config: Config, folder: Path) -> FolderRecord:
         _check_data(setting, source.path, folder, _written_names(config))
 
     has_checkpoint = any((path / NAME).exists() for path in checkpoints_in(folder))
-    record = FolderRecord(folder, is_older_run=has_checkpoint or _is_stamp(folder / STAMP))
+    record = FolderRecord(folder)
+    if has_checkpoint or _is_stamp(folder / STAMP):
+        complete_record(record)
     others = [folder / name for name in _written_names(config) if not record.owns(name)]
     if not _is_stamp(folder / STAMP):
         others.append(folder / STAMP)

@@ -17,8 +17,9 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from rlhf.checkpoint.adapter import as_peft_saves
 from rlhf.checkpoint.base import Weights, load_base, with_frozen
-from rlhf.checkpoint.blueprint import ADAPTER_FOLDER, BASE, SHAPES
+from rlhf.checkpoint.blueprint import ADAPTER_FOLDER, BASE
 from rlhf.checkpoint.files import publishing
+from rlhf.checkpoint.manifest import SHAPES
 from rlhf.checkpoint.portable import make_portable
 from rlhf.errors import RLHFError
 from rlhf.models.classes import build_skeleton, is_multimodal

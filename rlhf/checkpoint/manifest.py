@@ -12,6 +12,9 @@ from rlhf.errors import RLHFError
 
 FORMAT = 1
 NAME = "manifest.json"
+STATE = "state.json"
+BLUEPRINT = "blueprint"  # a folder in each model's folder: see blueprint.py
+SHAPES = "shapes.json"  # in a blueprint, the names and shapes of the weights that the run trains
 # The files of the exports inside a checkpoint. Resuming doesn't need them, so they aren't in the
 # manifest, but deleting the checkpoint has to tell them from files that a user has added.
 EXPORT_LIST = "exports.json"

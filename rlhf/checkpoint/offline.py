@@ -10,11 +10,17 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from rlhf.checkpoint.blueprint import BLUEPRINT
 from rlhf.checkpoint.card import model_on_card
 from rlhf.checkpoint.export import ExportOptions, converted, write_export, write_weights
 from rlhf.checkpoint.files import publishing
-from rlhf.checkpoint.manifest import NAME, Damaged, checkpoints_in, first_damage, read_manifest
+from rlhf.checkpoint.manifest import (
+    BLUEPRINT,
+    NAME,
+    Damaged,
+    checkpoints_in,
+    first_damage,
+    read_manifest,
+)
 from rlhf.engine.shards import Shards
 from rlhf.errors import RLHFError
 

@@ -1,8 +1,8 @@
 """Add to an export's configs what transformers 4.57 needs in order to read them as 5.x does.
 
 transformers 5 renamed several keys. Version 4 ignores the new names and silently uses its defaults,
-and so do other tools that were written for it. This works on the files, so it also mends exports
-from checkpoints that the first release saved.
+and so do other tools that were written for it. This works on the files, so it applies to the
+blueprint in any checkpoint.
 """
 
 import json

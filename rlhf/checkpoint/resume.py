@@ -1,6 +1,5 @@
 """Choose the checkpoint to continue from, and check that the run can continue from it."""
 
-import json
 import logging
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +13,7 @@ from rlhf.checkpoint.manifest import (
     first_damage,
     read_manifest,
 )
+from rlhf.checkpoint.upgrade import read_state
 from rlhf.config.load import read_saved
 from rlhf.config.schema import Config, flatten
 from rlhf.engine.ranks import Ranks
@@ -47,12 +47,7 @@ _FREE = (
 class Checkpoint:
     folder: Path
     manifest: Manifest
-
-    def state(self) -> dict[str, Any]:
-        """The saved state other than tensors: each `Stateful` part's dict, by the part's name."""
-        # The first release kept the last step's KL only among that step's metrics.
-        migrated = {"kl_budget": {"last_kl": self.manifest.metrics.get("kl")}}
-        return migrated | json.loads((self.folder / "state.json").read_text())
+    state: dict[str, Any]  # all but the tensors: each `Stateful` part's dict, by the part's name
 
 
 def find_checkpoint(resume: str, run: Path, ranks: Ranks) -> Checkpoint | None:
@@ -121,4 +116,4 @@ def _verified(folder: Path, ranks: Ranks) -> Checkpoint:
             damage = str(error)
     if damage := next(filter(None, ranks.gather(damage)), None):
         raise Damaged(damage)
-    return Checkpoint(folder, manifest)
+    return Checkpoint(folder, manifest, read_state(folder, manifest))

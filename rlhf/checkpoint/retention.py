@@ -16,7 +16,8 @@ from rlhf.checkpoint.manifest import (
     read_manifest,
     step_of,
 )
-from rlhf.tracking.ownership import CONFIG, LOGS, FolderRecord, set_aside
+from rlhf.tracking.entries import LOGS
+from rlhf.tracking.ownership import CONFIG, FolderRecord, set_aside
 
 log = logging.getLogger(__name__)
 

@@ -11,10 +11,18 @@ from typing import Any, Protocol
 
 from rlhf.chat.encoder import Chat
 from rlhf.checkpoint import files
-from rlhf.checkpoint.blueprint import BLUEPRINT, SHAPES, write_blueprint
+from rlhf.checkpoint.blueprint import write_blueprint
 from rlhf.checkpoint.card import model_card
 from rlhf.checkpoint.export import ExportOptions, write_export
-from rlhf.checkpoint.manifest import EXPORT_LIST, FORMAT, Manifest, size_and_checksum
+from rlhf.checkpoint.manifest import (
+    BLUEPRINT,
+    EXPORT_LIST,
+    FORMAT,
+    SHAPES,
+    STATE,
+    Manifest,
+    size_and_checksum,
+)
 from rlhf.checkpoint.resume import Checkpoint
 from rlhf.checkpoint.retention import prune
 from rlhf.config.load import to_yaml
@@ -106,7 +114,7 @@ class CheckpointStore:
             if shapes != {name: list(shape) for name, shape in engine.saver.shapes().items()}:
                 raise RLHFError(f"Cannot resume from {saved}: the {engine.name} is another model.")
             engine.saver.load(saved, same_sharding)
-        state = checkpoint.state()
+        state = checkpoint.state
         for name, part in self._state.items():
             if name in state:  # a changed setting may have added a part, which then starts fresh
                 part.load_state_dict(state[name])
@@ -138,7 +146,7 @@ class CheckpointStore:
                 state = {name: part.state_dict() for name, part in self._state.items()}
                 state["plan"] = self._runtime.plan_to_save()
                 state["numerics"] = self._runtime.numerics.to_json()
-                (draft / "state.json").write_text(json.dumps(state, indent=1))
+                (draft / STATE).write_text(json.dumps(state, indent=1))
                 (draft / "config.yaml").write_text(to_yaml(self._config), encoding="utf-8")
                 for engine, card in zip(self._engines, cards, strict=True):
                     self._write_blueprint(draft / engine.name / BLUEPRINT, engine, card)

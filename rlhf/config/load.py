@@ -18,7 +18,6 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from rlhf.config import rules
-from rlhf.config.data import DEMO_PREFIX
 from rlhf.config.defaults_list import compose_file, own_hydra
 from rlhf.config.methods import CONF_DIR, find_schema, group_folders
 from rlhf.config.overrides import Override, check_key, parse_override
@@ -86,8 +85,6 @@ def load_config(
     config = _build(schema, _compose(schema, saved, [*first, *parsed]))
     if defaults := config.implied_defaults:
         config = _build(schema, _compose(schema, saved, [*first, *parsed], defaults))
-    if is_demo and (earlier := _earlier_demo(config)):
-        return load_config(trainer, ["output_dir=null", *overrides], file=earlier)
     rules.check(config)
     without_secrets(config)  # from here on, messages hide the secrets that were typed
     if is_demo:
@@ -104,23 +101,6 @@ def end_demo(config: Config) -> None:
     overrides = _demo_overrides.get(id(config))
     if overrides is not None and config == load_config(config.trainer, overrides):
         vars(config).update(vars(load_config(config.trainer, ["model.path=null", *overrides])))
-
-
-def _earlier_demo(config: Config) -> Path | None:
-    """The stored config of the run to resume, if that is a demo which had other data than today's.
-
-    A demo may change between releases, and the command that started a run must still continue it.
-    """
-    folder = config.output_dir if config.resume == "auto" else config.resume
-    if folder is None:
-        return None
-    stored = Path(folder).expanduser() / "config.yaml"
-    try:
-        data = read_saved(config.trainer, stored).data.train
-    except RLHFError:  # there is no such run yet, or resuming will say what is wrong with it
-        return None
-    is_demo = isinstance(data, str) and data.startswith(DEMO_PREFIX)
-    return stored if is_demo and data != config.data.train else None
 
 
 def default_config(trainer: str) -> Config:

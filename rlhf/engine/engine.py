@@ -336,7 +336,7 @@ class TrainedEngine(Engine[M]):
         return {"loss_scale": scale, "version": self.version}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.version = state.get("version", 0)  # the first release didn't count it
+        self.version = state["version"]
         if self.loss_scale and state["loss_scale"]:
             self.loss_scale = LossScale(**state["loss_scale"])
 

@@ -59,7 +59,7 @@ class KLController:
 
     def load_state_dict(self, state: dict[str, float]) -> None:
         """The saved β is kept only if β is still adaptive, and `kl.coef` has not been changed."""
-        if self.target is not None and state.get("start", self._start) == self._start:
+        if self.target is not None and state["start"] == self._start:
             self.coef = state["coef"]
 
 

@@ -37,8 +37,8 @@ class NumericsChoices:
         """
         Args:
             dtype: That of the models' bodies.
-            saved: `to_json()` of the run that is resumed, or None. It is empty for a run from
-                a release without these settings, which then stay off.
+            saved: `to_json()` of the run that is resumed, or None. If its dtype is None, its
+                choices hold for any dtype.
         """
         if config.exact is True and not any(model.samples for model in models):
             raise RLHFError(
@@ -51,15 +51,13 @@ class NumericsChoices:
         # Over several turns, timing decides the batches, so only an exact run can be repeated.
         self._wants_exact = any(model.has_turns for model in models)
         if saved is not None:
-            self._wants_exact = saved.get("exact", False)
+            self._wants_exact = saved["exact"]
         self._keys: list[tuple[str, str]] = []
         self._fp32_attention: dict[str, bool] = {}
         keys = [self._key(model) for model in models]
         if config.fp32_attention != "auto":
             self._fp32_attention = dict.fromkeys(keys, config.fp32_attention)
-        elif saved == {}:
-            self._fp32_attention = dict.fromkeys(keys, False)
-        elif saved and saved.get("dtype") == NAMES[dtype]:  # another dtype is measured anew
+        elif saved and saved["dtype"] in (None, NAMES[dtype]):  # another dtype is measured anew
             self._fp32_attention = dict(saved["fp32_attention"])
 
     def exact(self, model: ModelUse) -> bool | Literal["auto"]:

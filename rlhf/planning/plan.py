@@ -108,8 +108,7 @@ def plan_run(
         rollout_rows = saved.get("rollout_rows")
         sharding = {name: saved[name] for name in _SHARDING}
         zero = replace(config.deepspeed, auto=False, **sharding)
-        # An older checkpoint lacks the newer choices, and its run went without them.
-        choices = Choices(zero, **{name: saved[name] for name in _BUDGETS if name in saved})
+        choices = Choices(zero, **{name: saved[name] for name in _BUDGETS})
     else:
         choices = choose(workload, hardware) if on_gpu else choose_for_cpu(workload, hardware)
     if on_gpu:

@@ -12,6 +12,16 @@ class Alert:
     message: str
 
 
+# The logs in a run's folder. A line has the step, and then the fields of the log's type, if it has
+# one. In metrics.jsonl it has any numbers, by name.
+LOGS: dict[str, type | None] = {
+    "metrics.jsonl": None,
+    "samples.jsonl": Sample,
+    "eval_samples.jsonl": Sample,
+    "warnings.jsonl": Alert,
+}
+
+
 @dataclass(frozen=True)
 class LogEntry:
     metrics: dict[str, float] = field(default_factory=dict)

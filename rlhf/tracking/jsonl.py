@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from rlhf.errors import RLHFError
-from rlhf.tracking.entries import LogEntry
-from rlhf.tracking.ownership import LOGS, FolderRecord
+from rlhf.tracking.entries import LOGS, LogEntry
+from rlhf.tracking.ownership import FolderRecord
 
 log = logging.getLogger(__name__)
 

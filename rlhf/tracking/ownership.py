@@ -9,11 +9,13 @@ import json
 import logging
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 
 import yaml
 
 from rlhf.errors import RLHFError
+from rlhf.tracking.entries import LOGS
 
 log = logging.getLogger(__name__)
 
@@ -21,19 +23,7 @@ RECORD = ".run.json"
 CONFIG = "config.yaml"
 
 _BYTES_CHECKED = 4_000_000  # at each end of a log
-_TEXT = rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"'
-_NUMBER = rb"(?:-?[\d.]+(?:e[-+]?\d+)?|-?Infinity|NaN|null|true|false)"
-_SAMPLE = rb', "prompt": (?:%s|\[.*\]), "response": %s, "reward": %s' % (_TEXT, _TEXT, _NUMBER)
-_SAMPLE += rb'(?:, "extra": \{.*\})?(?:, "messages": \[.*\], "end_reason": %s)?' % _TEXT
 _START = b'{"step": '
-# Each log, with a pattern for what follows the step in its lines.
-_FIELDS = {
-    "metrics.jsonl": rb"(?:, %s: %s)*" % (_TEXT, _NUMBER),
-    "samples.jsonl": _SAMPLE,
-    "eval_samples.jsonl": _SAMPLE,
-    "warnings.jsonl": rb', "name": %s, "message": %s' % (_TEXT, _TEXT),
-}
-LOGS = tuple(_FIELDS)
 
 
 class FolderRecord:
@@ -44,29 +34,24 @@ class FolderRecord:
             SHA-256 as it was written, and None for a log.
         run_id: The id under which this folder's run is logged to W&B.
         path: Where the folder was when it got that id.
+        was_stored: Whether the folder had a record that could be read.
     """
 
-    def __init__(self, folder: Path, is_older_run: bool = False) -> None:
-        """Read the record, or start one if there is none.
-
-        Args:
-            is_older_run: Whether a release that kept no record has run here. Its files are then
-                recognized by their form alone.
-        """
+    def __init__(self, folder: Path) -> None:
+        """Read the record, or start one if there is none."""
         self.folder = folder
         self.files: dict[str, str | None] = {}
         self.run_id: str | None = None
         self.path: str | None = None
-        try:
+        self.was_stored = False
+        with suppress(OSError, ValueError, KeyError, TypeError):
             saved = json.loads((folder / RECORD).read_text(encoding="utf-8"))
             self.files, self.run_id, self.path = saved["files"], saved["run_id"], saved["path"]
-        except (OSError, ValueError, KeyError, TypeError):
-            if is_older_run:
-                self.files = {name: None for name in (CONFIG, *LOGS) if _has_form(folder / name)}
+            self.was_stored = True
 
     def owns(self, name: str) -> bool:
         """Whether the config or the log called `name` exists, and is one that a run wrote here."""
-        return name in self.files and _has_form(self.folder / name)
+        return name in self.files and has_own_form(self.folder / name)
 
     def add(self, name: str, digest: str | None = None) -> None:
         """Call this before creating the file, so that a kill can't leave the file unrecorded."""
@@ -97,14 +82,29 @@ def set_aside(path: Path) -> Path:
     return renamed
 
 
-def _has_form(path: Path) -> bool:
+def has_own_form(path: Path) -> bool:
     """Whether the file has the form of a run's config or log, whichever its name says."""
     if not path.is_file():
         return False
     if path.name == CONFIG:
         return _is_whole_config(path)
-    whole_line = re.compile(rb'\{"step": \d+%s\}\n' % _FIELDS[path.name])
-    return all(whole_line.fullmatch(x) or _is_crash_damage(x) for x in _first_and_last_lines(path))
+    lines = _first_and_last_lines(path)
+    return all(_is_row_of(path.name, line) or _is_crash_damage(line) for line in lines)
+
+
+def _is_row_of(name: str, line: bytes) -> bool:
+    """Whether the line is a step's number, and then the fields that the log `name` has."""
+    if not (line.startswith(_START) and line.endswith(b"}\n")):
+        return False
+    try:
+        row = json.loads(line)
+        step = row.pop("step")
+        if row_type := LOGS[name]:
+            row_type(**row)  # a TypeError unless the fields are its own
+            return isinstance(step, int)
+    except (ValueError, TypeError, RecursionError):
+        return False
+    return isinstance(step, int) and all(isinstance(x, int | float | None) for x in row.values())
 
 
 def _first_and_last_lines(path: Path) -> list[bytes]:

@@ -1,7 +1,5 @@
 """W&B and TensorBoard. Each is imported only when it is asked for."""
 
-from __future__ import annotations
-
 import importlib.util
 import logging
 import os
@@ -9,17 +7,15 @@ import sys
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rlhf.config.schema import Config
 from rlhf.config.sections import WandbConfig
 from rlhf.errors import RLHFError, first_line
 from rlhf.redaction import redact
 from rlhf.reporting.runs import prompt_text
-
-if TYPE_CHECKING:  # they import torch, and `require_installed` is called before that
-    from rlhf.results import Sample
-    from rlhf.tracking.entries import LogEntry
+from rlhf.results import Sample
+from rlhf.tracking.entries import LogEntry
 
 log = logging.getLogger(__name__)
 

@@ -107,7 +107,7 @@ class Tracker:
 
 
 def _run_id(record: FolderRecord, given: str, is_resumed: bool) -> str:
-    """The W&B id of the run in `record.folder`. `given` is new, or that of the checkpoint.
+    """The W&B id of the run in `record.folder`. `given` is for a run that is not resumed.
 
     Each folder has its own id. Two folders that logged under one would give their steps twice.
     """
@@ -122,8 +122,6 @@ def _run_id(record: FolderRecord, given: str, is_resumed: bool) -> str:
         )
         if not is_copy:
             return record.run_id
-    elif "metrics.jsonl" in record.files:  # from a release that kept the id only in checkpoints
-        return given
     return uuid.uuid4().hex[:12]
 
 

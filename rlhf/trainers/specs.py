@@ -38,7 +38,7 @@ def fit_to_data(run: Run, source: Source, data: Data) -> Source:
     tokenizer = data.chat.tokenizer
     vocab_size = max(tokenizer.get_vocab().values()) + 1
     is_partly_frozen = run.config.lora.rank or run.config.model.top_layers
-    if source.first_release or (vocab_size <= source.vocab_size and not is_partly_frozen):
+    if source.keeps_vocabulary or (vocab_size <= source.vocab_size and not is_partly_frozen):
         return source
     used = _tokens_in(data)
     if run.config.data_kind == "prompts":  # the policy has to be able to end a response

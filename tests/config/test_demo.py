@@ -6,6 +6,7 @@ import pytest
 
 import rlhf
 from rlhf.config.load import to_yaml
+from rlhf.data.read.local_files import require_local_files
 from tests.support import tiny
 
 DATA = Path(rlhf.__file__).parent / "data/demo"
@@ -32,20 +33,12 @@ def test_the_first_releases_prompts_are_unchanged():
     assert hashlib.sha256(content).hexdigest()[:16] == "3d553bdc830064a8"
 
 
-def test_the_same_command_resumes_an_earlier_releases_demo(tmp_path):
-    earlier = rlhf.load_config("ppo", ["critic.shared=true", "optimizer.lr=5e-5", "output_dir=old"])
+def test_a_demos_stored_config_keeps_its_own_data(tmp_path):
+    earlier = rlhf.load_config("ppo", ["critic.shared=true", "optimizer.lr=5e-5"])
     earlier.data.train = "demo:prompts.train.jsonl"
     (tmp_path / "config.yaml").write_text(to_yaml(earlier))
-    for resume in ([f"output_dir={tmp_path}", "resume=auto"], [f"resume={tmp_path}"]):
-        config = rlhf.load_config("ppo", [*resume, "train.steps=99"])
-        assert (config.data, config.critic) == (earlier.data, earlier.critic)
-        assert (config.optimizer.lr, config.train.steps) == (
-            5e-5,
-            99,
-        ) and config.output_dir != "old"
+    assert rlhf.load_config("ppo", file=tmp_path / "config.yaml") == earlier
 
-    today = rlhf.load_config("ppo").data
-    assert rlhf.load_config("ppo", [f"output_dir={tmp_path}"]).data == today
-    earlier.data.train = "own.jsonl"
-    (tmp_path / "config.yaml").write_text(to_yaml(earlier))
-    assert rlhf.load_config("ppo", [f"resume={tmp_path}"]).data == today
+
+def test_the_demos_data_is_found():
+    require_local_files("data.train", rlhf.load_config("ppo").data.train)

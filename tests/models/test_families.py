@@ -124,5 +124,5 @@ def test_a_failure_in_16_bits_names_a_setting_that_helps():
 def test_a_lora_target_that_kernels_read_directly_gets_a_warning(notes, target, warns):
     config = transformers.MambaConfig(vocab_size=8, hidden_size=8, num_hidden_layers=1)
     model = transformers.MambaForCausalLM(config)
-    assert len(choose_targets(model, model.backbone.layers, [target], False)) == 1
+    assert len(choose_targets(model, model.backbone.layers, [target])) == 1
     assert any(f"pass over an adapter on {target}" in note for note in notes) == warns

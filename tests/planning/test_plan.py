@@ -140,9 +140,8 @@ def _plans_on_gpus(source):
     with mock.patch("rlhf.planning.hardware.free_bytes", return_value=(150 - join().rank) * GIB):
         resumed = plan(160, "optimizer.lr=1", saved=lowered)
     assert (resumed["micro_batch_tokens"], resumed["cache_bytes"]) == (300, 10**8)
-    older = {k: x for k, x in first.items() if k not in ("keep_graphs", "inference_tokens")}
     assert first["keep_graphs"] and plan(160, saved=first)["keep_graphs"]
-    assert not plan(160, saved=older)["keep_graphs"]
+    assert not plan(160, saved=first | {"keep_graphs": False})["keep_graphs"]
     assert plan(120, saved=lowered) == plan(120)
     assert plan(160, "deepspeed=zero3", saved=lowered)["stage"] == 3
 

@@ -9,7 +9,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from rlhf.results import Sample
 from rlhf.tracking.console import Console
-from rlhf.tracking.entries import LogEntry
+from rlhf.tracking.entries import Alert, LogEntry
 from rlhf.tracking.jsonl import Jsonl
 from rlhf.tracking.ownership import RECORD, FolderRecord
 from rlhf.tracking.services import TensorBoard
@@ -121,6 +121,29 @@ def test_jsonl_is_strict(tmp_path):
     assert tiny.read_rows(tmp_path / "metrics.jsonl") == [
         {"step": 1, "a": None, "b": None, "c": 1.5}
     ]
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [
+        ("samples.jsonl", '"reward"', '"my_label": 1, "reward"'),
+        ("samples.jsonl", '"response": "b", ', ""),
+        ("eval_samples.jsonl", '{"step": 1', '{"step":1'),
+        ("metrics.jsonl", "1.5", '"high"'),
+        ("metrics.jsonl", "\n", "\r\n"),
+        ("warnings.jsonl", '"step": 1', '"step": "one"'),
+    ],
+)
+def test_a_log_that_was_edited_is_not_the_runs(tmp_path, name, old, new):
+    messages = [{"role": "user", "content": 'a "\n'}]
+    samples = [Sample("a", "b", None), Sample(messages, "c", 0.5, {"x": [1]}, messages, "done")]
+    record = FolderRecord(tmp_path)
+    Jsonl(record, 0).write(
+        1, LogEntry({"a": math.nan, "b": 1.5}, samples, samples, [Alert("a", "b")])
+    )
+    assert record.owns(name)
+    (tmp_path / name).write_text((tmp_path / name).read_text().replace(old, new))
+    assert not record.owns(name)
 
 
 def test_the_bar_and_the_samples_on_a_terminal(capsys, monkeypatch):

@@ -1,8 +1,6 @@
 """LoRA, training only the top layers, and a value head on the policy."""
 
 import shutil
-from dataclasses import replace
-from unittest import mock
 
 import peft
 import pytest
@@ -12,7 +10,6 @@ import transformers
 import rlhf
 from rlhf.cli import main
 from rlhf.engine.patches import count_elements
-from rlhf.run import Run
 from tests.support import reference, tiny
 from tests.support.kills import assert_same_run
 from tests.support.matrix import sampled_rows
@@ -217,25 +214,3 @@ def test_one_of_the_two_exports(world, tmp_path, choice, folder):
 )
 def test_what_cannot_be_done_is_refused(world, tmp_path, more, message):
     assert message in error_of(train, "sft", world.settings("sft", tmp_path, *more))
-
-
-@pytest.mark.slow
-def test_a_first_release_checkpoint_resumes_without_adapters_on_the_experts(world, tmp_path):
-    """That release recorded no commits among a checkpoint's inputs, and adapted no experts."""
-    find_model = Run.find_model
-
-    def as_the_first_release(run, setting, path):
-        source = find_model(run, setting, path)
-        del run.inputs[f"commit of {setting}"]
-        return replace(source, first_release=True)
-
-    def settings(name, *more):
-        more = ["lora.rank=2", "checkpoint.every=1", *more]
-        return world.settings("sft", tmp_path / name, *more, family="mixtral")
-
-    with mock.patch.object(Run, "find_model", as_the_first_release):
-        train("sft", settings("old"))
-    train("sft", settings("new", f"resume={tmp_path / 'old/checkpoints/step-1'}"))
-    old, new = (tiny.weights_of(tmp_path / name / "adapter") for name in ("old", "new"))
-    torch.testing.assert_close(new, old, atol=0, rtol=0)
-    assert not any("experts" in name for name in new)

@@ -4,7 +4,7 @@ import copy
 import hashlib
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -45,9 +45,9 @@ class Source:
         base: The model on disk, if `load` changes it: by merging an adapter, or by adding tokens.
         adapter: The adapter that is merged into `base`.
         added_tokens: Those of the tokenizer's added tokens that the run's data uses, by id.
-        first_release: Choose the trained weights as the first release did, in order to resume one
-            of its checkpoints. Its LoRA left out experts and tokens, and it loaded a multimodal
-            checkpoint as AutoModelForCausalLM, with nothing frozen.
+        as_causal_lm: Load it with AutoModelForCausalLM, and freeze no encoder that it has.
+        keeps_vocabulary: Add no embeddings, and under LoRA train none.
+        lora_weights: If there are any, LoRA adapts the weights with these names, and no others.
     """
 
     setting: str
@@ -58,7 +58,9 @@ class Source:
     base: "Source | None" = None
     adapter: StoredAdapter | None = None
     added_tokens: Mapping[int, str] = field(default_factory=dict)
-    first_release: bool = False
+    as_causal_lm: bool = False
+    keeps_vocabulary: bool = False
+    lora_weights: Sequence[str] = ()
 
     def __str__(self) -> str:
         return f"{self.setting}={self.path}"
@@ -122,7 +124,7 @@ class Source:
     @property
     def language_model_class(self) -> Any:
         """The class to `load` it as, if it is to give logits."""
-        if self.first_release:
+        if self.as_causal_lm:
             return transformers.AutoModelForCausalLM
         return language_model_class(self.config)
 

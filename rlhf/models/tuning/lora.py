@@ -41,16 +41,13 @@ class AdapterExport:
     earlier: dict[str, Tensor] | None
 
 
-def choose_targets(
-    module: Any, blocks: Sequence[nn.Module], wanted: Sequence[str], first_release: bool
-) -> list[str]:
+def choose_targets(module: Any, blocks: Sequence[nn.Module], wanted: Sequence[str]) -> list[str]:
     """The names of the weights to adapt, in the model's order.
 
     Args:
         module: The model.
         blocks: Its blocks. Nothing outside them is adapted.
         wanted: `lora.targets`. Each matches the end of a linear layer's or an expert stack's name.
-        first_release: See `Source.first_release`.
     """
     inside = {part for block in blocks for part in block.modules()}
     uses = Counter(x for _, x in module.named_parameters(remove_duplicate=False))
@@ -58,13 +55,13 @@ def choose_targets(
     for prefix, part in module.named_modules():
         for name, weight in part.named_parameters(recurse=False) if part in inside else ():
             key = f"{prefix}.{name}"
-            if uses[weight] > 1 and not first_release:
+            if uses[weight] > 1:
                 continue  # several layers' adapters could not be merged into one shared weight
-            if name == "weight" and is_plain_linear(part, first_release):
+            if name == "weight" and is_plain_linear(part):
                 known[key] = prefix
-                if first_release or not _is_unsafe_to_adapt(module, prefix):
+                if not _is_unsafe_to_adapt(module, prefix):
                     default.append(key)
-            elif is_expert_stack(part, weight) and not first_release:
+            elif is_expert_stack(part, weight):
                 known[key] = key.removesuffix(".weight")
                 default.append(key)
             elif "expert" in key and len(full_shape(weight)) > 1 and "bias" not in name:
@@ -78,7 +75,7 @@ def choose_targets(
     chosen = set()
     for target in wanted:
         matches = [key for key, name in known.items() if f".{name}".endswith(f".{target}")]
-        # As in the first release, the name of a linear layer doesn't select experts as well.
+        # The name of a linear layer doesn't select experts as well.
         chosen.update([key for key in matches if key.endswith(".weight")] or matches)
         if not matches:
             names = ", ".join(dict.fromkeys(map(_short_name, known))) or "none"
@@ -194,9 +191,9 @@ def _peft_config(module: Any, weights: Sequence[str], rank: int, alpha: float) -
     )
 
 
-def is_plain_linear(part: nn.Module, first_release: bool = False) -> bool:
+def is_plain_linear(part: nn.Module) -> bool:
     """Other subclasses of nn.Linear, such as routers, compute something else."""
-    is_falcons = type(part).__name__ == "FalconLinear" and not first_release
+    is_falcons = type(part).__name__ == "FalconLinear"
     return type(part) in (nn.Linear, Conv1D) or is_falcons
 
 

@@ -89,12 +89,12 @@ def tune(module: Any, source: Source, tuning: Tuning | None, heads: Sequence[str
             f"{source} is stored in bitsandbytes' own layers, which are not trained here. Name the "
             "original model, and set model.quantize=nf4 and lora.rank."
         )
-    body = module if source.first_release else text_body(module)
+    body = module if source.as_causal_lm else text_body(module)
     tokens: list[int] = []
     if tuning.top_layers or tuning.rank:
         module.requires_grad_(False)
         tokens = _tokens_to_train(module, source, tuning)
-    elif module.config.get_text_config() is not module.config and not source.first_release:
+    elif module.config.get_text_config() is not module.config and not source.as_causal_lm:
         module.requires_grad_(False)  # text gives the image and sound encoders no gradient
         for part in filter(None, [body, module.get_output_embeddings()]):
             part.requires_grad_(True)
@@ -182,7 +182,9 @@ def _add_lora(
 ) -> None:
     assert tuning.rank is not None
     rank, alpha = tuning.rank, tuning.alpha or 2 * tuning.rank
-    targets = choose_targets(module, blocks_of(body), tuning.targets, source.first_release)
+    weights = module.named_parameters(remove_duplicate=False)
+    targets = [name for name, _ in weights if name in source.lora_weights]
+    targets = targets or choose_targets(module, blocks_of(body), tuning.targets)
     export = describe_export(module, source, targets, rank, alpha, heads, tokens)
     export.config.base_model_name_or_path = absolute_path(source.stored)
     export.config.revision = source.stored.commit
@@ -198,7 +200,7 @@ def _add_lora(
 
 def _tokens_to_train(module: Any, source: Source, tuning: Tuning) -> list[int]:
     """The ids of the tokens that the frozen embeddings have no trained rows for."""
-    if source.first_release or is_skeleton(module):
+    if is_skeleton(module):
         return []
     known = source.stored.vocab_size
     tokens: set[int] = set()
