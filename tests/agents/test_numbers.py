@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from rlhf.metrics import Clock
-from rlhf.trainers.rl.dynamic_sampling import Selection
+from rlhf.trainers.rl.trainer import Selection
 from tests.support import agents, reference, tiny
 from tests.support.ranks import opened
 

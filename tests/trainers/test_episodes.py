@@ -12,7 +12,7 @@ from rlhf.episodes import EndReason, Episode, Rollout, Turn
 from rlhf.metrics import Clock
 from rlhf.objectives.advantages import GROUP_ADVANTAGES
 from rlhf.rollout.exchange import gather_episodes
-from rlhf.trainers.rl.dynamic_sampling import Selection
+from rlhf.trainers.rl.trainer import Selection
 from tests.support import reference, tiny
 from tests.support.ranks import on_ranks, opened
 

@@ -15,18 +15,19 @@ from rlhf.environments.finding import data_options, find_environments
 from rlhf.episodes import Rollout
 from rlhf.errors import RLHFError
 from rlhf.inputs import load_ptx_data
+from rlhf.metrics import Clock
 from rlhf.models.policy import Policy, require_policy
 from rlhf.models.score_head import NewHead
 from rlhf.objectives.kl import kl_estimate
 from rlhf.results import EvalResult
-from rlhf.rewards.mixture import MixtureSpec
-from rlhf.rewards.scores import reward_inputs
+from rlhf.rewards.mixture import Mixture, MixtureSpec
 from rlhf.rewards.terms import find_terms, term_configs
-from rlhf.rewards.totals import BatchScores, SignalScores, logged_means
+from rlhf.rewards.totals import SignalScores, logged_means
 from rlhf.rollout.collector import CollectorSpec
 from rlhf.rollout.interleave import OnEnd
 from rlhf.run import Run
 from rlhf.runtime import ModelSpec, Runtime
+from rlhf.trainers.rl.scoring import RolloutScoring
 from rlhf.trainers.rl.summaries import episode_statistics, samples_to_log, term_metrics
 from rlhf.trainers.specs import fit_to_data
 
@@ -156,13 +157,27 @@ class Actor:
         seed = (self.config.seed, *purpose)
         return self.collector.collect(prompts, seed, self.config.samples, on_end=on_end)
 
-    def score(self, rollout: Rollout) -> SignalScores:
-        """The rollout's scores by every signal."""
-        return {name: self.score_signal(name, rollout) for name in self.signals}
+    def sample_and_score(
+        self, rows: list[int], step: int, clock: Clock, earlier_rollouts: int = 0
+    ) -> tuple[Rollout, RolloutScoring]:
+        """A rollout of these rows of the training data, and its scoring, which may be running."""
+        scoring, prompts = self.scoring(step), self.data.train.prompts(rows)
+        with clock("rollout"):
+            rollout = self.rollout(prompts, step, earlier_rollouts, scoring.start_episode)
+        with clock("reward"):
+            scoring.start(rollout)
+        return rollout, scoring
 
-    def score_signal(self, name: str, rollout: Rollout) -> BatchScores:
-        """The rollout's scores by one signal. "reward" also includes each `Turn.reward`."""
-        return self.signals[name](reward_inputs(rollout))
+    def scoring(self, step: int, signals: Mapping[str, Mixture] | None = None) -> RolloutScoring:
+        """A new scoring, for a rollout that `step` will train on. By default, of all signals."""
+        progress = step, self.runtime.progress[1]
+        return RolloutScoring(signals or self.signals, progress)
+
+    def score(self, rollout: Rollout, signals: Mapping[str, Mixture] | None = None) -> SignalScores:
+        """The scores of a rollout of this step. "reward" also includes each `Turn.reward`."""
+        scoring = self.scoring(self.runtime.progress[0], signals)
+        scoring.start(rollout, was_streamed=False)
+        return scoring.result()
 
     def logprobs(self, sequences: Sequences, minibatches: list[list[int]] | None = None) -> Tensor:
         """[N] the policy's log-probs of the response tokens. See `Engine.infer_tokens`."""
@@ -183,15 +198,20 @@ class Actor:
         """
         rows, size = range(len(examples)), self.config.train.batch_size * self.config.samples
         by_episode, scores, metric_scores, samples = [], [], [], []
+        signals = self.signals | {"metric": self._eval_only_rewards}
         for start in rows[::size]:
             prompts = examples.prompts(rows[start : start + size])
             seed = (self.config.seed, _EVAL, start)
-            rollout = self.collector.collect(prompts, seed, may_be_empty=start > 0)
+            scoring = RolloutScoring(signals, self.runtime.progress)
+            rollout = self.collector.collect(
+                prompts, seed, may_be_empty=start > 0, on_end=scoring.start_episode
+            )
             by_episode.append(episode_statistics(rollout))
             if not len(rollout):
                 continue
-            scores.append(self.score(rollout))
-            metric_scores.append(self._eval_only_rewards(reward_inputs(rollout)))
+            scoring.start(rollout)
+            scores.append(scoring.result())
+            metric_scores.append(scores[-1].pop("metric"))
             numbers = {name: x.known_totals for name, x in scores[-1].items()}
             if self.has_reference:
                 sequences = rollout.sequences

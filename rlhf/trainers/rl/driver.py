@@ -16,8 +16,7 @@ from rlhf.metrics import Clock
 from rlhf.rewards.parsing import parse_scores
 from rlhf.rewards.scores import reward_inputs
 from rlhf.rewards.totals import BatchScores, TermScores, add_up
-from rlhf.trainers.rl.dynamic_sampling import Selection
-from rlhf.trainers.rl.trainer import RLTrainer
+from rlhf.trainers.rl.trainer import RLTrainer, Selection
 
 
 @dataclass(frozen=True)
@@ -133,7 +132,8 @@ class Driver:
             episodes = zip(rollout._rollout, rollout.columns, strict=True)
             with_columns = Rollout(replace(episode, columns=row) for episode, row in episodes)
             with self._clock("reward"):
-                rollout._scores[signal] = self._actor.score_signal(signal, with_columns), columns
+                scores = self._actor.score(with_columns, {signal: self._actor.signals[signal]})
+            rollout._scores[signal] = scores[signal], columns
         return rollout._scores[signal][0]
 
     def _scores_from_program(self, rollout: Responses, scores: Any) -> BatchScores:

@@ -5,37 +5,22 @@ In a flat group all scores are equal, so it gives no advantage. Further prompts 
 
 import logging
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from rlhf.config.schema import GRPOConfig
-from rlhf.data.order import Order
 from rlhf.episodes import Rollout
 from rlhf.metrics import Clock
 from rlhf.rewards.totals import SignalScores
-from rlhf.trainers.rl.rollout_queue import RolloutQueue
+from rlhf.trainers.rl.actor import Actor
+from rlhf.trainers.rl.trainer import Selection
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Selection:
-    """All that a step has sampled, and the part that it trains on.
-
-    Attributes:
-        left_out: For each episode that is not trained on, by its row, the reason.
-    """
-
-    rollout: Rollout
-    scores: SignalScores
-    left_out: dict[int, str] = field(default_factory=dict)
-    metrics: dict[str, float] = field(default_factory=dict)
-
-
 class DynamicSampling:
-    def __init__(self, config: GRPOConfig, rollouts: RolloutQueue, order: Order) -> None:
-        """`order` is that of the steps. Further prompts are shuffled with another seed."""
-        self._rollouts, self._limit = rollouts, config.grpo.max_rollouts
-        self._order = replace(order, seed=config.seed + 1)
+    def __init__(self, config: GRPOConfig, actor: Actor) -> None:
+        self._actor, self._limit = actor, config.grpo.max_rollouts
+        self._order = replace(actor.order, seed=config.seed + 1)  # of the further prompts
         self._has_warned = False
 
     def fill(
@@ -47,7 +32,9 @@ class DynamicSampling:
             sampled = len(rollout.groups.unique())
             needed = math.ceil((wanted - len(varied)) * sampled / max(len(varied), 1))
             rows = self._order.batch((step - 1) * (self._limit - 1) + count)[:needed]
-            more, more_scores = self._rollouts.take_further(rows, step, count, clock)
+            more, scoring = self._actor.sample_and_score(rows, step, clock, count)
+            with clock("reward"):
+                more_scores = scoring.result()
             scores = {name: x + more_scores[name] for name, x in scores.items()}
             rollout, count = rollout + more, count + 1
         if len(varied) < wanted and not self._has_warned:

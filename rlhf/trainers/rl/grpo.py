@@ -18,11 +18,12 @@ from rlhf.objectives.advantages import rewards_to_go, whiten
 from rlhf.rewards.totals import SignalScores
 from rlhf.run import Run
 from rlhf.trainers.rl.actor import ActorSpec
+from rlhf.trainers.rl.dynamic_sampling import DynamicSampling
 from rlhf.trainers.rl.experience import Experience
 from rlhf.trainers.rl.group_advantage import GroupAdvantage
 from rlhf.trainers.rl.learner import Learner, TrainingResult
 from rlhf.trainers.rl.policy_loss import PolicyLoss
-from rlhf.trainers.rl.trainer import RLTrainer, shaped_reward_metric
+from rlhf.trainers.rl.trainer import RLTrainer, Selection, shaped_reward_metric
 
 log = logging.getLogger(__name__)
 
@@ -39,9 +40,6 @@ class GRPO(RLTrainer):
         if self._kind != "reinforce_pp":
             self._by_group = GroupAdvantage(run, config.grpo, own_advantage)
         self._kl_in_advantage = bool(self._by_group and self._by_group.takes_kl_penalty)
-        # When rewards are equal, whitening amplifies the sampler's rounding error in the KL
-        # penalty to advantages of full size. So REINFORCE++ recomputes the old log-probs.
-        self._recomputes_old = self._kind == "reinforce_pp" and config.kl.coef > 0
         with_reference = bool(
             config.kl.coef or config.kl.budget or policy_loss.takes("reference_logprobs")
         )
@@ -50,11 +48,20 @@ class GRPO(RLTrainer):
         kl_in_loss = not (self._kl_in_reward or self._kl_in_advantage)
         self.learner = Learner(run, config, actor, policy_loss, kl_in_loss)
         self._has_noted_summing = False
+        self._dynamic_sampling = None
+        if config.grpo.drop_flat_groups:
+            self._dynamic_sampling = DynamicSampling(config, actor)
         super().__init__(actor, self.learner.state)
 
     @property
     def standardizes_rewards(self) -> bool:
         return self._kind in ("grpo", "reinforce_pp")
+
+    def sample(self, rows: list[int], step: int, clock: Clock) -> Selection:
+        first = super().sample(rows, step, clock)
+        if self._dynamic_sampling is None:
+            return first
+        return self._dynamic_sampling.fill(first.rollout, first.scores, step, len(rows), clock)
 
     def train_on_rollout(
         self, rollout: Rollout, scores: SignalScores, step: int, clock: Clock
@@ -68,7 +75,7 @@ class GRPO(RLTrainer):
             self._note_per_token_rewards(scores["reward"].by_token, rollout)
         with clock("experience"):
             experience = learner.old_and_reference_logprobs(
-                rollout, minibatches, self._recomputes_old
+                rollout, minibatches, whitens_kl=self._kind == "reinforce_pp"
             )
             advantages, logged = self._advantages(shaped, rollout, experience)
             experience = replace(experience, advantages=advantages)

@@ -26,6 +26,7 @@ from rlhf.run import Run
 from rlhf.trainers.rl.actor import Actor
 from rlhf.trainers.rl.critic import Critic
 from rlhf.trainers.rl.experience import Experience, ExperienceRows, Minibatches, PaddedExperience
+from rlhf.trainers.rl.old_logprobs import OldLogprobs, choose_old_logprobs
 from rlhf.trainers.rl.policy_loss import PolicyLoss
 from rlhf.trainers.supervised import sft
 
@@ -81,35 +82,30 @@ class Learner:
         return self._shaper(scored.by_token, rollout.response_lengths, rollout.finished)
 
     def old_and_reference_logprobs(
-        self, rollout: Rollout, minibatches: Minibatches, always_recompute: bool = False
+        self, rollout: Rollout, minibatches: Minibatches, whitens_kl: bool = False
     ) -> Experience:
         """Start the rollout's `Experience` with these log-probs. The trainer adds the advantages.
 
-        Args:
-            always_recompute: Run a pass for the old log-probs even if the rollout has only one
-                optimizer step. Normally that step's own forward pass gives them. It has no effect
-                where the sampler's log-probs serve as the old ones.
+        For `whitens_kl`, see `choose_old_logprobs`.
         """
         actor, sequences = self._actor, rollout.sequences
+        source = choose_old_logprobs(
+            is_on_policy=rollout.is_on_policy(actor.policy.version),
+            is_exact=actor.runtime.numerics.is_exact,
+            has_importance_cap=self._config.ppo.importance_cap is not None,
+            optimizer_steps=len(minibatches),
+            depends_on_timing=rollout.depends_on_timing or any(len(x.turns) > 1 for x in rollout),
+            has_kl_in_reward=not self._kl_in_loss and self._kl.coef > 0,
+            whitens_kl=whitens_kl,
+        )
         # Rounding depends on a batch's shape, so these passes use the minibatches that training
         # will use first. With numerics.exact, the shape makes no difference.
         first_epoch = None if actor.runtime.numerics.is_exact else minibatches.first_epoch
-        lag = fmean(actor.policy.version - episode.policy_version for episode in rollout)
-        if rollout.is_on_policy(actor.policy.version):
-            from_sampler = actor.runtime.numerics.is_exact  # its log-probs are the trainer's
-        else:
-            # The weights that sampled are gone, so the sampler's log-probs are the old ones. With
-            # a cap, the current policy's are, and importance weights correct for the difference.
-            from_sampler = self._config.ppo.importance_cap is None
-            always_recompute |= not self._kl_in_loss and self._kl.coef > 0  # for `kl_penalty`
-        # Where episodes wait for tools, timing decides which are sampled together, and so how the
-        # sampler rounds. That must not reach the gradient.
-        has_waited = rollout.depends_on_timing or any(len(x.turns) > 1 for x in rollout)
-        old = None
-        if from_sampler:
-            old = rollout.logprobs
-        elif len(minibatches) > 1 or always_recompute or has_waited:
+        from_sampler = source is OldLogprobs.SAMPLER
+        old = rollout.logprobs if from_sampler else None
+        if source is OldLogprobs.EXTRA_PASS:
             old = actor.logprobs(sequences, first_epoch)
+        lag = fmean(actor.policy.version - episode.policy_version for episode in rollout)
         reference = (
             actor.reference_logprobs(sequences, first_epoch) if actor.has_reference else None
         )

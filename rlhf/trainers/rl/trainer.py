@@ -4,12 +4,12 @@ import logging
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
 from rlhf.batch import sum_by_row
 from rlhf.checkpoint.store import Stateful
-from rlhf.config.schema import GRPOConfig
 from rlhf.data.examples import Examples
 from rlhf.episodes import Rollout
 from rlhf.errors import RLHFError
@@ -17,7 +17,6 @@ from rlhf.metrics import Clock
 from rlhf.results import EvalResult, StepResult
 from rlhf.rewards.totals import SignalScores, unscored_rows
 from rlhf.trainers.rl.actor import Actor
-from rlhf.trainers.rl.dynamic_sampling import DynamicSampling, Selection
 from rlhf.trainers.rl.learner import TrainingResult
 from rlhf.trainers.rl.rollout_queue import RolloutQueue
 from rlhf.trainers.rl.summaries import rollout_metrics, samples_to_log
@@ -28,17 +27,28 @@ log = logging.getLogger(__name__)
 _SUSPICIOUS_SCORE = 1e6
 
 
+@dataclass(frozen=True)
+class Selection:
+    """All that a step has sampled, and the part that it trains on.
+
+    Attributes:
+        left_out: For each episode that is not trained on, by its row, the reason.
+    """
+
+    rollout: Rollout
+    scores: SignalScores
+    left_out: dict[int, str] = field(default_factory=dict)
+    metrics: dict[str, float] = field(default_factory=dict)
+
+
 class RLTrainer(ABC):
     """An RL method derives from this. It loads its models, and defines `train_on_rollout`."""
 
     def __init__(self, actor: Actor, state: Mapping[str, Stateful]) -> None:
         """`state` is what a checkpoint has to hold besides the models."""
-        self.actor, self._rollouts = actor, RolloutQueue(actor)
+        self._rollouts = RolloutQueue(actor, actor.order, actor.config.rollout.ahead)
         self.state = {**state, "rollouts_ahead": self._rollouts}
-        self._dynamic_sampling = None
-        if isinstance(actor.config, GRPOConfig) and actor.config.grpo.drop_flat_groups:
-            self._dynamic_sampling = DynamicSampling(actor.config, self._rollouts, actor.order)
-        self.data, self.runtime = actor.data, actor.runtime
+        self.actor, self.data, self.runtime = actor, actor.data, actor.runtime
         self._has_noted_unscored = False
 
     @property
@@ -54,11 +64,12 @@ class RLTrainer(ABC):
 
     def step(self, rows: list[int], step: int) -> StepResult:
         clock = Clock()
-        rollout, scores = self._rollouts.take(rows, step, clock)
-        if self._dynamic_sampling is None:
-            return self.finish_step(Selection(rollout, scores), step, clock)
-        selection = self._dynamic_sampling.fill(rollout, scores, step, len(rows), clock)
-        return self.finish_step(selection, step, clock)
+        return self.finish_step(self.sample(rows, step, clock), step, clock)
+
+    def sample(self, rows: list[int], step: int, clock: Clock) -> Selection:
+        """The step's scored rollout. A method may sample more, and choose what to train on."""
+        _, total_steps = self.runtime.progress
+        return Selection(*self._rollouts.take(rows, step, total_steps, clock))
 
     def finish_step(self, selection: Selection, step: int, clock: Clock) -> StepResult:
         """The rest of `step`, once there is a scored rollout. All that was sampled is logged."""
