@@ -18,7 +18,7 @@ def main(arguments: list[str]) -> int:
         ranks = {host: _ranks_on_a_node(count) for host, count in slots.items()}
         return hosts.run(ranks, port, arguments)
     count = _ranks_on_a_node(next(iter(slots.values()), None))
-    launcher = node.start(node.Job([count], 0, "127.0.0.1", port, arguments))
+    launcher = node.start(node.NodeLaunch([count], 0, "127.0.0.1", port, arguments))
     # The terminal sends Ctrl-C to the ranks too. After SIGTERM, they notice that this has gone.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     return node.exit_code(launcher.wait())

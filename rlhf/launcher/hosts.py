@@ -17,7 +17,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from rlhf.errors import RLHFError
-from rlhf.launcher.node import Job, exit_code
+from rlhf.launcher.node import NodeLaunch, exit_code
 
 _FORWARDED_PREFIXES = (
     *("HF_", "WANDB_", "RLHF_", "CUDA_VISIBLE_DEVICES", "GLOO_", "TORCH_", "PYTORCH_", "DS_"),
@@ -48,14 +48,16 @@ def run(ranks: dict[str, int], port: int, arguments: list[str]) -> int:
     """Run `rlhf train ARGUMENTS` with that many ranks on each host. Returns the exit code."""
     address = os.environ.get("HEAD") or _address_of(next(iter(ranks)))
     environment = _forwarded_variables(arguments)
-    job = Job(list(ranks.values()), 0, address, port, arguments, environment, _read_env_files())
+    launch = NodeLaunch(
+        list(ranks.values()), 0, address, port, arguments, environment, _read_env_files()
+    )
     serve = ["env", f"PYTHONPATH={environment['PYTHONPATH']}", sys.executable]
     serve += ["-m", "rlhf.launcher", "--serve"]
     command = f"cd {shlex.quote(str(Path.cwd()))} && exec {shlex.join(serve)}"
     nodes = {}
     for index, host in enumerate(ranks):
         nodes[host] = _ssh(host, command, stdin=subprocess.PIPE)
-        _send(nodes[host], json.dumps(dataclasses.asdict(dataclasses.replace(job, node=index))))
+        _send(nodes[host], json.dumps(dataclasses.asdict(dataclasses.replace(launch, node=index))))
     return _wait(nodes)
 
 

@@ -17,7 +17,7 @@ from rlhf.errors import RLHFError
 
 
 @dataclass(frozen=True)
-class Job:
+class NodeLaunch:
     """What one node needs to know of the job."""
 
     ranks: list[int]  # how many each node runs
@@ -38,15 +38,17 @@ def visible_devices() -> list[str] | None:
     return [device for device in devices if device and device != "-1"]
 
 
-def start(job: Job) -> subprocess.Popen[bytes]:
+def start(launch: NodeLaunch) -> subprocess.Popen[bytes]:
     """Start DeepSpeed's node launcher, which starts and watches this node's ranks."""
-    world = {f"node{index}": list(map(str, range(count))) for index, count in enumerate(job.ranks)}
-    world[f"node{job.node}"] = _devices(job.ranks[job.node])
+    world = {
+        f"node{index}": list(map(str, range(count))) for index, count in enumerate(launch.ranks)
+    }
+    world[f"node{launch.node}"] = _devices(launch.ranks[launch.node])
     command = [sys.executable, "-u", "-m", "deepspeed.launcher.launch"]
     command += [f"--world_info={base64.urlsafe_b64encode(json.dumps(world).encode()).decode()}"]
-    command += [f"--node_rank={job.node}", f"--master_addr={job.address}"]
-    command += [f"--master_port={job.port}", "--log_level=warning", "--module", "rlhf.train"]
-    return subprocess.Popen([*command, *job.arguments], stdin=subprocess.DEVNULL)
+    command += [f"--node_rank={launch.node}", f"--master_addr={launch.address}"]
+    command += [f"--master_port={launch.port}", "--log_level=warning", "--module", "rlhf.train"]
+    return subprocess.Popen([*command, *launch.arguments], stdin=subprocess.DEVNULL)
 
 
 def serve() -> int:
@@ -55,10 +57,10 @@ def serve() -> int:
     "stop", or the end of the input, has the ranks save and stop. "kill" ends them at once.
     """
     requests = os.fdopen(0, "rb", buffering=0)  # select() would not see what a buffer holds
-    job = Job(**json.loads(requests.readline()))
-    os.environ.update(job.environment)
-    os.environ.update({name: os.path.expandvars(value) for name, value in job.env_file.items()})
-    launcher = start(job)
+    launch = NodeLaunch(**json.loads(requests.readline()))
+    os.environ.update(launch.environment)
+    os.environ.update({name: os.path.expandvars(value) for name, value in launch.env_file.items()})
+    launcher = start(launch)
     while launcher.poll() is None:
         if not select.select([requests], [], [], 0.2)[0]:
             continue
