@@ -1,4 +1,6 @@
+import copy
 import logging.handlers
+from functools import cache
 
 import pytest
 
@@ -8,6 +10,12 @@ from rlhf.data.prepare import DataSpec, prepare
 from tests.support import tiny
 
 
+@cache
+def config_without_data(*settings):
+    """Composing a config takes longer than most tests here do."""
+    return rlhf.load_config("sft", ["data.train=null", *settings])
+
+
 @pytest.fixture(scope="session")
 def load(tmp_path_factory):
     """Prepare a file, or rows, with a tokenizer that decodes to the very text."""
@@ -15,7 +23,11 @@ def load(tmp_path_factory):
 
     def load(source, *settings, kind="sft", limit=500, template=None):
         rows = not isinstance(source, str) and not hasattr(source, "exists")
-        config = rlhf.load_config("sft", [f"data.train={'null' if rows else source}", *settings])
+        if isinstance(source, str):  # it may have options, as in {path:...}
+            config = rlhf.load_config("sft", [f"data.train={source}", *settings])
+        else:
+            config = copy.deepcopy(config_without_data(*settings))
+            config.data.train = None if rows else source
         tokenizer.chat_template = template
         given = {"train": source} if rows else {}
         return prepare(config.data, Chat(tokenizer), DataSpec(kind, limit, 300, 0), given)

@@ -98,6 +98,20 @@ def test_a_download_of_some_files_only(read, notes, tmp_path):
     assert len(read(no_card)) == 4 and "subfolders main, socratic together" in notes()
 
 
+@pytest.mark.parametrize(
+    "files", ["[", "3", "[{split: train, path: a}, {split: train, path: b}]", "[{split: train}]"]
+)
+def test_a_faulty_card_gets_one_message(read, tmp_path, files):
+    card = f"---\nconfigs:\n- config_name: a\n  data_files: {files}\n---\n"
+    message = error_of(lambda: read(download(tmp_path, ["train"], card)))
+    assert "cannot read the configs in its README.md" in message
+
+
+def test_a_card_as_windows_saves_it(read, two_configs):
+    (two_configs / "README.md").write_text(CARD, encoding="utf-8-sig", newline="\r\n")
+    assert read(two_configs, name="whole")[0] == "main/test"
+
+
 def test_splits_that_are_named_by_their_files(read, tmp_path):
     folder = download(tmp_path / "set", ["data/train_prefs", "data/train_sft", "data/test_sft"])
     expected = list(datasets.load_dataset(str(folder), split="train_sft")["prompt"])
@@ -114,6 +128,12 @@ def test_a_plain_folder_leaves_out_test_files_and_a_runs_output(read, tmp_path):
         (tmp_path / name).write_text(name)
     assert read(tmp_path) == ["training.txt"]
     assert read(tmp_path, split="hard_2") == ["hard_2.txt"]
+
+
+def test_a_splits_name_may_have_capitals(read, tmp_path):
+    for name in ("Train.txt", "Test.txt"):
+        (tmp_path / name).write_text(name)
+    assert read(tmp_path) == ["Train.txt"]
 
 
 @pytest.mark.slow

@@ -199,3 +199,13 @@ def test_workers_keep_the_order_and_the_cache_follows_the_content(load, tmp_path
     file.write_text(file.read_text().replace('"29"', "29"))
     with pytest.raises(rlhf.RLHFError, match="line 30"):
         load(file, kind="prompts")
+
+
+@pytest.mark.parametrize("changed", ["chat/render.py", "data/layouts/records.py", "values.py"])
+def test_the_cache_follows_the_code(load, monkeypatch, changed):
+    before, read_text = load(ROWS).train.identity, Path.read_text
+    assert load(ROWS).train.identity == before
+    monkeypatch.setattr(
+        Path, "read_text", lambda path, *more: read_text(path, *more) + "#" * path.match(changed)
+    )
+    assert load(ROWS).train.identity != before

@@ -2,6 +2,9 @@
 
 A data set that was downloaded from the hub lists its configs and splits in its README.md, or names
 its files SPLIT-00000-of-00001. The files chosen are those that `datasets.load_dataset` would read.
+
+`datasets` parses the README.md. Its `get_data_patterns` is not used for a folder without one: that
+would train on a Test.csv, since it matches only lower case, and would read a run's logs as data.
 """
 
 import logging
@@ -11,11 +14,13 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from datasets.data_files import sanitize_patterns
+from datasets.utils.metadata import MetadataConfigs
+from huggingface_hub import DatasetCard
 
 from rlhf.config.data import DataSource
 from rlhf.data.read.local_files import FORMATS, file_format, glob_files, no_data_files
 from rlhf.errors import RLHFError, first_line
-from rlhf.values import as_items
 
 log = logging.getLogger(__name__)
 
@@ -84,19 +89,24 @@ def choose_split(where: str, use: str, source: DataSource, splits: Collection[st
 
 
 def _declared_configs(where: str, folder: Path) -> dict[str, dict[str, Any]]:
-    """The `configs` in the YAML header of the folder's README.md, by name."""
+    """The `configs` in the YAML header of the folder's README.md, by name.
+
+    A config's `data_files` has a list of patterns for each split.
+    """
     card = folder / "README.md"
     text = card.read_text("utf-8-sig", errors="replace") if card.is_file() else ""
-    header = re.match(r"(?s)\s*---[ \t]*\n(.*?)\n---", text)
-    if not header or "config_name" not in header[1]:
+    if "config_name" not in text:
         return {}
     try:
-        configs = yaml.safe_load(header[1]).get("configs") or []
-        return {str(config["config_name"]): config for config in configs}
-    except (yaml.YAMLError, AttributeError, KeyError, TypeError) as error:
+        configs = MetadataConfigs.from_dataset_card_data(DatasetCard(text).data)
+        for config in configs.values():
+            if patterns := config.pop("data_files", None):
+                config["data_files"] = sanitize_patterns(patterns)
+    except (yaml.YAMLError, ValueError, TypeError, AttributeError) as error:
         raise RLHFError(
             f"{where}: cannot read the configs in its README.md ({first_line(error)})."
         ) from None
+    return {str(name): config for name, config in configs.items()}
 
 
 def _choose_config(
@@ -123,14 +133,11 @@ def _is_downloaded(config: dict[str, Any], folder: Path) -> bool:
 
 
 def _declared_splits(config: dict[str, Any], folder: Path) -> dict[str, list[Path]]:
-    """The files of each split. `data_files` is one pattern, several, or a list of {split, path}."""
+    """The files of each split that are there. A download may have left some out."""
     splits: dict[str, list[Path]] = {}
-    for entry in as_items(config["data_files"]):
-        if not isinstance(entry, dict):
-            entry = {"path": entry}
-        files = splits.setdefault(str(entry.get("split", "train")), [])
-        for pattern in as_items(entry.get("path", [])):
-            files += [x for x in glob_files(str(pattern), folder) if not _is_documentation(x)]
+    for split, patterns in config["data_files"].items():
+        files = (file for pattern in patterns for file in glob_files(pattern, folder))
+        splits[split] = [file for file in files if not _is_documentation(file)]
     return splits
 
 
