@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     )
     from rlhf.trainers.rl.driver import Driver, Responses
 
+__version__ = "0.2.0"
+
 __all__ = [
     "Callback",
     "CostTrainer",
@@ -46,22 +48,14 @@ __all__ = [
 ]
 
 # Resolved on first use, so that `import rlhf.precision` loads neither transformers nor DeepSpeed.
+# The names that are not listed here are the trainers.
 _HOMES = {
     "Callback": "rlhf.tracking.callbacks",
-    "CostTrainer": "rlhf.trainers.api",
-    "DPOTrainer": "rlhf.trainers.api",
-    "DistillTrainer": "rlhf.trainers.api",
     "Driver": "rlhf.trainers.rl.driver",
-    "GRPOTrainer": "rlhf.trainers.api",
-    "KTOTrainer": "rlhf.trainers.api",
-    "PPOLagTrainer": "rlhf.trainers.api",
-    "PPOTrainer": "rlhf.trainers.api",
     "RLHFError": "rlhf.errors",
     "Responses": "rlhf.trainers.rl.driver",
     "RewardModel": "rlhf.rewards",
-    "RewardTrainer": "rlhf.trainers.api",
     "RunResult": "rlhf.loop",
-    "SFTTrainer": "rlhf.trainers.api",
     "StepInfo": "rlhf.tracking.callbacks",
     "load_config": "rlhf.config",
 }
@@ -70,10 +64,10 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name == "precision":
         return import_module("rlhf.precision")
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module 'rlhf' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    return getattr(import_module(_HOMES.get(name, "rlhf.trainers.api")), name)
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "precision"]
+    return [*__all__, "__version__", "precision"]

@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Sequence
 from importlib import import_module
 
+from rlhf import __version__
 from rlhf.errors import OutOfMemory, RLHFError, did_you_mean, first_line
 from rlhf.redaction import redact
 
@@ -31,7 +32,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if command in ("-h", "--help"):
             lines = "\n".join(f"  {name:10}{purpose}" for name, purpose in COMMANDS.items())
-            print(f"usage: rlhf COMMAND [--help] ...\n\n{lines}")
+            print(f"usage: rlhf COMMAND [--help] ...\n       rlhf --version\n\n{lines}")
+            return 0
+        if command == "--version":
+            print(f"rlhf {__version__}")
             return 0
         if command not in COMMANDS:
             hint = did_you_mean(command, COMMANDS) or f" Choose from {', '.join(COMMANDS)}."

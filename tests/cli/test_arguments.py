@@ -1,10 +1,12 @@
 """How the commands read their arguments."""
 
+import re
 from contextlib import suppress
 
 import pytest
 
-from rlhf.cli import doctor
+import rlhf
+from rlhf.cli import doctor, main
 from rlhf.cli.inference_common import make_config
 from rlhf.errors import RLHFError
 
@@ -21,3 +23,9 @@ def test_the_doctor_offers_a_method_that_a_user_added(tmp_path, monkeypatch, cap
     with suppress(SystemExit):
         doctor.main(["--trainer", "mine", "--help"])
     assert ",mine}" in capsys.readouterr().out
+
+
+def test_the_version_is_the_changelogs_newest(capsys, request):
+    newest = re.search(r"(?m)^## (\S+)", (request.config.rootpath / "CHANGELOG.md").read_text())[1]
+    assert main(["--version"]) == 0
+    assert capsys.readouterr().out == f"rlhf {newest}\n" and rlhf.__version__ == newest
