@@ -186,10 +186,11 @@ def _compose(
     overrides: list[Override],
     defaults: dict[str, Any] | None = None,
 ) -> Any:
-    """`defaults`, by dotted key, take the place of the schema's."""
-    store, base = ConfigStore.instance(), OmegaConf.create(asdict(schema()))
+    """`defaults`, by section.name, take the place of the schema's."""
+    store, base = ConfigStore.instance(), asdict(schema())
     for key, value in (defaults or {}).items():
-        OmegaConf.update(base, key, value)
+        section, name = key.split(".")
+        base[section][name] = value
     try:
         store.store("rlhf_schema", base)
         store.store("rlhf_file", saved)
