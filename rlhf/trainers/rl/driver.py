@@ -9,16 +9,14 @@ from typing import Any
 
 from rlhf.batch import Messages, Prompt, Prompts, Sequences
 from rlhf.chat.messages import to_messages, with_system
-from rlhf.data.rows import BadRow
 from rlhf.episodes import Rollout
-from rlhf.errors import RLHFError
+from rlhf.errors import BadRow, RLHFError
 from rlhf.loop import Loop, RunResult
 from rlhf.metrics import Clock
 from rlhf.rewards.parsing import parse_scores
 from rlhf.rewards.scores import reward_inputs
 from rlhf.rewards.totals import BatchScores, TermScores, add_up
-from rlhf.trainers.rl.dynamic_sampling import Selection
-from rlhf.trainers.rl.trainer import RLTrainer
+from rlhf.trainers.rl.trainer import RLTrainer, Selection
 
 
 @dataclass(frozen=True)
@@ -134,7 +132,8 @@ class Driver:
             episodes = zip(rollout._rollout, rollout.columns, strict=True)
             with_columns = Rollout(replace(episode, columns=row) for episode, row in episodes)
             with self._clock("reward"):
-                rollout._scores[signal] = self._actor.score_signal(signal, with_columns), columns
+                scores = self._actor.score(with_columns, {signal: self._actor.signals[signal]})
+            rollout._scores[signal] = scores[signal], columns
         return rollout._scores[signal][0]
 
     def _scores_from_program(self, rollout: Responses, scores: Any) -> BatchScores:
