@@ -1,7 +1,7 @@
 """Give the rest of the code today's form of a run that any release has stored.
 
-When a stored form changes, the step from the old form goes here, and nowhere else. So far, only
-the release 91643e1 differs. tests/checkpoint/test_upgrade.py resumes what each release has stored.
+When a stored form changes, the step from the old form goes here, and nowhere else.
+tests/checkpoint/test_upgrade.py resumes what each release has stored.
 This module imports nothing heavy, since `rlhf train` reads a folder's record before it loads torch.
 """
 
@@ -28,7 +28,7 @@ def read_state(checkpoint: Path, manifest: Manifest) -> dict[str, Any]:
     state.setdefault("plan", None)
     # A run from before the settings `numerics.exact` and `fp32_attention` goes on without both.
     plain = {"exact": False, "dtype": None, "fp32_attention": dict.fromkeys(models, False)}
-    state.setdefault("numerics", plain)
+    state.setdefault("numerics", plain).setdefault("tokens", 0)
     for name in manifest.models:
         state[name].setdefault("version", 0)
     if "kl" in state and "start" not in state["kl"]:

@@ -87,7 +87,7 @@ class Backend:
     Attributes:
         formulas: Runs the norm, the rotary embedding and the gate, eagerly or compiled.
         has_own_linear: Whether `linear` should take the place of torch's in a model's layers.
-        pads_attention: Whether `attention` pads rows, which takes more memory.
+        has_graphs: Whether a decode step can be captured as a CUDA graph.
         joins_layers: Whether `pack` may be given the weights of several layers as one.
     """
 
@@ -95,7 +95,6 @@ class Backend:
     sizes = CPU_SIZES
     is_exact = False
     has_own_linear = False
-    pads_attention = True
     has_graphs = False
     joins_layers = True
 

@@ -35,6 +35,11 @@ def choose_backend(
     return CudaBackend(device, _working_kernels(device, dtype) if has_kernels else ())
 
 
+def pads_attention(device: torch.device) -> bool:
+    """Whether this GPU's attention will pad rows, which takes more memory. It runs no kernel."""
+    return device.type == "cuda" and why_unavailable("attention", device) is not None
+
+
 @cache
 def _working_kernels(device: torch.device, dtype: torch.dtype) -> frozenset[str]:
     """Each kernel is tried by itself on this GPU, so that one failure costs only that kernel."""

@@ -65,7 +65,7 @@ def measure_activations(
         config: The run's settings.
         dtype: That of the model's body.
         row: The length of the longest row, in tokens.
-        pads_attention: That of the GPU's backend.
+        pads_attention: Whether the GPU lacks a kernel for packed rows.
     """
     body, text = text_body(module), module.config.get_text_config()
     positions = getattr(text, "max_position_embeddings", None) or -1  # -1 means no limit

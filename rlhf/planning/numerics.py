@@ -47,7 +47,7 @@ class NumericsChoices:
             )
         self._config, self._dtype, self._models, self._ranks = config, dtype, models, ranks
         self.is_exact = False
-        self.tokens: int = (saved or {}).get("tokens", 0)
+        self.tokens: int = saved["tokens"] if saved else 0
         # Over several turns, timing decides the batches, so only an exact run can be repeated.
         self._wants_exact = any(model.has_turns for model in models)
         if saved is not None:

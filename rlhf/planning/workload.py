@@ -8,7 +8,7 @@ import torch
 
 from rlhf.config.schema import Config, RLConfig, SamplingConfig
 from rlhf.config.sections import DeepSpeedConfig
-from rlhf.kernels.choose import choose_backend
+from rlhf.kernels.choose import pads_attention
 from rlhf.kernels.sizes import GPU_SIZES
 from rlhf.planning.models import ModelUse
 from rlhf.planning.sizes import ModelSize
@@ -54,10 +54,7 @@ class Workload:
             row: The longest row's tokens.
             device: The GPU, if it is at hand. Any other is taken to have all fast paths.
         """
-        pads = (
-            device is not None
-            and choose_backend(device, dtype, fast=config.model.fast_paths).pads_attention
-        )
+        pads = device is not None and pads_attention(device)
         sizes = [ModelSize.of(x, config, dtype, row, pads) for x in uses]
         return cls(config, sizes, dtype, ranks, row)
 

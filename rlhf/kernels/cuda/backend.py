@@ -43,7 +43,7 @@ class CudaBackend(Backend):
     def __init__(self, device: torch.device, kernels: Collection[str] = ()) -> None:
         """Only the operations in `kernels`, which are keys of `KERNELS`, use their kernel."""
         super().__init__(device)
-        self._kernels, self.pads_attention = kernels, "attention" not in kernels
+        self._kernels = kernels
         self.name = ", ".join(KERNELS[x] for x in KERNELS if x in kernels) or "plain torch"
         self._reported: set[str] = set()
 
@@ -102,7 +102,7 @@ class CudaBackend(Backend):
 
     def _takes_flash(self, q: Tensor, v: Tensor, spec: AttentionSpec) -> bool:
         """If it is this model's layer that rules flash attention out, that is logged once."""
-        if self.pads_attention or q.dtype == torch.float32:
+        if "attention" not in self._kernels or q.dtype == torch.float32:
             return False
         size = q.shape[-1]
         # Cards of compute capability 8.6 and 8.9 have no backward pass from 200 to 224.
