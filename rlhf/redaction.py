@@ -1,8 +1,9 @@
-"""Keep secrets out of messages. Error messages and printed notes all pass through `redact`."""
+"""Keep secrets out of messages. Error messages and log messages all pass through `redact`."""
 
 import json
 import os
 import re
+from functools import cache
 from urllib.parse import quote
 
 _SHORTEST = 6  # hiding a shorter value would mangle ordinary words and numbers
@@ -15,6 +16,7 @@ _OF_ACCESS = r"api|access|private|account|client|app|service|license|subscriptio
 _known: set[str] = set()
 
 
+@cache  # `redact` asks about every environment variable
 def names_a_secret(name: str) -> bool:
     """Whether an argument or a variable of this name, such as `openai_token`, holds a secret."""
     words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())

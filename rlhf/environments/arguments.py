@@ -15,27 +15,22 @@ _BUILT_IN = ("prompt", "seed")
 _SKYRL = ("env_config", "extras")
 
 
-def missing_argument(name: str, signature: Signature, columns: Collection[str]) -> str | None:
-    """A message about the first required parameter that these columns leave unfilled."""
+def require_arguments(name: str, signature: Signature, columns: Collection[str]) -> None:
+    """Refuse a required parameter that these columns leave unfilled."""
     offered = {*columns, *map(canonical, columns), *_BUILT_IN}
     if "extras" in signature.parameters:
         offered.update(_SKYRL)
     for key in signature.required:
         if key not in offered:
-            return (
+            raise EnvironmentFailed(
                 f"{name} takes {key!r}, which is not a column of the data."
                 f"{did_you_mean(key, sorted(offered))} It can take: "
                 f"{', '.join(sorted({*columns, *_BUILT_IN}))}."
             )
-    return None
 
 
 def filled(
-    name: str,
-    function: Callable[..., Any],
-    task: Task,
-    max_turns: int,
-    fill_kwargs: bool = True,
+    name: str, function: Callable[..., Any], task: Task, max_turns: int, fill_kwargs: bool = True
 ) -> Callable[[], Any]:
     """`function` with its arguments. They are copies, so no episode can change another's row.
 
@@ -44,8 +39,7 @@ def filled(
         fill_kwargs: Whether a `**kwargs` gets the rest of the row.
     """
     signature = Signature(function)
-    if problem := missing_argument(name, signature, task.columns):
-        raise EnvironmentFailed(problem)
+    require_arguments(name, signature, task.columns)
     row = dict(task.columns)
     for key in _BUILT_IN:
         if row.get(key) is None:  # Arrow gives a row a null for a field that only others have

@@ -7,15 +7,15 @@ import copy
 import inspect
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
 
 from rlhf.batch import Messages
 from rlhf.environments import returned
-from rlhf.environments.arguments import filled
-from rlhf.environments.interface import Opening, Reply, Task
+from rlhf.environments.arguments import filled, require_arguments
+from rlhf.environments.interface import EnvironmentFailed, Opening, Reply, Task
 from rlhf.environments.running import Invoke
 from rlhf.environments.tools import Tool
 from rlhf.errors import RLHFError
@@ -30,35 +30,29 @@ class Contract:
     """Calls one environment. It can also be given a class, only to tell what that offers.
 
     This base is what all have in common. By itself it answers no turn.
-
-    Attributes:
-        name: The class's.
-        tools: The methods that the model can call.
-        fills_reset: Whether the parameters of `reset` are filled from the row.
     """
 
-    fills_reset = True
+    fills_reset = True  # whether the parameters of `reset` are filled from the row
+    gives_rewards = True
 
     def __init__(self, environment: Any) -> None:
-        self._environment = environment
-        self._class: Any = environment if inspect.isclass(environment) else type(environment)
-        self.name: str = self._class.__name__
-        self.tools: list[Tool] = []
+        self._environment, self.name = environment, _class_of(environment).__name__
+        self.tools: list[Tool] = []  # the methods that the model can call
+        self._reset = method_of(environment, "reset")
+        self._get_reward: Callable[[], Any] | None = None
+        self._is_gem = method_of(environment, "sample_random_action") is not None
 
-    @property
-    def gives_rewards(self) -> bool:
-        return True
-
-    def method(self, name: str) -> Callable[..., Any] | None:
-        return method_of(self._environment, name)
+    def check_columns(self, columns: Collection[str]) -> None:
+        if self._reset and self.fills_reset:
+            require_arguments(f"{self.name}.reset", Signature(self._reset), columns)
 
     def reset(self, task: Task, max_turns: int, invoke: Invoke) -> Opening:
         """`reset` returns None, text or messages, or as in GEM, an observation and a dict."""
-        if not (reset := self.method("reset")):
+        if not self._reset:
             return Opening(task.prompt)
         name = f"{self.name}.reset"
         # GEM's wrappers hand their **kwargs on to a `reset` that has none.
-        result = invoke(name, filled(name, reset, task, max_turns, not self._is_gem))
+        result = invoke(name, filled(name, self._reset, task, max_turns, not self._is_gem))
         if isinstance(result, tuple) and len(result) == 2 and not isinstance(result[0], dict):
             text = _gem_observation(name, *result)
             return Opening(returned.joined(task.prompt, text, separator="\n\n"))
@@ -69,18 +63,10 @@ class Contract:
         return Reply(done=True)
 
     def final_reward(self, invoke: Invoke) -> float | None:
-        if not (get_reward := self._get_reward):
+        if not self._get_reward:
             return None
         name = f"{self.name}.get_reward"
-        return returned.read_reward(name, invoke(name, get_reward))
-
-    @property
-    def _get_reward(self) -> Callable[[], Any] | None:
-        return None
-
-    @property
-    def _is_gem(self) -> bool:
-        return self.method("sample_random_action") is not None
+        return returned.read_reward(name, invoke(name, self._get_reward))
 
     def _invoke(self, invoke: Invoke, method: str, argument: Any) -> tuple[str, Any]:
         """The method's name for messages, and its result."""
@@ -93,21 +79,22 @@ class MethodsAsTools(Contract):
 
     def __init__(self, environment: Any) -> None:
         super().__init__(environment)
-        self.tools = _method_tools(self._class)
+        self.tools = _method_tools(_class_of(environment))
+        self._get_reward = method_of(environment, "get_reward")
+        self.gives_rewards = self._get_reward is not None
         if self._get_reward and Signature(self._get_reward).required:
-            raise RLHFError(f"{self.name}.get_reward must take no arguments.")
-
-    @property
-    def gives_rewards(self) -> bool:
-        return self._get_reward is not None
-
-    @property
-    def _get_reward(self) -> Callable[[], Any] | None:
-        return self.method("get_reward")
+            raise EnvironmentFailed(f"{self.name}.get_reward must take no arguments.")
 
 
 class TextSteps(Contract):
     """Ours and GEM's: `step` takes the turn's text, and returns three values or GEM's five."""
+
+    def __init__(self, environment: Any) -> None:
+        super().__init__(environment)
+        # One that takes arguments, or that is in a class of GEM's, is a helper of `step`.
+        method = method_of(environment, "get_reward")
+        if method and not Signature(method).required and not self._is_gem:
+            self._get_reward = method
 
     def step(self, text: str, invoke: Invoke) -> Reply:
         name, result = self._invoke(invoke, "step", text)
@@ -128,12 +115,6 @@ class TextSteps(Contract):
                 raise returned.unexpected(name, "(observation, reward, done)", result)
         messages = _next_messages(name, observation, done)
         return Reply(messages, None, returned.read_reward(name, reward), done, truncated)
-
-    @property
-    def _get_reward(self) -> Callable[[], Any] | None:
-        """One that takes arguments, or that is in a class of GEM's, is a helper of `step`."""
-        method = self.method("get_reward")
-        return method if method and not Signature(method).required and not self._is_gem else None
 
 
 class SkyRL(Contract):
@@ -161,15 +142,12 @@ class OpenRLHF(Contract):
     """Both methods take and return a dict, and all text is as the model sees it."""
 
     fills_reset = False
-
-    def __init__(self, environment: Any) -> None:
-        super().__init__(environment)
-        self._text: str = ""  # the episode so far
-        self._label: Any = ""
+    _text: str  # the episode so far
+    _label: Any
 
     def reset(self, task: Task, max_turns: int, invoke: Invoke) -> Opening:
         self._text, self._label = task.prompt_text, _label(task)
-        if self.method("reset"):
+        if self._reset:
             states = {"observation": self._text, "label": self._label}
             name, result = self._invoke(invoke, "reset", states)
             (text,) = returned.read_fields(name, result, "observation")
@@ -195,23 +173,29 @@ class OpenRLHF(Contract):
 
 
 def recognize(environment: Any) -> Contract:
-    """The contract of an object or a class. Raises RLHFError if it follows none."""
+    """The contract of an object or a class."""
     step, reset = method_of(environment, "step"), method_of(environment, "reset")
-    name = Contract(environment).name
+    name = _class_of(environment).__name__
     if step and not (reset and _is_tool(step)):
         signature = Signature(step)
         if not signature.parameters or len(signature.required) > 1:
-            raise RLHFError(f"{name}.step must take one argument, the text of the model's turn.")
+            raise EnvironmentFailed(
+                f"{name}.step must take one argument, the text of the model's turn."
+            )
         if _takes_states(step, reset):
             return OpenRLHF(environment)
         is_skyrl = method_of(environment, "init") and not reset
         return SkyRL(environment) if is_skyrl else TextSteps(environment)
     if reset:
         return MethodsAsTools(environment)
-    raise RLHFError(
+    raise EnvironmentFailed(
         f"{name} is no environment. That has a method step(text), which returns (observation, "
         "reward, done), or a method reset and other methods that are tools."
     )
+
+
+def _class_of(environment: Any) -> type:
+    return environment if inspect.isclass(environment) else type(environment)
 
 
 def _is_tool(step: Callable[..., Any]) -> bool:
@@ -246,7 +230,7 @@ def _method_tools(cls: type) -> list[Tool]:
     try:
         return [Tool(method_of(cls, name), name) for name in public]
     except RLHFError as error:
-        raise RLHFError(
+        raise EnvironmentFailed(
             f"{error}\nEach public method of {cls.__name__} is a tool, since it has no step(text). "
             "Begin the name of any other method with an underscore."
         ) from None

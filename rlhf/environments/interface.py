@@ -7,9 +7,10 @@ from typing import Any
 from rlhf.batch import Messages, Prompt
 from rlhf.chat.calls.reader import Call
 from rlhf.chat.tool_calls import Tools
+from rlhf.errors import RLHFError
 
 
-class EnvironmentFailed(Exception):
+class EnvironmentFailed(RLHFError):
     """An environment raised, or returned something unusable. The text has its own traceback."""
 
 

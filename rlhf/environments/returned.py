@@ -9,7 +9,6 @@ from typing import Any
 
 from rlhf.batch import Messages, Prompt
 from rlhf.environments.interface import EnvironmentFailed
-from rlhf.redaction import redact
 
 _MESSAGES = 'a list of messages, each with a "role" and text as its "content"'
 _SHORT = reprlib.Repr()
@@ -17,7 +16,7 @@ _SHORT.maxstring = _SHORT.maxother = 200
 
 
 def unexpected(name: str, expected: str, value: Any) -> EnvironmentFailed:
-    return EnvironmentFailed(redact(f"{name} must return {expected}, not {_SHORT.repr(value)}."))
+    return EnvironmentFailed(f"{name} must return {expected}, not {_SHORT.repr(value)}.")
 
 
 def encodable(text: str) -> str:

@@ -4,13 +4,12 @@ A job is what one method of a session does, written as plain blocking code. It m
 user's function through `invoke`.
 """
 
-import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 from rlhf.environments.interface import EnvironmentFailed
-from rlhf.redaction import redact
 from rlhf.user_code import randomness
 from rlhf.user_code.deadline import TimedOut
 from rlhf.user_code.loading import user_traceback
@@ -19,16 +18,13 @@ from rlhf.user_code.threads import SerialThread
 
 T = TypeVar("T")
 Invoke = Callable[[str, Callable[[], Any]], Any]  # takes a name for messages, and the function
+Slots = AbstractContextManager[Any]
 
 _THREAD_ERRORS = ("only works in main thread", "SQLite objects created in a thread")
 
 
 class Raised(EnvironmentFailed):
-    """A user's function raised `error`.
-
-    Attributes:
-        needs_main_thread: Whether it did so only because it ran on another thread.
-    """
+    """A user's function raised `error`, perhaps only because it `needs_main_thread`."""
 
     def __init__(self, name: str, error: BaseException) -> None:
         traceback = user_traceback(error)
@@ -37,7 +33,7 @@ class Raised(EnvironmentFailed):
         text = f"{name} raised:\n{traceback}"
         if self.needs_main_thread:
             text = f"{name} can only run on the main thread. Set env.threads=0.\n{traceback}"
-        super().__init__(redact(text))
+        super().__init__(text)
 
 
 class Jobs:
@@ -47,7 +43,7 @@ class Jobs:
     """
 
     def __init__(
-        self, runner: Runner, slots: threading.Semaphore | None, generators: randomness.Generators
+        self, runner: Runner, slots: Slots | None, generators: randomness.Generators
     ) -> None:
         """Each call takes one of the `slots`. With None, all runs at once on the calling thread."""
         self._runner, self._slots, self._generators = runner, slots, generators

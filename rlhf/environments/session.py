@@ -6,12 +6,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from rlhf.environments.arguments import filled
 from rlhf.environments.contracts import Contract, recognize, warn_once
 from rlhf.environments.factory import Factory
 from rlhf.environments.interface import Action, EnvironmentFailed, Opening, Reply, Task
 from rlhf.environments.running import Jobs
 from rlhf.environments.tools import Toolbox, answer_calls
-from rlhf.errors import RLHFError
 from rlhf.user_code.deadline import TimedOut
 from rlhf.user_code.signatures import method_of
 
@@ -21,9 +21,6 @@ class Session:
 
     Its future always ends, at the latest with `TimedOut`. The only other error that it can end with
     is `EnvironmentFailed`.
-
-    Attributes:
-        environment: The user's own object, once `reset` has made it. None if there are only tools.
     """
 
     def __init__(
@@ -35,10 +32,10 @@ class Session:
         jobs: Jobs,
         check: Callable[[Contract], None],
     ) -> None:
-        """`check` raises RLHFError if the run can't use the environment that the factory made."""
+        """`check` raises EnvironmentFailed if the run can't use what the factory made."""
         self._task, self._tools, self._factory = task, dict(tools), factory
         self._max_turns, self._jobs, self._check = max_turns, jobs, check
-        self.environment: Any = None
+        self.environment: Any = None  # the user's own object, once `reset` has made it
         self._contract: Contract | None = None
         self._needs_closing = self._is_closing = False
         self.closed = Future[None]()
@@ -80,22 +77,19 @@ class Session:
 
     def _make(self) -> Contract:
         assert self._factory
-        make = self._factory.bind(self._task, self._max_turns)
+        make = filled(self._factory.name, self._factory.function, self._task, self._max_turns)
         # A late constructor may finish, since a half-made object can't be closed.
         made = self.environment = self._jobs.invoke(self._factory.name, make, self._close_late)
         if made is None or isinstance(made, type):
             raise EnvironmentFailed(f"{self._factory.name} must return an object, not {made}.")
         self._needs_closing = True
-        try:
-            contract = recognize(made)
-            self._needs_closing = all(tool.name != "close" for tool in contract.tools)
-            self._check(contract)
-        except RLHFError as error:
-            raise EnvironmentFailed(str(error)) from None
+        contract = recognize(made)
+        self._needs_closing = all(tool.name != "close" for tool in contract.tools)
         return contract
 
     def _reset(self) -> Opening:
         contract = self._make()
+        self._check(contract)
         for tool in contract.tools:
             self._tools[tool.name] = (tool, getattr(self.environment, tool.name))
         opening = contract.reset(self._task, self._max_turns, self._jobs.invoke)

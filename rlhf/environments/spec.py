@@ -3,34 +3,29 @@
 import threading
 from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import wait
+from contextlib import nullcontext
 from typing import Any
 
 from rlhf.chat.tool_calls import Tools
 from rlhf.config.rl import EnvConfig
-from rlhf.environments.arguments import missing_argument
+from rlhf.environments.arguments import require_arguments
 from rlhf.environments.contracts import Contract
 from rlhf.environments.factory import Factory
-from rlhf.environments.interface import Task
-from rlhf.environments.running import Jobs
+from rlhf.environments.interface import EnvironmentFailed, Task
+from rlhf.environments.running import Jobs, Slots
 from rlhf.environments.session import Session
 from rlhf.environments.tools import Tool, Toolbox
 from rlhf.errors import RLHFError
 from rlhf.user_code.loading import UserFiles, find_function
 from rlhf.user_code.randomness import Generators, redirect_global_functions
 from rlhf.user_code.runner import Runner
-from rlhf.user_code.signatures import Signature
 
 _GRACE_SECONDS = 1  # at the end of a run, for the calls that are still running
 _CLOSE_SECONDS = 10  # and then for the environments' `close`
 
 
 class EnvironmentSpec:
-    """Validates the tools and the environment, and opens a session for each episode.
-
-    Attributes:
-        definitions: The JSON schemas of the plain tools, or None.
-        has_environment: Whether there is a factory.
-    """
+    """Validates the tools and the environment, and opens a session for each episode."""
 
     def __init__(
         self,
@@ -47,8 +42,11 @@ class EnvironmentSpec:
         given = config.factory if factory is None else factory
         self._factory = None if given is None else Factory(given, files)
         self._runner = Runner(config.timeout)
-        self._slots = None if config.threads == 0 else threading.Semaphore(config.threads or 2**62)
+        self._slots: Slots | None = None
+        if config.threads != 0:
+            self._slots = threading.Semaphore(config.threads) if config.threads else nullcontext()
         self._open: set[Session] = set()
+        # The JSON schemas of the plain tools.
         self.definitions: Tools = [tool.definition for tool, _ in self._tools.values()] or None
         self.has_environment = self._factory is not None
         # What a function makes is seen only by calling it. That may have to wait for `check_data`.
@@ -82,18 +80,18 @@ class EnvironmentSpec:
         """
         if not self._factory:
             return
-        self._factory.check_columns(columns)
+        require_arguments(self._factory.name, self._factory.signature, columns)
         self._contract = self._contract or self._try_factory(self._factory, example)
-        contract = self._contract
-        reset = contract.method("reset") if contract and contract.fills_reset else None
-        if contract and reset:
-            problem = missing_argument(f"{contract.name}.reset", Signature(reset), columns)
-            if problem:
-                raise RLHFError(problem)
+        if self._contract:
+            self._contract.check_columns(columns)
 
     def open(self, task: Task) -> Session:
         """None of the user's code runs before the session's `reset`."""
-        return self._open_session(task, self._check_episode)
+        jobs = Jobs(self._runner, self._slots, Generators(task.seed, task.sample))
+        session = Session(task, self._tools, self._factory, self._max_turns, jobs, self._check)
+        self._open.add(session)
+        session.closed.add_done_callback(lambda _: self._open.discard(session))
+        return session
 
     def close(self) -> None:
         """Close the sessions that are still open. A call that hangs is left behind."""
@@ -104,24 +102,16 @@ class EnvironmentSpec:
         self._runner.close()
         wait(closing)
 
-    def _open_session(self, task: Task, check: Callable[[Contract], None]) -> Session:
-        jobs = Jobs(self._runner, self._slots, Generators(task.seed, task.sample))
-        session = Session(task, self._tools, self._factory, self._max_turns, jobs, check)
-        self._open.add(session)
-        session.closed.add_done_callback(lambda _: self._open.discard(session))
-        return session
-
     def _try_factory(self, factory: Factory, task: Task) -> Contract | None:
         """Make one environment and close it."""
-        session = self._open_session(task, self._check_names)
+        session = self.open(task)
         try:
             made = session.make()
             error = made.exception()
             session.close().result()
             if error and factory.needs_row and session.environment is None:
                 return None  # the fault may be this row's, and episodes will show whether it is
-            if error:
-                raise RLHFError(str(error))
+            self._check_names(made.result())
         except BaseException:
             self.close()
             raise
@@ -130,13 +120,15 @@ class EnvironmentSpec:
     def _check_names(self, contract: Contract) -> None:
         for tool in contract.tools:
             if tool.name in self._tools:
-                raise RLHFError(f"{tool.name} is both a tool and a method of {contract.name}.")
+                raise EnvironmentFailed(
+                    f"{tool.name} is both a tool and a method of {contract.name}."
+                )
 
-    def _check_episode(self, contract: Contract) -> None:
+    def _check(self, contract: Contract) -> None:
         """A function may make another kind of environment than was known at the start."""
         self._check_names(contract)
         if contract.tools and not self.has_tools:
-            raise RLHFError(
+            raise EnvironmentFailed(
                 f"The methods of {contract.name} are tools, but the run started without any. "
                 f"Give the factory a return type: -> {contract.name}."
             )

@@ -19,7 +19,7 @@ from rlhf.environments.returned import encodable
 from rlhf.environments.running import Invoke, Raised
 from rlhf.errors import RLHFError, first_line
 from rlhf.redaction import redact
-from rlhf.user_code.signatures import Signature, without_partial
+from rlhf.user_code.signatures import Signature, name_of, without_partial
 
 log = logging.getLogger(__name__)
 
@@ -32,11 +32,7 @@ class _BadCall(Exception):
 
 
 class Tool:
-    """What a function takes. One `Tool` serves a method of all objects of a class.
-
-    Attributes:
-        definition: The JSON schema that the chat template shows to the model.
-    """
+    """What a function takes. One `Tool` serves a method of all objects of a class."""
 
     def __init__(self, function: Any, name: str | None = None) -> None:
         """Raises RLHFError if the function can't be described to a model."""
@@ -46,8 +42,7 @@ class Tool:
                 f"A tool must be a function, and {inner!r:.80} is none. "
                 "A class whose methods are tools is an environment."
             )
-        own_name = getattr(function, "__name__", None) or getattr(inner, "__name__", None)
-        self.name: str = name or own_name or type(inner).__name__
+        self.name: str = name or getattr(function, "__name__", None) or name_of(function)
         if inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner):
             raise RLHFError(f"The tool {self.name} must return its result, not yield it.")
         if not (docstring := _docstring(function)):

@@ -5,7 +5,7 @@ from typing import Any
 
 from rlhf.errors import RLHFError, did_you_mean, is_out_of_memory
 from rlhf.user_code.loading import user_traceback
-from rlhf.user_code.signatures import Signature, without_partial
+from rlhf.user_code.signatures import Signature, name_of
 
 
 class FunctionByName:
@@ -34,8 +34,7 @@ class FunctionByName:
         """
         if not callable(function):
             raise RLHFError(f"The {role} has to be a function, and {function!r:.80} is none.")
-        plain = without_partial(function)
-        self.title = f"The {role} {getattr(plain, '__name__', type(plain).__name__)}"
+        self.title = f"The {role} {name_of(function)}"
         try:
             # A torch module passes its arguments on to `forward`.
             self._signature = signature = Signature(getattr(function, "forward", function))

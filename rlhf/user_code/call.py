@@ -13,45 +13,40 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
-from rlhf.user_code import randomness
+from rlhf.user_code import randomness, subprocesses
 from rlhf.user_code.deadline import Interrupted
 from rlhf.user_code.event_loop import EventLoop
-from rlhf.user_code.subprocesses import Subprocesses, kill
 
 
 class Call:
-    """It gets the random generators that are in use where it is made.
-
-    Attributes:
-        awaited: For an async function, its result on the event loop.
-    """
+    """It gets the random generators that are in use where it is made."""
 
     def __init__(self, function: Callable[[], Any], loop: EventLoop) -> None:
         self._function, self._loop = function, loop
-        self._generators, self._subprocesses = randomness.current.get(), Subprocesses()
+        self._generators, self._started = randomness.current.get(), subprocesses.Started()
         self._lock, self._is_stopped = threading.Lock(), False
         self._thread_id: int | None = None  # while the user's code is running
-        self.awaited: Future[Any] | None = None
+        self.awaited: Future[Any] | None = None  # an async function's result on the event loop
 
     @property
     def blocks_loop(self) -> bool:
         return self.awaited is not None and self._thread_id is not None
 
     def run(self) -> Any:
-        if self._is_stopped:
-            raise Interrupted
-        with randomness.using(self._generators), self._subprocesses.recording():
-            result = self._interruptibly(self._function)
-            if not inspect.isawaitable(result):
-                return result
-            self.awaited = self._loop.submit(self._in_steps(result))
+        """The thread must be one that only runs calls."""
+        randomness.current.set(self._generators)
+        subprocesses.record_into(self._started)
+        result = self._interruptibly(self._unless_stopped)
+        if not inspect.isawaitable(result):
+            return result
+        self.awaited = self._loop.submit(self._in_steps(result))
         if self._is_stopped:
             self.awaited.cancel()
         return self.awaited.result()
 
     def stop(self) -> None:
         """The call raises at its next line of Python, or is cancelled at its `await`."""
-        processes = self._subprocesses.with_descendants()
+        processes = subprocesses.with_descendants(self._started)
         with self._lock:
             self._is_stopped = True
             if self._thread_id is not None:
@@ -59,7 +54,13 @@ class Call:
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, error)
         if self.awaited:
             self.awaited.cancel()
-        kill(processes)
+        subprocesses.kill(processes)
+
+    def _unless_stopped(self) -> Any:
+        """Checked where the call is already interruptible, so that no `stop` is missed."""
+        if self._is_stopped:
+            raise Interrupted
+        return self._function()
 
     def _interruptibly(self, function: Callable[[], Any]) -> Any:
         """`Interrupted` is raised only in here, never in the thread's or the loop's own code."""

@@ -16,8 +16,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 from rlhf.errors import RLHFError
-from rlhf.user_code import watchdog
-from rlhf.user_code.subprocesses import Subprocesses, kill
+from rlhf.user_code import subprocesses, watchdog
 
 _T = TypeVar("_T")
 INTERRUPT = signal.SIGUSR2
@@ -44,13 +43,13 @@ class Deadline:
 
         If the function can't be interrupted, the watchdog prints `message` and kills this process.
         """
-        is_running, is_late, subprocesses = True, False, Subprocesses()
+        is_running, is_late, started = True, False, subprocesses.Started()
 
         def interrupt(*_: object) -> None:
             nonlocal is_late
             is_late = True
             if is_running:
-                kill(subprocesses.with_descendants())
+                subprocesses.kill(subprocesses.with_descendants(started))
                 raise Interrupted
 
         # Only the main thread can handle a signal. Signal 0 does nothing.
@@ -60,13 +59,14 @@ class Deadline:
         self._start_watchdog()
         previous = signal.signal(INTERRUPT, interrupt) if is_main else None
         try:
-            with subprocesses.recording():
-                try:
-                    self._send(json.dumps(order))
-                    return function()
-                finally:
-                    is_running = False
+            try:
+                subprocesses.record_into(started)
+                self._send(json.dumps(order))
+                return function()
+            finally:
+                is_running = False
         finally:
+            subprocesses.record_into(None)
             if is_late:
                 self.close()
             else:

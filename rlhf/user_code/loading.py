@@ -14,7 +14,7 @@ from types import ModuleType
 from typing import Any
 
 from rlhf.errors import RLHFError, did_you_mean
-from rlhf.user_code.locate import FunctionReference
+from rlhf.user_code.locate import split_reference
 
 UserFiles = dict[Path, ModuleType]  # the files that a job has run, by their resolved paths
 
@@ -25,8 +25,7 @@ def find_function(setting: str, text: str, files: UserFiles | None = None) -> Ca
     A file is run only if it is not yet in `files`, so that its functions share their globals.
     """
     files = {} if files is None else files
-    reference = FunctionReference.parse(setting, text)
-    location, file = reference.location, reference.file and reference.file.resolve()
+    location, name, file = split_reference(setting, text)
     if file:
         _make_importable(file.parent)
     _make_importable(Path.cwd())  # `python -m` does this, and the `rlhf` command should match it
@@ -37,15 +36,15 @@ def find_function(setting: str, text: str, files: UserFiles | None = None) -> Ca
     except (Exception, SystemExit) as error:
         missing = error.name if isinstance(error, ModuleNotFoundError) and not file else None
         if missing and f"{location}.".startswith(f"{missing}."):
-            raise reference.error(f"no module named {missing}.") from None
+            raise RLHFError(f"{setting}={text}: no module named {missing}.") from None
         raise RLHFError(f"Importing {location} raised:\n{user_traceback(error)}") from None
     try:
-        function = operator.attrgetter(reference.name)(module)
+        function = operator.attrgetter(name)(module)
     except AttributeError:
         function = None
     if not callable(function):
-        hint = did_you_mean(reference.name, dir(module))
-        raise reference.error(f"{location} has no function {reference.name}.{hint}")
+        hint = did_you_mean(name, dir(module))
+        raise RLHFError(f"{setting}={text}: {location} has no function {name}.{hint}")
     return function
 
 

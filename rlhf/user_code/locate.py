@@ -3,7 +3,6 @@
 The command line checks this before it imports torch, so this module must import nothing heavy.
 """
 
-from dataclasses import dataclass
 from pathlib import Path
 
 from rlhf.config.rewards import term_configs
@@ -11,38 +10,18 @@ from rlhf.config.schema import Config, RLConfig, flatten
 from rlhf.errors import RLHFError
 
 
-@dataclass(frozen=True)
-class FunctionReference:
-    """A value of a key such as `reward.fn`: `path/to/file.py:name` or `package.module:name`.
+def split_reference(setting: str, text: str) -> tuple[str, str, Path | None]:
+    """The two parts of `path/to/file.py:name` or `package.module:name`, and the file if it is one.
 
-    Attributes:
-        setting: The config key, for error messages.
-        location: The file or the module.
-        name: The function's name, which may have dots, as in `Scorer.score`.
+    The name may have dots, as in `Scorer.score`.
     """
-
-    setting: str
-    location: str
-    name: str
-
-    @classmethod
-    def parse(cls, setting: str, text: str) -> "FunctionReference":
-        """Raises RLHFError if the text has the wrong form, or names a file that does not exist."""
-        location, _, name = text.rpartition(":")
-        if not location or not name:
-            raise RLHFError(f"{setting}={text}: write path/to/file.py:name or package.module:name.")
-        reference = cls(setting, location, name)
-        if reference.file and not reference.file.is_file():
-            raise reference.error("no such file.")
-        return reference
-
-    @property
-    def file(self) -> Path | None:
-        """None if the location is a module's name."""
-        return Path(self.location).expanduser() if self.location.endswith(".py") else None
-
-    def error(self, problem: str) -> RLHFError:
-        return RLHFError(f"{self.setting}={self.location}:{self.name}: {problem}")
+    location, _, name = text.rpartition(":")
+    if not location or not name:
+        raise RLHFError(f"{setting}={text}: write path/to/file.py:name or package.module:name.")
+    file = Path(location).expanduser().resolve() if location.endswith(".py") else None
+    if file and not file.is_file():
+        raise RLHFError(f"{setting}={text}: no such file.")
+    return location, name, file
 
 
 def check_named_functions(config: Config) -> None:
@@ -59,4 +38,4 @@ def check_named_functions(config: Config) -> None:
             named.append((setting, value))
     for setting, text in named:
         if text:
-            FunctionReference.parse(setting, text)
+            split_reference(setting, text)

@@ -20,8 +20,8 @@ import torch
 class Generators:
     """An episode's, or a reward call's. They are made on first use, since most draw nothing."""
 
-    def __init__(self, seed: int, sample: int) -> None:
-        self._key = [seed, sample]
+    def __init__(self, *key: int) -> None:
+        self._key = list(key)
 
     @cached_property
     def python(self) -> random.Random:

@@ -44,6 +44,12 @@ def without_partial(function: Any) -> Any:
     return function
 
 
+def name_of(function: Any) -> str:
+    """A function's name, also through a `partial`, or else the name of an object's class."""
+    inner = without_partial(function)
+    return getattr(inner, "__name__", type(inner).__name__)
+
+
 def method_of(owner: Any, name: str) -> Callable[..., Any] | None:
     """A method of an object or of a class, with a signature that lacks `self` in both cases."""
     method = getattr(owner, name, None)

@@ -22,8 +22,9 @@ class SerialThread:
         future.set_running_or_notify_cancel()
         with self._lock:
             if self._queue is None:
-                self._queue = SimpleQueue()
-                threading.Thread(target=_serve, args=[self._queue], daemon=True).start()
+                queue = _Queue()
+                threading.Thread(target=_serve, args=[queue], daemon=True).start()
+                self._queue = queue  # only now, since the system may refuse another thread
             self._queue.put((function, future))
         return future
 
