@@ -37,7 +37,6 @@ class Arguments:
     Attributes:
         is_per_row: Whether the function takes one response, as verl's do, rather than lists.
         may_retokenize: Whether it is written for trlX, where functions tokenize the text again.
-        reads_environments: Whether it gets the episodes' environments.
     """
 
     def __init__(
@@ -49,14 +48,7 @@ class Arguments:
         chat: Chat | None,
         offers_environments: bool = False,
     ) -> None:
-        """
-        Args:
-            name: The reward's, for messages.
-            fixed: The reward's `args`, which are passed in every call.
-            columns: The data's columns.
-            chat: The policy's tokenizer and template, if there is a policy.
-            offers_environments: Whether the function can have `environments`, as in TRL.
-        """
+        """`fixed` is the reward's `args`. `chat` is the policy's, if there is a policy."""
         self._name, self._fixed = name, dict(fixed)
         self._chat: Any = chat
         self._columns = {*columns, *map(canonical, columns)}
@@ -103,9 +95,7 @@ class Arguments:
         require_known_arguments(name, signature, fixed)
         unfixed = offered - fixed.keys() - signature.fixed
         self._wanted = sorted(unfixed if takes_kwargs else offered & named)
-        self.reads_environments = (
-            "environments" in self._built_in and "environments" in self._wanted
-        )
+        self.reads_environments = "environments" in self._built_in.intersection(self._wanted)
 
     def bind(self, inputs: Sequence[RewardInput], call_log: CallLog) -> Callable[[], Any]:
         """Each parameter gets a list, or in a per-row function, the value for its one input."""
@@ -208,9 +198,7 @@ class Arguments:
         return tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
     def _column(self, name: str, item: RewardInput) -> Any:
-        # Look in the row itself, since the sources of a mix may spell a column differently.
-        columns = {canonical(key): value for key, value in item.columns.items()}
-        columns.update(item.columns)
+        columns = {**item.canonical_columns, **item.columns}
         if name in columns:
             return columns[name]
         if name in _ANSWER_PARAMETERS:

@@ -38,7 +38,7 @@ class Baseline:
 
     def _reference(self, item: RewardInput, template: PromptTemplate) -> RewardInput:
         def text_of(column: str) -> str:
-            text = {canonical(name): x for name, x in item.columns.items()}.get(column)
+            text = item.canonical_columns.get(column)
             if not isinstance(text, str):
                 raise RLHFError(f"{item.origin}: field {column!r} must be text, for relative_to.")
             return text

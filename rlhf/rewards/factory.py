@@ -24,11 +24,6 @@ def call_if_factory(
 
     A callable that names nothing from a batch among its parameters is called once, with `args` and
     with the `tokenizer` if it asks for that. If the result is callable, it was a factory.
-
-    Args:
-        name: The reward's, for error messages.
-        args: The reward's `args` from the config.
-        columns: The data's columns.
     """
     if isinstance(function, LLMJudge):
         return function._for_run(columns), args

@@ -28,7 +28,7 @@ class FunctionReward:
     """Each rank calls the function on its share of the responses.
 
     Attributes:
-        runs_in_background: Whether it is called through `submit`. A function in this process
+        runs_in_background: Whether it is called through `background`. A function in this process
             does so only with `rollout.ahead`, since it may need the main thread, as for OS signals.
         takes_each_as_it_ends: Whether, in the background, it can do without the whole batch.
     """
@@ -55,7 +55,7 @@ class FunctionReward:
         )
         self._runner = Runner(None if runs_out_of_process else config.timeout)
         self._thread = SerialThread() if self.runs_in_background and not config.workers else None
-        self._background = Background(self._score_in_background, joins_jobs=runs_out_of_process)
+        self.background = Background(self._score_own, joins_jobs=runs_out_of_process)
         self._workers = Workers(self._score_in_worker, config.workers) if config.workers else None
         if self.runs_in_background and not runs_out_of_process:
             randomness.redirect_global_functions()
@@ -63,8 +63,8 @@ class FunctionReward:
     def __call__(self, inputs: Sequence[RewardInput]) -> list[Score]:
         """Collective: every rank passes all the inputs, and gets all the scores."""
         if self.runs_in_background:
-            self._background.finish()
-            return self.collect([self.submit(self.own_share(inputs))])
+            self.background.finish()
+            return self.collect([self.background.submit(self.own_share(inputs))])
         with self._ranks.together():
             scores = self._score_own(self.own_share(inputs))
         return self._of_all_ranks(scores)
@@ -73,10 +73,6 @@ class FunctionReward:
         if self._arguments.reads_environments:  # they are on the rank that played the episode
             return [x for x in inputs if x.interaction and x.interaction.rank == self._ranks.rank]
         return [inputs[row] for row in self._ranks.share(len(inputs))]
-
-    def submit(self, inputs: Sequence[RewardInput]) -> Future[list[Score]]:
-        """Start to score some of this rank's inputs in the background."""
-        return self._background.submit(inputs)
 
     def collect(self, futures: Sequence[Future[list[Score]]]) -> list[Score]:
         """The scores of what all ranks have submitted, in the order of the ranks. Collective."""
@@ -88,20 +84,23 @@ class FunctionReward:
         self._runner.stop()  # so that the jobs in the background end at once
         if self._workers:
             self._workers.close()
-        self._background.finish()
+        self.background.finish()
         if self._thread:
             self._thread.release()
         self._runner.close()
 
     def _of_all_ranks(self, own: list[Score]) -> list[Score]:
         scores = self._ranks.concatenate(own)
-        self._log_other_lengths(scores)
+        count = sum(score.had_other_length for score in scores)
+        if count and not self._has_logged_lengths:
+            self._has_logged_lengths = True
+            log.warning(
+                "For %d of %d responses, the reward %s gave more or fewer per-token rewards than "
+                "tokens were sampled. They are aligned from the first token, and any surplus goes "
+                "to the last. To get the sampled tokens, give it the parameter response_ids.",
+                *(count, len(scores), self._name),
+            )
         return scores
-
-    def _score_in_background(self, inputs: Sequence[RewardInput]) -> list[Score]:
-        seed = randomness.seed_from(self._seed, inputs[0].progress[0])
-        with randomness.using(randomness.Generators(seed, zlib.crc32(inputs[0].ids.tobytes()))):
-            return self._score_own(inputs)
 
     def _score_all(self, inputs: Sequence[RewardInput]) -> list[Score]:
         if self._workers:
@@ -122,10 +121,13 @@ class FunctionReward:
             ) from None
 
     def _score_in_worker(self, item: RewardInput) -> Score:
-        """The random numbers follow from the step and the response, whichever worker has it."""
-        content = zlib.crc32(ascii((self._name, item.origin, item.response)).encode())
-        randomness.seed_global_generators(self._seed, item.progress[0], item.sample, content)
+        randomness.seed_global_generators(self._seed_of(item))
         return self._score([item])[0]
+
+    def _seed_of(self, item: RewardInput) -> int:
+        """It follows from the step and the response, whichever worker has it and whenever."""
+        content = zlib.crc32(ascii((self._name, item.origin, item.response)).encode())
+        return randomness.seed_from(self._seed, item.progress[0], item.sample, content)
 
     def _score(self, inputs: Sequence[RewardInput]) -> list[Score]:
         call_log = CallLog()
@@ -145,6 +147,7 @@ class FunctionReward:
     def _call(self, inputs: Sequence[RewardInput], call_log: CallLog) -> Any:
         call, message = self._arguments.bind(inputs, call_log), self._timeout_message(inputs)
         if self._thread:  # then `call_here` only acts if the function holds the GIL for ever
+            randomness.current.set(randomness.Generators(self._seed_of(inputs[0])))
             call = partial(self._runner.call_on, self._thread, call, message)
         return self._runner.call_here(call, message)
 
@@ -165,17 +168,6 @@ class FunctionReward:
                 if repr(again) == repr(error):
                     return item.description
         return _describe_batch(inputs)
-
-    def _log_other_lengths(self, scores: Sequence[Score]) -> None:
-        count = sum(score.had_other_length for score in scores)
-        if count and not self._has_logged_lengths:
-            self._has_logged_lengths = True
-            log.warning(
-                "For %d of %d responses, the reward %s gave more or fewer per-token rewards than "
-                "tokens were sampled. They are aligned from the first token, and any surplus goes "
-                "to the last. To get the sampled tokens, give it the parameter response_ids.",
-                *(count, len(scores), self._name),
-            )
 
 
 def _describe_batch(inputs: Sequence[RewardInput]) -> str:

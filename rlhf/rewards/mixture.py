@@ -17,7 +17,7 @@ from rlhf.rewards.factory import call_if_factory
 from rlhf.rewards.function import FunctionReward
 from rlhf.rewards.model import source_of
 from rlhf.rewards.scores import Reward, RewardInput, Score
-from rlhf.rewards.spec import ModelReward, RewardModelSpec
+from rlhf.rewards.spec import RewardModelSpec
 from rlhf.rewards.terms import ENVIRONMENT, RewardTerm
 from rlhf.rewards.totals import BatchScores, TermScores, add_up
 from rlhf.runtime import ModelSpec, Runtime
@@ -38,7 +38,6 @@ class MixtureSpec:
     ) -> None:
         """
         Args:
-            columns: The data's columns.
             chat: The policy's tokenizer and template, if there is a policy.
             environments: Those of the episodes that will be scored, if they have any.
             with_turn_rewards: Add the rewards that the environments give, as one more term.
@@ -76,7 +75,6 @@ class MixtureSpec:
 
     @property
     def models(self) -> list[ModelSpec[Any]]:
-        """The reward models that `load` will load."""
         return [
             term.reward.model for term in self.terms if isinstance(term.reward, RewardModelSpec)
         ]
@@ -87,22 +85,23 @@ class MixtureSpec:
         return next(filter(None, (source_of(term.reward) for term in self.terms)), None)
 
     def load(self, runtime: Runtime) -> "Mixture":
-        models: dict[str, Reward] = {}
+        rewards: dict[str, Reward] = {}
         for term in self.terms:
             if isinstance(term.reward, RewardModelSpec):
-                model = ModelReward(term.reward, runtime.load_frozen(term.reward.model))
-                models[term.name] = partial(self._baselines[term.name].relative_scores, model)
-        return Mixture(self, models, runtime)
+                model = partial(term.reward.score, runtime.load_frozen(term.reward.model))
+                rewards[term.name] = partial(self._baselines[term.name].relative_scores, model)
+            else:
+                rewards[term.name] = self.functions[term.name]
+        return Mixture(self, rewards, runtime)
 
 
 class Mixture:
     """A weighted sum of rewards, with its models loaded. It is false if it has no terms."""
 
-    def __init__(self, spec: MixtureSpec, models: dict[str, Reward], runtime: Runtime) -> None:
-        """`models` holds the terms that are reward models, by their names."""
+    def __init__(self, spec: MixtureSpec, rewards: dict[str, Reward], runtime: Runtime) -> None:
+        """Each of `rewards` is collective: every rank passes all inputs, and gets all scores."""
         self._spec, self._runtime = spec, runtime
-        self.functions, self.names = spec.functions, [term.name for term in spec.terms]
-        self._rewards: dict[str, Reward] = {**spec.functions, **models}
+        self.rewards, self.functions = rewards, spec.functions
 
     def __bool__(self) -> bool:
         return bool(self._spec)
@@ -110,11 +109,7 @@ class Mixture:
     def __call__(self, inputs: Sequence[RewardInput]) -> BatchScores:
         """Score all inputs. Collective. Those that no term could score are in `unscored`."""
         inputs = [replace(item, progress=self._runtime.progress) for item in inputs]
-        return self.add_up(inputs, {name: self.term_scores(name, inputs) for name in self.names})
-
-    def term_scores(self, name: str, inputs: Sequence[RewardInput]) -> list[Score]:
-        """Collective: every rank passes all the inputs, and gets all the scores."""
-        return self._rewards[name](inputs)
+        return self.add_up(inputs, {name: score(inputs) for name, score in self.rewards.items()})
 
     def add_up(self, inputs: Sequence[RewardInput], scores: dict[str, list[Score]]) -> BatchScores:
         """The weighted sum of the terms' `scores`, and of the environments' rewards."""

@@ -37,14 +37,10 @@ def parse_scores(
     call_log: CallLog | None = None,
     may_retokenize: bool = False,
 ) -> list[Score]:
-    """A score for each input.
+    """A score for each input, from what the reward `name` returned and logged.
 
-    Args:
-        name: The reward's, for error messages.
-        returned: What the function returned for `inputs`.
-        call_log: What it logged meanwhile.
-        may_retokenize: Whether it may have tokenized the text itself. Its per-token rewards may
-            then be more or fewer than the sampled tokens.
+    A function that `may_retokenize` the text may give more or fewer per-token rewards than tokens
+    were sampled.
     """
     call_log = call_log or CallLog()
     values, returned_extras = _split_off_extras(returned, len(inputs))
@@ -132,7 +128,7 @@ def _fit_to_length(rewards: list[float], length: int) -> np.ndarray:
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and abs(value) < _LARGEST and not math.isnan(value)
+    return isinstance(value, int | float) and abs(value) < _LARGEST  # False for NaN
 
 
 def _to_python(value: Any) -> Any:

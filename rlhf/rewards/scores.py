@@ -1,14 +1,15 @@
 """The interface of a reward: it takes `RewardInput`s and returns a `Score` for each."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from rlhf.batch import Messages, Prompt
 from rlhf.chat.encoder import Chat
 from rlhf.episodes import Episode, Rollout
+from rlhf.values import canonical
 
 
 @dataclass(frozen=True)
@@ -62,8 +63,12 @@ class RewardInput:
         return self.interaction.messages[:-1] if self.interaction else []
 
     @property
+    def canonical_columns(self) -> dict[str, Any]:
+        """The sources of a mix may spell a column's name differently."""
+        return {canonical(name): value for name, value in self.columns.items()}
+
+    @property
     def description(self) -> str:
-        """Identifies the response in a message."""
         return f"the response {self.response[:200]!r} to {self.origin}"
 
     def without_environment(self) -> "RewardInput":
@@ -93,9 +98,7 @@ class Score:
     is_unknown: bool = False
 
 
-class Reward(Protocol):
-    def __call__(self, inputs: Sequence[RewardInput]) -> list[Score]:
-        """A score for each input."""
+Reward = Callable[[Sequence[RewardInput]], list[Score]]  # gives a score for each input
 
 
 def tokenize_response(response: str, chat: Chat | None) -> np.ndarray:
@@ -110,7 +113,6 @@ def tokenize_response(response: str, chat: Chat | None) -> np.ndarray:
 
 
 def reward_inputs(rollout: Rollout) -> list[RewardInput]:
-    """One input for each episode."""
     return [reward_input(episode) for episode in rollout]
 
 
@@ -118,8 +120,9 @@ def reward_input(episode: Episode) -> RewardInput:
     ids, mask = episode.ids.numpy(), episode.response_mask.numpy()
     start, interaction = mask.argmax(), None
     if episode.is_interactive:
-        following = (episode.completion, ids[start:])
-        interaction = Interaction(*following, episode.environment, episode.rank)
+        interaction = Interaction(
+            episode.completion, ids[start:], episode.environment, episode.rank
+        )
     is_unbroken = len(ids) - start == len(episode.logprobs)  # then no copy is needed
     return RewardInput(
         episode.prompt,

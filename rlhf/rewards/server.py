@@ -40,10 +40,7 @@ class Server:
         """
         Args:
             name: What messages call the server, such as "The reward at URL". It has no secret.
-            token_env: The environment variable that holds a bearer token.
-            retries: How often a request is repeated after a temporary failure.
-            timeout: The seconds that one try may take.
-            timeout_setting: The setting that gave `timeout`, for messages.
+            timeout_setting: The setting that gave `timeout`, the seconds for one try.
         """
         self._name, self._url, self._tries = name, url, retries + 1
         self._timeout, self._timeout_setting = timeout, timeout_setting

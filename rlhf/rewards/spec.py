@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from rlhf.batch import Messages, Prompt, Sequences
+from rlhf.engine.engine import Engine
 from rlhf.errors import RLHFError
 from rlhf.models.loading.source import Source
 from rlhf.models.normalizer import is_cost_model, stored_normalizer
@@ -28,7 +29,6 @@ class RewardModelSpec:
         normalize: bool | None = None,
         pair: bool | None = None,
     ) -> None:
-        """`label`, `normalize` and `pair` are the settings of those names."""
         if not source.is_classifier:
             raise RLHFError(
                 f"{source} has no trained score head. Train one first: rlhf train reward"
@@ -60,6 +60,11 @@ class RewardModelSpec:
             raise RLHFError(f"{self.source} cannot score an empty text.")
         return Sequences.of([ids for ids, _ in rows], [types for _, types in rows], origins)
 
+    def score(self, engine: Engine[Any], inputs: Sequence[RewardInput]) -> list[Score]:
+        """With the model in a run's engine, where it is sharded like the others. Collective."""
+        rows = zip(*((x.prompt, x.response, x.origin, x.history) for x in inputs), strict=True)
+        return [Score(value) for value in engine.infer(self.encode(*rows), self.read).tolist()]
+
     def read(self, model: Scorer | Classifier, sequences: Sequences) -> Tensor:
         """[B] the score: the column of `read_all` that the label selects."""
         return self.read_all(model, sequences)[:, self._label]
@@ -86,18 +91,6 @@ class RewardModelSpec:
             if str(label).casefold() in (name.casefold(), str(index)):
                 return index
         raise RLHFError(f"{self.source}: set its label to one of {', '.join(names)}.")
-
-
-class ModelReward:
-    """A reward model inside a run, sharded like the run's other models."""
-
-    def __init__(self, spec: RewardModelSpec, engine: Any) -> None:
-        self._spec, self._engine = spec, engine
-
-    def __call__(self, inputs: Sequence[RewardInput]) -> list[Score]:
-        rows = zip(*((x.prompt, x.response, x.origin, x.history) for x in inputs), strict=True)
-        scores = self._engine.infer(self._spec.encode(*rows), self._spec.read)
-        return [Score(value) for value in scores.tolist()]
 
 
 def _normalizing(source: Source, wanted: bool | None) -> Moments:

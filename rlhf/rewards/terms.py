@@ -45,7 +45,6 @@ def find_terms(
 
     Args:
         section: "reward" or "cost", for error messages.
-        configs: The terms in the config.
         from_program: What a program passed to the trainer: None, a callable, a pair of a callable
             and its weight, or a list or dict of those.
         files: The user's files that the job has already run.

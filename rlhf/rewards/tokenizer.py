@@ -21,9 +21,6 @@ class RewardTokenizer:
     """The model's own tokenizer, in one of three forms: a chat, a text pair, or one joined text.
 
     In all of them, a special token's name in the response or the history stays ordinary text.
-
-    Attributes:
-        is_pair: Whether the prompt and the response are the two texts of a pair.
     """
 
     def __init__(self, source: Source, pair: bool | None) -> None:
@@ -42,18 +39,16 @@ class RewardTokenizer:
             self._pad_id = getattr(config.get_text_config(), "pad_token_id", None)
         if pair and source.is_causal:
             raise RLHFError(f"{source} is a causal model. Only an encoder reads a text pair.")
-        takes_pairs = is_stock and not source.is_causal
-        self.is_pair = bool(pair)
-        if pair is None and takes_pairs and not tokenizer.chat_template:
-            self.is_pair = any(hasattr(config, key) for key in _CROSS_ENCODER_KEYS)
-        section = "cost" if source.setting.startswith("cost") else "reward"
-        if self.is_pair:
+        may_take_pairs = is_stock and not source.is_causal and not tokenizer.chat_template
+        is_cross_encoder = any(hasattr(config, key) for key in _CROSS_ENCODER_KEYS)
+        self._is_pair = may_take_pairs and is_cross_encoder if pair is None else pair
+        if self._is_pair:
             log.info("%s reads the prompt and the response as a text pair.", source)
-        elif takes_pairs and not tokenizer.chat_template:
+        elif may_take_pairs:
             log.info(
                 "%s reads the prompt and the response joined into one text. If it was trained on "
                 "text pairs, set %s.pair=true.",
-                *(source, section),
+                *(source, "cost" if source.setting.startswith("cost") else "reward"),
             )
 
     def encode(
@@ -65,7 +60,7 @@ class RewardTokenizer:
         turns. In a pair, it joins the prompt.
         """
         chat, rows = self._chat, list(zip(prompts, responses, histories, strict=True))
-        if self.is_pair:
+        if self._is_pair:
             return [
                 self._encode_pair(_as_text(prompt) + _as_lines(history), response)
                 for prompt, response, history in rows

@@ -2,7 +2,8 @@
 
 import asyncio
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import closing
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -10,6 +11,7 @@ from rlhf.errors import RLHFError
 from rlhf.redaction import remember_secret
 from rlhf.rewards.judge.rubric import CUT_OFF, Verdict
 from rlhf.rewards.server import Server
+from rlhf.user_code.event_loop import EventLoop
 
 _ROUTE = "/chat/completions"
 # The first character of a control token's name, in the forms that the common chat templates use.
@@ -28,30 +30,32 @@ class RemoteJudge:
         token_env: str | None = None,
         timeout: float = 120,
         retries: int = 3,
-        extra_body: Mapping[str, Any] | None = None,
+        extra_body: Mapping[str, Any] = {},
     ) -> None:
         """The arguments are those of `LLMJudge`."""
         url, shown = _chat_url(url)
         self._server = Server(
             f"The judge at {shown}", url, token_env, retries, timeout, "timeout, in its args"
         )
-        if fixed := sorted({"model", "messages", "stream", "n"} & set(extra_body or ())):
+        if fixed := sorted({"model", "messages", "stream", "n"} & set(extra_body)):
             raise RLHFError(f"The judge's extra_body can't set {fixed[0]!r}.")
-        body = {
-            "model": model,
-            "temperature": 0,
-            "max_tokens": max_new_tokens,
-            **(extra_body or {}),
-        }
+        body = {"model": model, "temperature": 0, "max_tokens": max_new_tokens, **extra_body}
         self._body = {field: value for field, value in body.items() if value is not None}
         self._batch_size = batch_size
-        self._slots: dict[asyncio.AbstractEventLoop, asyncio.Semaphore] = {}
 
-    async def verdict(self, question: str) -> Verdict:
+    def verdicts(self, questions: Sequence[str]) -> list[Verdict]:
+        with closing(EventLoop()) as loop:  # closing it cancels the requests that a failure leaves
+            return loop.run_here(self._ask_all(questions))
+
+    async def _ask_all(self, questions: Sequence[str]) -> list[Verdict]:
+        slots = asyncio.Semaphore(self._batch_size)
+        return await asyncio.gather(*(self._ask(question, slots) for question in questions))
+
+    async def _ask(self, question: str, slots: asyncio.Semaphore) -> Verdict:
         # The server would turn a control token's name into that token, with which a response could
         # end the turn and forge a verdict. A zero-width space inside the name keeps it text.
         message = {"role": "user", "content": _CONTROL_TOKEN.sub("\\g<0>\u200b", question)}
-        async with self._slots_of_this_loop():
+        async with slots:
             answer, body = await self._server.post(self._body | {"messages": [message]})
         match answer:
             case {"choices": [{"message": dict(reply)} as choice, *_]}:
@@ -59,14 +63,6 @@ class RemoteJudge:
                 problem = CUT_OFF if choice.get("finish_reason") == "length" else None
                 return Verdict(text if isinstance(text, str) else "", problem)
         raise self._server.unexpected("with a chat completion", body)
-
-    def _slots_of_this_loop(self) -> asyncio.Semaphore:
-        """It limits the requests that are open at once. A semaphore works in only one loop."""
-        loop = asyncio.get_running_loop()
-        if loop not in self._slots:
-            in_use = {other: x for other, x in self._slots.items() if not other.is_closed()}
-            self._slots = in_use | {loop: asyncio.Semaphore(self._batch_size)}
-        return self._slots[loop]
 
 
 def _chat_url(base_url: str) -> tuple[str, str]:

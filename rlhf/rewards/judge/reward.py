@@ -1,11 +1,9 @@
 """`LLMJudge`: its settings, and the reward function that it gives a run."""
 
-import asyncio
 import logging
 import math
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,8 +17,7 @@ from rlhf.redaction import redact
 from rlhf.rewards.judge.local import LocalJudge
 from rlhf.rewards.judge.remote import RemoteJudge
 from rlhf.rewards.judge.rubric import Rubric, Verdict
-from rlhf.rewards.scores import RewardInput, Score
-from rlhf.user_code.event_loop import EventLoop
+from rlhf.rewards.scores import Reward, RewardInput, Score
 from rlhf.values import canonical
 
 log = logging.getLogger(__name__)
@@ -74,7 +71,7 @@ class LLMJudge:
             raise RLHFError("The judge's min_score must be below its max_score.")
         rubric, columns = _checked("rubric", rubric, Text), _checked("columns", columns, Texts)
         self._rubric = Rubric(rubric, lowest, highest, columns)
-        self._has_noted_unreadable = False
+        self._has_warned = False
 
         common = (
             _checked("model", model, Text),
@@ -108,54 +105,29 @@ class LLMJudge:
         lists = [prompts, responses, *columns.values()]
         if any(isinstance(x, str) or len(x) != len(responses) for x in lists):
             raise RLHFError("A judge takes lists of equal length: prompts, responses and columns.")
-        self._require_columns(columns)
         inputs = [
             RewardInput(prompt, response, np.array([0]), dict(zip(columns, row, strict=True)), "")
             for prompt, response, *row in zip(*lists, strict=True)
         ]
-        if isinstance(self._judge, LocalJudge):
-            scores = self._score_batch(inputs)
-        else:
-            with closing(EventLoop()) as loop:
-                scores = loop.run_here(self._score_concurrently(inputs))
-        return [None if score.value is None else float(score.value) for score in scores]
+        return [None if x.value is None else float(x.value) for x in self._for_run(columns)(inputs)]
 
-    def _for_run(self, columns: Collection[str]) -> Callable[..., Any]:
+    def _for_run(self, columns: Collection[str]) -> Reward:
         """The function that a run calls, on data with these columns."""
-        self._require_columns(columns)
-        return (
-            self._score_batch if isinstance(self._judge, LocalJudge) else self._score_concurrently
-        )
-
-    def _require_columns(self, available: Collection[str]) -> None:
         for name in self._rubric.columns:
-            if canonical(name) not in map(canonical, available):
-                hint = did_you_mean(name, available)
+            if canonical(name) not in map(canonical, columns):
+                hint = did_you_mean(name, columns)
                 raise RLHFError(f"The judge is to see the column {name!r}, which is missing.{hint}")
+        return self._scores
 
-    def _score_batch(self, _inputs: Sequence[RewardInput]) -> list[Score]:
-        assert isinstance(self._judge, LocalJudge)
+    def _scores(self, _inputs: Sequence[RewardInput]) -> list[Score]:
         verdicts = self._judge.verdicts([self._rubric.question(item) for item in _inputs])
         return list(map(self._read, verdicts))
-
-    async def _score_one(self, item: RewardInput) -> Score:
-        assert isinstance(self._judge, RemoteJudge)
-        return self._read(await self._judge.verdict(self._rubric.question(item)))
-
-    async def _score_concurrently(self, _inputs: Sequence[RewardInput]) -> list[Score]:
-        tasks = [asyncio.create_task(self._score_one(item)) for item in _inputs]
-        try:
-            return await asyncio.gather(*tasks)
-        finally:  # after a failure, send nothing further
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
 
     def _read(self, verdict: Verdict) -> Score:
         value = None if verdict.problem else self._rubric.read(verdict.text)
         text = redact(verdict.text)  # a server may echo the token
-        if value is None and not self._has_noted_unreadable:
-            self._has_noted_unreadable = True
+        if value is None and not self._has_warned:
+            self._has_warned = True
             scale = f"{self._rubric.lowest:g} to {self._rubric.highest:g}"
             log.warning(
                 "A verdict can't be read, because %s. Such responses get no score. It ends: %r",

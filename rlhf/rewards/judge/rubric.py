@@ -60,9 +60,8 @@ class Rubric:
         messages = [*as_messages(item.prompt), *item.history]
         parts = [(message["role"], transcript([message])) for message in messages]
         parts.append(("response", item.response))
-        values = {canonical(name): value for name, value in item.columns.items()}
         for name in map(canonical, self.columns):
-            if (value := values.get(name)) is not None:
+            if (value := item.canonical_columns.get(name)) is not None:
                 is_text = isinstance(value, str)
                 text = value if is_text else json.dumps(value, ensure_ascii=False, default=str)
                 parts.append((f"data-{name}", text))
