@@ -194,20 +194,15 @@ class Labelled:
         return self.sequences.origins
 
 
-@dataclass(frozen=True)
-class Pairs:
-    """Preferences. The two sides of a pair always share a micro-batch."""
+class Pairs(Labelled):
+    """Preferences, as 2B rows: chosen, rejected, chosen, ... A pair always shares a micro-batch.
 
-    sequences: Sequences  # [2B]: chosen, rejected, chosen, rejected, ...
-    # [2B] a margin (reward), +1 if unsafe and -1 if safe (cost), or a reference log-prob (DPO)
-    labels: Tensor
+    A row's label is a margin (reward), +1 if unsafe and -1 if safe (cost), or a reference log-prob
+    (DPO).
+    """
 
     def __getitem__(self, rows: Sequence[int]) -> Self:
-        sides = [2 * row + side for row in rows for side in (0, 1)]
-        return type(self)(self.sequences[sides], self.labels[sides])
-
-    def to(self, device: torch.device) -> Self:
-        return replace(self, labels=to_device(self.labels, device))
+        return super().__getitem__([2 * row + side for row in rows for side in (0, 1)])
 
     @property
     def sizes(self) -> list[int]:

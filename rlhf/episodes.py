@@ -1,6 +1,6 @@
 """What the policy did with a prompt (an episode), and a batch of those (a rollout)."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Any
@@ -27,7 +27,6 @@ class Turn:
     """One stretch of tokens that the policy wrote without a break.
 
     Attributes:
-        length: How many tokens.
         reward: What the environment gave for this turn, if anything. It lands on the last token.
         calls: How many tool calls it has.
         errors: How many of those were malformed, named no tool, or raised.
@@ -65,7 +64,6 @@ class Episode:
         response: The text of the policy's last turn, without the stop token.
         messages: The whole conversation.
         turns: The policy's turns. Their lengths add up to N.
-        end_reason: Why it ended.
         group: Episodes with the same number answer the same prompt, and GRPO compares them.
         policy_version: How many optimizer steps the policy had taken when it wrote this.
         is_interactive: Whether it had tools or an environment.
@@ -133,7 +131,7 @@ TOKEN_FIELDS = {
 
 
 class Rollout:
-    """B episodes, which can be indexed, filtered and joined. The policy wrote N of their tokens.
+    """B episodes, which can be indexed and joined. The policy wrote N of their tokens.
 
     Attributes:
         episodes: Their tensors are views of the flat ones here, so each token is stored once.
@@ -168,13 +166,8 @@ class Rollout:
     def __iter__(self) -> Iterator[Episode]:
         return iter(self.episodes)
 
-    def __getitem__(self, rows: slice | Sequence[int]) -> "Rollout":
-        if isinstance(rows, slice):
-            return Rollout(self.episodes[rows])
+    def __getitem__(self, rows: Sequence[int]) -> "Rollout":
         return Rollout(self.episodes[row] for row in rows)
-
-    def filter(self, keep: Callable[[Episode], bool]) -> "Rollout":
-        return Rollout(episode for episode in self if keep(episode))
 
     def __add__(self, other: "Rollout") -> "Rollout":
         """Both rollouts' episodes. The groups of `other` are renumbered, so that none merge."""

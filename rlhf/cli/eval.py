@@ -59,7 +59,7 @@ def main(arguments: list[str]) -> None:
     check_inference(config, models)
 
     from rlhf.inference import tables
-    from rlhf.inference.compare import PassAtK, compare
+    from rlhf.inference.compare import compare
     from rlhf.inference.ranking import evaluate_reward_models
     from rlhf.tracking.terminal import say
 
@@ -78,8 +78,9 @@ def main(arguments: list[str]) -> None:
         else:
             if options.label:
                 raise RLHFError("--label is not a setting of a language model's eval.")
-            passes = PassAtK(options.n, options.pass_score) if options.n else None
-            results, answered = compare(job, config, sources, options.limit, passes)
+            results, answered = compare(
+                job, config, sources, options.limit, options.n, options.pass_score
+            )
             table = tables.of_language_models(results)
             if options.out:
                 common.write_rows(job, answered, options.out)

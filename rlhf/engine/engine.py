@@ -20,7 +20,7 @@ from rlhf.engine.saving import Saver
 from rlhf.engine.split import Limits, MicroBatch, split
 from rlhf.errors import RLHFError
 from rlhf.metrics import LossOutput, LossStats
-from rlhf.precision.overflow import Overflow, remedy, watching
+from rlhf.precision.overflow import remedy, watching
 from rlhf.precision.scaling import LossScale
 
 
@@ -237,7 +237,7 @@ class Engine(Generic[M]):
 
     def _find_overflow(self, batch: Batch, attempt: Callable[[Any], Tensor]) -> str:
         """Run one row at a time under hooks, and say where non-finite numbers first appear."""
-        found: list[tuple[int, int, Overflow | None]] = []
+        found: list[tuple[int, int, str | None]] = []
         for micro, part in self._micro_batches(batch, rows=1):
             with watching(self.model.module) as watch:
                 finite = attempt(part).isfinite().all()

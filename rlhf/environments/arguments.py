@@ -30,14 +30,9 @@ def require_arguments(name: str, signature: Signature, columns: Collection[str])
 
 
 def filled(
-    name: str, function: Callable[..., Any], task: Task, max_turns: int, fill_kwargs: bool = True
+    name: str, function: Callable[..., Any], task: Task, fill_kwargs: bool = True
 ) -> Callable[[], Any]:
-    """`function` with its arguments. They are copies, so no episode can change another's row.
-
-    Args:
-        max_turns: `env.max_turns`, which SkyRL's environments expect among their `extras`.
-        fill_kwargs: Whether a `**kwargs` gets the rest of the row.
-    """
+    """`function` with its arguments. They are copies, so no episode can change another's row."""
     signature = Signature(function)
     require_arguments(name, signature, task.columns)
     row = dict(task.columns)
@@ -46,7 +41,7 @@ def filled(
             row[key] = getattr(task, key)
     offered = {canonical(key): value for key, value in row.items()} | row
     if "extras" in signature.parameters:
-        offered.setdefault("extras", _skyrl_extras(row, max_turns))
+        offered.setdefault("extras", _skyrl_extras(row, task.max_turns))
         if "env_config" in signature.required:
             offered.setdefault("env_config", DictConfig({}))
     arguments = {key: offered[key] for key in signature.parameters if key in offered}
@@ -55,7 +50,7 @@ def filled(
     return signature.bind(function, copy.deepcopy(arguments))
 
 
-def _skyrl_extras(row: dict[str, Any], max_turns: int) -> dict[str, Any]:
+def _skyrl_extras(row: dict[str, Any], max_turns: int | None) -> dict[str, Any]:
     info = row.get("extra_info")
     own_limit = row.get("max_turns") or (isinstance(info, Mapping) and info.get("max_turns"))
     return row | {"max_turns": own_limit or max_turns}

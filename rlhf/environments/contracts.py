@@ -46,13 +46,13 @@ class Contract:
         if self._reset and self.fills_reset:
             require_arguments(f"{self.name}.reset", Signature(self._reset), columns)
 
-    def reset(self, task: Task, max_turns: int, invoke: Invoke) -> Opening:
+    def reset(self, task: Task, invoke: Invoke) -> Opening:
         """`reset` returns None, text or messages, or as in GEM, an observation and a dict."""
         if not self._reset:
             return Opening(task.prompt)
         name = f"{self.name}.reset"
         # GEM's wrappers hand their **kwargs on to a `reset` that has none.
-        result = invoke(name, filled(name, self._reset, task, max_turns, not self._is_gem))
+        result = invoke(name, filled(name, self._reset, task, not self._is_gem))
         if isinstance(result, tuple) and len(result) == 2 and not isinstance(result[0], dict):
             text = _gem_observation(name, *result)
             return Opening(returned.joined(task.prompt, text, separator="\n\n"))
@@ -122,7 +122,7 @@ class SkyRL(Contract):
 
     fills_reset = False
 
-    def reset(self, task: Task, max_turns: int, invoke: Invoke) -> Opening:
+    def reset(self, task: Task, invoke: Invoke) -> Opening:
         name, result = self._invoke(invoke, "init", returned.as_messages(task.prompt))
         if not isinstance(result, tuple) or len(result) != 2:
             raise returned.unexpected(name, "(messages, metadata)", result)
@@ -145,7 +145,7 @@ class OpenRLHF(Contract):
     _text: str  # the episode so far
     _label: Any
 
-    def reset(self, task: Task, max_turns: int, invoke: Invoke) -> Opening:
+    def reset(self, task: Task, invoke: Invoke) -> Opening:
         self._text, self._label = task.prompt_text, _label(task)
         if self._reset:
             states = {"observation": self._text, "label": self._label}

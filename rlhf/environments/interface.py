@@ -21,16 +21,16 @@ class Task:
     Attributes:
         prompt: As the data gave it. It is "" for a row without one.
         prompt_text: The same as the chat template renders it, or "".
-        columns: The fields of the data's row.
         seed: Below 2³¹, and the same for all episodes of a group, so that they get the same task.
-        sample: Which episode of its group this is.
+        max_turns: `env.max_turns`, which SkyRL's environments expect among their `extras`.
     """
 
     prompt: Prompt
     prompt_text: str
     columns: Mapping[str, Any]
     seed: int
-    sample: int = 0
+    sample: int = 0  # its index in its group
+    max_turns: int | None = None
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,6 @@ class Action:
 
     Attributes:
         text: What it wrote, without the stop token.
-        calls: The tool calls in that, in their order.
         tool_names: The tools that its prompt showed. No other is run. None stands for all.
     """
 
@@ -71,8 +70,7 @@ class Reply:
         messages: The results of the turn's calls, or the environment's observation.
         raw_text: In place of `messages`: text that follows the turn with no chat template.
         reward: For this turn. None if the environment gave none.
-        done: The episode is over.
-        truncated: It is over because of a limit of the environment's own.
+        truncated: The episode is `done` because of a limit of the environment's own.
         errors: How many of the turn's calls were malformed, named no tool, or raised.
     """
 

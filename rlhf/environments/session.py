@@ -28,13 +28,12 @@ class Session:
         task: Task,
         tools: Toolbox,
         factory: Factory | None,
-        max_turns: int,
         jobs: Jobs,
         check: Callable[[Contract], None],
     ) -> None:
         """`check` raises EnvironmentFailed if the run can't use what the factory made."""
         self._task, self._tools, self._factory = task, dict(tools), factory
-        self._max_turns, self._jobs, self._check = max_turns, jobs, check
+        self._jobs, self._check = jobs, check
         self.environment: Any = None  # the user's own object, once `reset` has made it
         self._contract: Contract | None = None
         self._needs_closing = self._is_closing = False
@@ -77,7 +76,7 @@ class Session:
 
     def _make(self) -> Contract:
         assert self._factory
-        make = filled(self._factory.name, self._factory.function, self._task, self._max_turns)
+        make = filled(self._factory.name, self._factory.function, self._task)
         # A late constructor may finish, since a half-made object can't be closed.
         made = self.environment = self._jobs.invoke(self._factory.name, make, self._close_late)
         if made is None or isinstance(made, type):
@@ -92,7 +91,7 @@ class Session:
         self._check(contract)
         for tool in contract.tools:
             self._tools[tool.name] = (tool, getattr(self.environment, tool.name))
-        opening = contract.reset(self._task, self._max_turns, self._jobs.invoke)
+        opening = contract.reset(self._task, self._jobs.invoke)
         self._contract = contract
         return replace(opening, tools=[tool.definition for tool in contract.tools] or None)
 

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import wait
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 from rlhf.chat.tool_calls import Tools
@@ -64,7 +65,6 @@ class EnvironmentSpec:
 
     @property
     def has_tools(self) -> bool:
-        """Whether there are plain tools, or an environment whose methods are tools."""
         return self.all_definitions is not None
 
     @property
@@ -88,7 +88,8 @@ class EnvironmentSpec:
     def open(self, task: Task) -> Session:
         """None of the user's code runs before the session's `reset`."""
         jobs = Jobs(self._runner, self._slots, Generators(task.seed, task.sample))
-        session = Session(task, self._tools, self._factory, self._max_turns, jobs, self._check)
+        task = replace(task, max_turns=self._max_turns)
+        session = Session(task, self._tools, self._factory, jobs, self._check)
         self._open.add(session)
         session.closed.add_done_callback(lambda _: self._open.discard(session))
         return session

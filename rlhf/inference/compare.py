@@ -2,7 +2,6 @@
 
 import logging
 from collections import defaultdict
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -28,38 +27,26 @@ log = logging.getLogger(__name__)
 Columns = dict[str, np.ndarray]  # measurements by name, each [prompts, samples]
 
 
-@dataclass(frozen=True)
-class PassAtK:
-    """What `--n` and `--pass-score` ask for.
-
-    Attributes:
-        samples: The responses to each prompt, which is also the largest k.
-        pass_score: The least score that passes. With None, only rewards of 0 or 1 get a pass@k.
-    """
-
-    samples: int
-    pass_score: float | None
-
-
 def compare(
     job: Job,
     config: RLConfig,
     sources: list[Source],
     limit: int | None,
-    passes: PassAtK | None = None,
+    n: int | None = None,
+    pass_score: float | None = None,
 ) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     """Have each model answer the prompts in `config.data`, and score the responses. Collective.
 
     Args:
         sources: The models. The first is the baseline for win rates and KL. It stays in memory,
             and the others are loaded one at a time.
-        limit: Use only this many prompts.
-        passes: With None, each prompt gets one response, and there is no pass@k.
+        n: The responses to each prompt. With None there is one, and no pass@k.
+        pass_score: The least score that passes. With None, only rewards of 0 or 1 get a pass@k.
 
     Returns:
         What `rlhf eval --json` prints, and the rows for `--out`: each prompt with its responses.
     """
-    parts = configured_terms(config.reward, job.find_model, job.user_files)
+    parts = configured_terms(job, config.reward)
     environments = find_environments(job, config.env)
     specs = [GeneratorSpec(job, config, source, environments) for source in sources]
     rows = _common_rows(specs, limit)
@@ -67,9 +54,8 @@ def compare(
         log.info("%s", summary)
     # A reward function may be given the model's tokenizer, so each model has its own.
     reward_specs = [_reward_specs(job, parts, spec, environments) for spec in specs]
-    if passes and passes.pass_score is not None and not reward_specs[0]:
+    if pass_score is not None and not reward_specs[0]:
         raise RLHFError("--pass-score needs --reward, since no environment gives one.")
-    samples = passes.samples if passes else 1
     in_memory = [specs[0].model]
     if len(specs) > 1:
         in_memory.append(max((spec.model for spec in specs[1:]), key=_size))
@@ -84,26 +70,24 @@ def compare(
     for spec, own_rows, own_rewards in zip(specs, rows, reward_specs, strict=True):
         rewards = {name: reward.load(runtime) for name, reward in own_rewards.items()}
         generator = baseline if spec is baseline.spec else spec.load(runtime, own_rewards.values())
-        columns, responses = _measure(generator, own_rows, samples, rewards, baseline)
+        columns, responses = _measure(generator, own_rows, n or 1, rewards, baseline)
         measured.append(columns)
-        for (row, sample), response in np.ndenumerate(responses):
-            scores = {name: columns[f"reward/{name}"][row, sample] for name in rewards}
-            known = {name: None if np.isnan(x) else x for name, x in scores.items()}
-            entry = {"model": spec.source.path, **(response or {"response": None})}
-            answered[row]["responses"].append(entry | {"rewards": known})
+        for row, own in zip(answered, responses, strict=True):
+            row["responses"] += own
         del generator
         if spec is not baseline.spec:
             runtime.release(spec.model)
+    names = list(reward_specs[0])
     models = [
-        {"model": spec.source.path} | _summary(columns, measured, list(reward_specs[0]), passes)
+        {"model": spec.source.path} | _summary(columns, measured, names, n, pass_score)
         for spec, columns in zip(specs, measured, strict=True)
     ]
     sampling = {
         x: getattr(config.rollout, x) for x in ("max_new_tokens", "temperature", "top_k", "top_p")
     }
     sampling["seed"] = config.seed
-    if passes:
-        sampling |= {"n": samples, "pass_score": passes.pass_score}
+    if n:
+        sampling |= {"n": n, "pass_score": pass_score}
     return {"prompts": len(rows[0]), "sampling": sampling, "models": models}, answered
 
 
@@ -144,31 +128,30 @@ def _measure(
     samples: int,
     rewards: dict[str, Mixture],
     baseline: Generator,
-) -> tuple[Columns, np.ndarray]:
-    """Measurements, and [prompts, samples] each response's fields for `--out`.
-
-    Where the environment failed, they are NaN and None.
-    """
+) -> tuple[Columns, list[list[dict[str, Any]]]]:
+    """Measurements, and each prompt's responses for `--out`. A failed episode has NaN and None."""
     spec, first = generator.spec, baseline.spec
     shares_tokens = spec.chat.tokenizer.get_vocab() == first.chat.tokenizer.get_vocab()
     shares_tokens &= spec.source.vocab_size == first.source.vocab_size
     columns: Columns = defaultdict(lambda: np.full((len(rows), samples), np.nan))
-    responses = np.full((len(rows), samples), None)
+    failed = {"model": spec.source.path, "response": None, "rewards": dict.fromkeys(rewards)}
+    responses = [[failed] * samples for _ in rows]
     for start, rollout in generator.answer(rows, samples):
         items, sequences = reward_inputs(rollout), rollout.sequences
-        groups = rollout.groups.numpy()  # in rising order
-        answered = (start + groups, np.arange(len(groups)) - np.searchsorted(groups, groups))
-        responses[answered] = [{"response": episode.response} for episode in rollout]
-        for row, sample, episode in zip(*answered, rollout, strict=True):
+        answered = ([start + x.group for x in rollout], [x.sample for x in rollout])
+        entries = [failed | {"response": x.response, "rewards": {}} for x in rollout]
+        for row, sample, episode, entry in zip(*answered, rollout, entries, strict=True):
+            responses[row][sample] = entry
             if episode.is_interactive:
-                responses[row, sample]["messages"] = episode.messages
+                entry["messages"] = episode.messages
                 columns["turns"][row, sample] = len(episode.turns)
         for name, reward in rewards.items():
             scores = reward(items)
-            columns[f"reward/{name}"][answered] = scores.tolist()  # None becomes NaN
-            for response, logged in zip(responses[answered], scores.annotations, strict=True):
+            columns[f"reward/{name}"][answered] = totals = scores.tolist()  # None becomes NaN
+            for entry, total, logged in zip(entries, totals, scores.annotations, strict=True):
+                entry["rewards"][name] = total
                 if logged:
-                    response.setdefault("extra", {}).update(logged)
+                    entry.setdefault("extra", {}).update(logged)
         if shares_tokens and generator is not baseline:
             own, base = (
                 x.engine.infer_tokens(sequences, Policy.logprobs) for x in (generator, baseline)
@@ -179,14 +162,18 @@ def _measure(
         columns["repetition"][answered] = [statistics.repetition(x.ids.tolist()) for x in items]
         columns["finished"][answered] = rollout.finished.tolist()
         columns["characters"][answered] = list(map(len, rollout.responses))
-    if failed := responses.ravel().tolist().count(None):
+    if count := np.isnan(columns["length"]).sum():
         note = "The figures for %s leave out %d of %d episodes, in which the environment failed."
-        log.warning(note, spec.source.path, failed, responses.size)
+        log.warning(note, spec.source.path, count, len(rows) * samples)
     return dict(columns), responses
 
 
 def _summary(
-    own: Columns, all_models: list[Columns], names: list[str], passes: PassAtK | None
+    own: Columns,
+    all_models: list[Columns],
+    names: list[str],
+    n: int | None,
+    pass_score: float | None,
 ) -> dict[str, Any]:
     """One model's entry in the results. `names` are those of the rewards.
 
@@ -205,8 +192,8 @@ def _summary(
             "mean": statistics.mean(scores[~np.isnan(scores)], score_bounds),
             "unscored": int(np.isnan(own[key]).sum()),
         }
-        if passes and (is_pass_or_fail or passes.pass_score is not None):
-            rewards[name] |= _pass_rates(own[key], passes.pass_score)
+        if n and (is_pass_or_fail or pass_score is not None):
+            rewards[name] |= _pass_rates(own[key], pass_score)
         if own is not baseline:
             won = statistics.wins(scores[both], theirs[both])
             longer_by = (by_prompt(own["characters"]) - by_prompt(baseline["characters"]))[both]

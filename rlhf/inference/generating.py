@@ -3,9 +3,8 @@
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
-from rlhf.batch import Messages
 from rlhf.config.schema import RLConfig
 from rlhf.environments.finding import find_environments
 from rlhf.episodes import Episode
@@ -20,11 +19,7 @@ log = logging.getLogger(__name__)
 
 _CUT_OFF = "of the kept responses were cut off by a limit, such as rollout.max_new_tokens"
 _FAILED = "episodes are left out, because their environment failed"
-
-
-class _Candidate(NamedTuple):
-    reward: float
-    episode: Episode
+_UNSCORED = "responses are left out, because no reward gave them a score"
 
 
 def generate(
@@ -41,10 +36,9 @@ def generate(
 
     Args:
         prompts: Prompts from the command line, or None to read those of `config.data`.
-        samples: The number of responses to each prompt.
         min_reward: Leave out a prompt whose best response scores lower than this.
     """
-    parts = configured_terms(config.reward, job.find_model, job.user_files)
+    parts = configured_terms(job, config.reward)
     environments = find_environments(job, config.env)
     source = job.find_model("MODEL", config.model.path)
     spec = GeneratorSpec(job, config, source, environments, prompts)
@@ -66,13 +60,14 @@ def generate(
                 counts[_CUT_OFF] += not episode.finished
                 yield _with_prompt(episode, _response_fields(episode))
             continue
-        scores, groups = reward(reward_inputs(rollout)), defaultdict(list)
-        counts["responses are left out, because no reward gave them a score"] += len(
-            scores.unscored
+        scores, groups = (
+            reward(reward_inputs(rollout)),
+            defaultdict[int, dict[Episode, float]](dict),
         )
+        counts[_UNSCORED] += len(scores.unscored)
         for score, episode in zip(scores.tolist(), rollout, strict=True):
             if score is not None:
-                groups[episode.group].append(_Candidate(score, episode))
+                groups[episode.group][episode] = score
         for group in groups.values():
             if row := _select(group, samples > 1, min_reward, counts):
                 yield row
@@ -82,32 +77,34 @@ def generate(
 
 
 def _select(
-    group: list[_Candidate], as_pair: bool, min_reward: float | None, counts: Counter[str]
+    rewards: dict[Episode, float], as_pair: bool, min_reward: float | None, counts: Counter[str]
 ) -> dict[str, Any] | None:
     """The output row for one prompt's responses, if any. Adds what the user is told to `counts`."""
-    best = max(group, key=lambda candidate: (candidate.reward, candidate.episode.finished))
-    if min_reward is not None and best.reward < min_reward:
+    best = max(rewards, key=lambda episode: (rewards[episode], episode.finished))
+    if min_reward is not None and rewards[best] < min_reward:
         counts["prompts are left out, because their best reward is under --min-reward"] += 1
         return None
-    counts[_CUT_OFF] += not best.episode.finished
+    counts[_CUT_OFF] += not best.finished
     if not as_pair:
-        return _with_prompt(best.episode, _response_fields(best.episode, reward=best.reward))
-    worst = min(group, key=lambda candidate: candidate.reward)
-    if worst.reward < best.reward:
-        counts[_CUT_OFF] += not worst.episode.finished
+        return _with_prompt(best, _response_fields(best, reward=rewards[best]))
+    worst = min(rewards, key=lambda episode: rewards[episode])
+    if rewards[worst] < rewards[best]:
+        counts[_CUT_OFF] += not worst.finished
     else:
         # Write the same response on both sides. SFT can still train on it, and DPO drops the pair.
         worst = best
         counts["prompts have equal rewards, and teach DPO nothing"] += 1
+    # With several turns, a side is all of them, with the observations between them.
+    chosen, rejected = (x.completion if x.is_interactive else x.response for x in (best, worst))
     row = {
-        "chosen": _side(best.episode),
-        "rejected": _side(worst.episode),
-        "reward": best.reward,
-        "rejected_reward": worst.reward,
-        "rejected_finished": worst.episode.finished,
-        "finished": best.episode.finished,
+        "chosen": chosen,
+        "rejected": rejected,
+        "reward": rewards[best],
+        "rejected_reward": rewards[worst],
+        "rejected_finished": worst.finished,
+        "finished": best.finished,
     }
-    return _with_prompt(best.episode, row)
+    return _with_prompt(best, row)
 
 
 def _response_fields(episode: Episode, **more: float) -> dict[str, Any]:
@@ -115,11 +112,6 @@ def _response_fields(episode: Episode, **more: float) -> dict[str, Any]:
     if episode.is_interactive:
         fields |= {"messages": episode.messages, "end_reason": episode.end_reason.value}
     return fields
-
-
-def _side(episode: Episode) -> str | Messages:
-    """One side of a pair: the response, or all the turns with the observations between them."""
-    return episode.completion if episode.is_interactive else episode.response
 
 
 def _with_prompt(episode: Episode, row: dict[str, Any]) -> dict[str, Any]:

@@ -60,14 +60,10 @@ class Generator:
         self._collector = spec.collector.load(runtime, self.engine, leaves_environments_open)
 
     def answer(self, rows: Sequence[int], samples: int = 1) -> Iterator[tuple[int, Rollout]]:
-        """Sample responses, and yield them a batch at a time. Collective.
+        """Sample a group for each of these `rows` of the examples, a batch at a time. Collective.
 
         With each batch comes the position in `rows` of its first prompt, which is its group 0.
         A response's random numbers depend only on the seed and on its index among all responses.
-
-        Args:
-            rows: Indexes into `spec.examples`.
-            samples: The number of responses to each prompt. They form a group.
         """
         config = self.spec.config
         size = max(config.train.batch_size // samples, 1)

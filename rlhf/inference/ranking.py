@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -22,11 +22,7 @@ log = logging.getLogger(__name__)
 
 _BATCH_SIZE = 256  # responses that are scored between two updates of the progress bar
 
-
-class _Response(NamedTuple):
-    prompt: Any
-    text: str
-    origin: str  # the file and row, for messages
+_Response = tuple[Any, str, str]  # the prompt, the response's text, and the row's origin
 
 
 def evaluate_reward_models(
@@ -34,13 +30,8 @@ def evaluate_reward_models(
 ) -> dict[str, Any]:
     """Measure accuracy, calibration and length bias on the pairs in `config.data`. Collective.
 
-    Args:
-        sources: Reward models, or cost models. One is in memory at a time.
-        label: For models with several outputs, the output to rank by.
-        limit: Use only this many pairs.
-
-    Returns:
-        What `rlhf eval --json` prints.
+    `sources` are reward models or cost models. One is in memory at a time. The result is what
+    `rlhf eval --json` prints.
     """
     if len(set(map(is_cost_model, sources))) > 1:
         raise RLHFError("Cost models and reward models rank by different labels. Name one kind.")
@@ -51,7 +42,7 @@ def evaluate_reward_models(
     with job.ranks.together():
         kind = Kind.SAFETY if is_cost_model(sources[0]) else Kind.PAIRS
         responses = _read_pairs(config, kind, limit)
-    lengths = np.array([len(response.text) for response in responses])
+    lengths = np.array([len(text) for _, text, _ in responses])
     longer_by = lengths[0::2] - lengths[1::2]
     models = []
     for spec in specs:
@@ -71,7 +62,7 @@ def _read_pairs(config: RLConfig, kind: Kind, limit: int | None) -> list[_Respon
             if high == low or better == worse:
                 ties += 1
             else:
-                responses += [_Response(row.prompt, text, row.origin) for text in (better, worse)]
+                responses += [(row.prompt, text, row.origin) for text in (better, worse)]
     if not responses:
         raise RLHFError("--data holds no pair with a winner.")
     if ties:

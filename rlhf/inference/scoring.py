@@ -24,10 +24,9 @@ def score(
 ) -> Iterator[dict[str, Any]]:
     """Yield each row with its `reward` added, or `rewards` if it has several responses. Collective.
 
-    Args:
-        typed: Rows from the command line, or None to read those of `config.data`.
+    `typed` are rows from the command line, or None to read those of `config.data`.
     """
-    parts = configured_terms(config.reward, job.find_model, job.user_files)
+    parts = configured_terms(job, config.reward)
     chat = None
     if config.model.path:
         chat = load_chat(config, job.find_model("model.path", config.model.path))

@@ -29,9 +29,8 @@ class Estimate(TypedDict):
 def mean(values: np.ndarray, bounds: tuple[float, float] | None = None) -> Estimate | None:
     """The mean, with a percentile bootstrap interval, or Student's t interval for a few values.
 
-    Args:
-        bounds: The lowest and the highest possible value, if they are known. Without them, values
-            that are all equal have no interval.
+    `bounds` are the lowest and the highest possible value. Without them, values that are all equal
+    have no interval.
     """
     if not len(values):
         return None
@@ -48,7 +47,6 @@ def mean(values: np.ndarray, bounds: tuple[float, float] | None = None) -> Estim
 
 
 def is_pass_or_fail(scores: np.ndarray) -> bool:
-    """Whether every score is 0 or 1."""
     return bool(np.isin(scores, (0, 1)).all())
 
 
@@ -69,12 +67,8 @@ def mean_by_prompt(values: np.ndarray) -> np.ndarray:
 def pass_at_k(passed: np.ndarray, scored: np.ndarray, k: int) -> Estimate | None:
     """The chance that at least one of k samples passes, averaged over the prompts.
 
-    With c of a prompt's n samples passing, 1 − C(n − c, k)/C(n, k) is an unbiased estimate of that
-    chance (Chen et al., 2021). A prompt with fewer than k scored samples has none, and is left out.
-
-    Args:
-        passed: c for each prompt.
-        scored: n for each prompt.
+    If c of a prompt's n scored samples passed, 1 − C(n − c, k)/C(n, k) is an unbiased estimate of
+    that chance (Chen et al., 2021). A prompt with n below k has none, and is left out.
     """
     counts = zip(passed.tolist(), scored.tolist(), strict=True)
     chances = [1 - math.comb(n - c, k) / math.comb(n, k) for c, n in counts if n >= k]
@@ -101,10 +95,6 @@ def win_rate_at_equal_length(won: np.ndarray, longer_by: np.ndarray) -> Estimate
 
     The difference is scaled and passed through tanh, as by Dubois et al. (2024). The result is None
     if one side is nearly always the longer, since then there is no data near 0.
-
-    Args:
-        won: The result of `wins`.
-        longer_by: The response's length minus that of the baseline's response.
     """
     if not longer_by.any():
         return win_rate(won)
@@ -120,28 +110,17 @@ def win_rate_at_equal_length(won: np.ndarray, longer_by: np.ndarray) -> Estimate
 def calibration(margins: np.ndarray) -> dict[str, Any]:
     """Compare a reward model's confidence with its accuracy.
 
-    The confidence in a pair is σ(|margin|). The expected calibration error is the mean gap between
-    confidence and accuracy, over bins of equal width from ½ to 1 (Guo et al., 2017).
-
-    Args:
-        margins: The chosen response's score minus the rejected one's.
-
-    Returns:
-        The `error`, and `bins`: the `pairs`, `confidence` and `accuracy` of each that isn't empty.
+    A margin is the chosen response's score minus the rejected one's, and the confidence in it is
+    σ(|margin|). The expected calibration error is the mean gap between confidence and accuracy,
+    over bins of equal width from ½ to 1 (Guo et al., 2017).
     """
     confidence = special.expit(np.abs(margins))
     correct = (np.sign(margins) + 1) / 2
     bin_of_pair = np.minimum(((confidence - 0.5) * 2 * _BINS).astype(int), _BINS - 1)
-    table = []
-    for index in np.unique(bin_of_pair):
-        in_bin = bin_of_pair == index
-        table.append(
-            {
-                "pairs": int(in_bin.sum()),
-                "confidence": confidence[in_bin].mean(),
-                "accuracy": correct[in_bin].mean(),
-            }
-        )
+    table = [
+        {"pairs": int(x.sum()), "confidence": confidence[x].mean(), "accuracy": correct[x].mean()}
+        for x in (bin_of_pair == index for index in np.unique(bin_of_pair))
+    ]
     error = sum(x["pairs"] * abs(x["confidence"] - x["accuracy"]) for x in table) / len(margins)
     return {"error": error, "bins": table}
 
@@ -164,7 +143,7 @@ def _allow_for_unseen(estimate: Estimate, bounds: tuple[float, float]) -> Estima
     ends = [value + unseen * (bound - value) for bound in bounds]
     ends += [end for end in (estimate["low"], estimate["high"]) if end is not None]
     low, high = float(max(min(ends), lowest)), float(min(max(ends), highest))
-    return {"value": value, "low": low, "high": high, "count": estimate["count"]}
+    return estimate | {"low": low, "high": high}
 
 
 def _wilson(successes: int, count: int) -> tuple[float, float]:

@@ -26,7 +26,6 @@ def gae(
     Args:
         rewards: [N] received for each token.
         values: [N] the critic's, for the state in which each token was chosen.
-        lengths: [B]
         gamma: The discount per token.
         lam: 1 gives Monte Carlo returns, and 0 relies on the critic after one token.
 
@@ -47,19 +46,20 @@ def rewards_to_go(rewards: Tensor, lengths: Tensor) -> Tensor:
 
 def grpo_advantage(rewards: Tensor) -> Tensor:
     """(r - mean) / the sample standard deviation, with no epsilon (Shao et al., 2024)."""
-    centred = _centred(rewards)
+    centred = dr_grpo_advantage(rewards)
     std = (centred.square().sum() / (len(rewards) - 1)).sqrt()
     return centred / std if std else centred
 
 
 def dr_grpo_advantage(rewards: Tensor) -> Tensor:
-    """r - mean (Liu et al., 2025)."""
-    return _centred(rewards)
+    """r - mean, in fp64 (Liu et al., 2025)."""
+    shifted = rewards.double() - rewards.max()  # so that equal rewards give exactly 0
+    return shifted - shifted.mean()
 
 
 def rloo_advantage(rewards: Tensor) -> Tensor:
     """r - the mean of the group's other rewards (Ahmadian et al., 2024)."""
-    return _centred(rewards) * len(rewards) / (len(rewards) - 1)
+    return dr_grpo_advantage(rewards) * len(rewards) / (len(rewards) - 1)
 
 
 # These have the form of a user's own (docs/extending.md). Each takes the total rewards [G] of a
@@ -84,12 +84,6 @@ def explained_variance(values: Tensor, returns: Tensor) -> float:
     """1 - Var(R - V) / Var(R) over [N]. It is 1 for a perfect critic, and 0 if R doesn't vary."""
     total = mean_and_variance(returns)[1]
     return 1 - mean_and_variance(returns - values)[1] / total if total > 0 else 0.0
-
-
-def _centred(rewards: Tensor) -> Tensor:
-    """r - mean, in fp64. Measuring from the largest reward makes equal rewards exactly 0."""
-    shifted = rewards.double() - rewards.max()
-    return shifted - shifted.mean()
 
 
 def _discounted_sums_(terms: np.ndarray, lengths: np.ndarray, discount: float) -> None:

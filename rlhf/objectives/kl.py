@@ -20,11 +20,7 @@ def kl_estimate(
     With r = reference / policy, k1 is -log r, and k3 is r - 1 - log r, which is never negative
     (Schulman, "Approximating KL Divergence", 2020).
 
-    Args:
-        logprobs: The policy's: flat [N] in fp32, or padded [B, R].
-        reference: The reference model's, in the same shape.
-        mask: [B, R] for padded input. The result is 0 outside it.
-        estimator: "k1" or "k3".
+    The log-probs are flat [N] in fp32, or [B, R] with a `mask`, outside which the result is 0.
     """
     if mask is not None:
         logprobs, reference = masked_fp32(mask, logprobs, reference)

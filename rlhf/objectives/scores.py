@@ -52,12 +52,9 @@ class ScoreShaper:
         self.moments = Moments()
 
     def __call__(self, scores: Tensor, lengths: Tensor, finished: Tensor) -> Tensor:
-        """The shaped scores [N].
+        """The shaped `scores` [N]. A whole response's score stands at its last token.
 
-        Args:
-            scores: [N] in fp32. A whole response's score stands at its last token.
-            lengths: [B] the tokens of each response.
-            finished: [B] False for a response that a limit cut off.
+        `lengths` and `finished` are [B].
         """
         if self._clip is not None:
             scores = scores.clamp(-self._clip, self._clip)

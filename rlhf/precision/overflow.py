@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -10,20 +9,11 @@ import torch
 from torch import Tensor, nn
 
 
-@dataclass(frozen=True)
-class Overflow:
-    module: str
-    direction: str  # "forward" or "backward"
-
-    def __str__(self) -> str:
-        return f"in the {self.direction} pass of {self.module}"
-
-
 class Watch:
     """What `watching` has seen so far."""
 
     def __init__(self) -> None:
-        self.first: Overflow | None = None
+        self.first: str | None = None  # where non-finite numbers first appeared
         self.peaks: dict[str, float] = {}  # a module's largest output, in order of execution
 
     def _after_forward(self, name: str, _: nn.Module, inputs: Any, output: Any) -> None:
@@ -39,7 +29,7 @@ class Watch:
 
     def _check(self, name: str, direction: str, tensor: Tensor) -> None:
         if self.first is None and not tensor.isfinite().all():
-            self.first = Overflow(name, direction)
+            self.first = f"in the {direction} pass of {name}"
 
 
 @contextmanager

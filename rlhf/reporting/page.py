@@ -57,13 +57,10 @@ def write_page(folders: Sequence[Path], path: Path) -> None:
 
 def require_report_or_nothing(path: Path) -> None:
     """Raise `RLHFError` if writing a report to `path` would overwrite some other file."""
-    if path.is_file() and path.stat().st_size and _MARK not in _start_of(path):
-        raise RLHFError(f"{path} exists, and is not a report. Move it, or write elsewhere.")
-
-
-def _start_of(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return file.read(1000)
+    if path.is_file() and path.stat().st_size:
+        with path.open("rb") as file:
+            if _MARK not in file.read(1000):
+                raise RLHFError(f"{path} exists, and is not a report. Move it, or write elsewhere.")
 
 
 def _labels(runs: Sequence[RunLog]) -> list[str]:

@@ -13,13 +13,7 @@ from rlhf.errors import RLHFError
 
 PROMPTS_SHOWN, STEPS_SHOWN = 6, 4
 
-
-@dataclass(frozen=True)
-class PromptHistory:
-    """One prompt, with the policy's responses to it at a few steps from the first to the last."""
-
-    prompt: str
-    responses: list[dict[str, Any]]  # step, response, reward, and the conversation after the prompt
+Histories = dict[str, list[dict[str, Any]]]  # by prompt, its logged samples at a few steps
 
 
 @dataclass(frozen=True)
@@ -28,7 +22,7 @@ class RunLog:
     settings: dict[str, Any]  # by dotted key
     metrics: list[dict[str, Any]]
     warnings: list[dict[str, Any]]
-    histories: list[PromptHistory]
+    histories: Histories
     is_exported: bool
 
     @cached_property
@@ -45,8 +39,7 @@ class RunLog:
 def read_run(folder: Path) -> RunLog:
     if not (folder / "metrics.jsonl").is_file():
         problem = "has no metrics.jsonl yet" if folder.is_dir() else "is not a folder"
-        hint = f", such as {folder.parent}" if (folder.parent / "metrics.jsonl").is_file() else ""
-        raise RLHFError(f"{folder} {problem}. Name a run's output_dir{hint}.")
+        raise RLHFError(f"{folder} {problem}. Name a run's output_dir.")
     try:
         settings = _flat(yaml.safe_load((folder / "config.yaml").read_text(encoding="utf-8")))
     except (OSError, UnicodeError, yaml.YAMLError, AttributeError):
@@ -91,23 +84,23 @@ def message_text(message: Mapping[str, Any]) -> str:
     return "\n".join(parts)
 
 
-def _histories(path: Path) -> list[PromptHistory]:
+def _histories(path: Path) -> Histories:
     """The first few prompts in a log of samples, with their responses at evenly spaced steps."""
     by_prompt: dict[str, dict[int, dict[str, Any]]] = {}
     for sample in read_log(path):
         if not {"prompt", "response", "reward"} <= set(sample):
-            return []  # a file of the user's that has this name
+            return {}  # a file of the user's that has this name
         asked = sample.pop("prompt")
         prompt = prompt_text(asked)
         following = sample.pop("messages", [])[1 if isinstance(asked, str) else len(asked) :]
         sample["conversation"] = [(x["role"], message_text(x)) for x in following]
         if prompt in by_prompt or len(by_prompt) < PROMPTS_SHOWN:
             by_prompt.setdefault(prompt, {}).setdefault(sample["step"], sample)
-    histories = []
+    histories = {}
     for prompt, by_step in by_prompt.items():
         samples = list(by_step.values())
         indexes = {round(x * (len(samples) - 1) / (STEPS_SHOWN - 1)) for x in range(STEPS_SHOWN)}
-        histories.append(PromptHistory(prompt, [samples[index] for index in sorted(indexes)]))
+        histories[prompt] = [samples[index] for index in sorted(indexes)]
     return histories
 
 

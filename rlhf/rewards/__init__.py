@@ -7,7 +7,7 @@ from rlhf.rewards.builtin import exact_match, length_penalty, numeric_match, pat
 from rlhf.rewards.maths import math_match
 
 if TYPE_CHECKING:
-    from rlhf.rewards.judge import LLMJudge
+    from rlhf.rewards.judge.reward import LLMJudge
     from rlhf.rewards.model import RewardModel
 
 __all__ = [
@@ -22,7 +22,7 @@ __all__ = [
 
 
 # Imported on first use, so that the other rewards need no torch.
-_MODULES = {"LLMJudge": "rlhf.rewards.judge", "RewardModel": "rlhf.rewards.model"}
+_MODULES = {"LLMJudge": "rlhf.rewards.judge.reward", "RewardModel": "rlhf.rewards.model"}
 
 
 def __getattr__(name: str) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 from rlhf.chat.encoder import Chat
 from rlhf.errors import RLHFError
 from rlhf.rewards.arguments import BUILT_IN, require_known_arguments
-from rlhf.rewards.judge import LLMJudge
+from rlhf.rewards.judge.reward import LLMJudge
 from rlhf.user_code.loading import user_traceback
 from rlhf.user_code.signatures import Signature
 from rlhf.values import canonical

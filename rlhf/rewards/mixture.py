@@ -39,15 +39,13 @@ class MixtureSpec:
         """
         Args:
             chat: The policy's tokenizer and template, if there is a policy.
-            environments: Those of the episodes that will be scored, if they have any.
             with_turn_rewards: Add the rewards that the environments give, as one more term.
             samples_ahead: Whether `rollout.ahead` is set, so that functions run in the background.
         """
-        self.terms, self.chat, self.with_turn_rewards = terms, chat, with_turn_rewards
+        self.terms, self.with_turn_rewards = terms, with_turn_rewards
         has_environment = bool(environments and environments.has_environment)
-        self._gets_turn_rewards = bool(
-            with_turn_rewards and environments and environments.gives_rewards
-        )
+        gives_rewards = bool(environments and environments.gives_rewards)
+        self._gets_turn_rewards = with_turn_rewards and gives_rewards
         self.reads_environments = False
         self.functions: dict[str, FunctionReward] = {}
         self._baselines: dict[str, Baseline] = {}
@@ -75,9 +73,7 @@ class MixtureSpec:
 
     @property
     def models(self) -> list[ModelSpec[Any]]:
-        return [
-            term.reward.model for term in self.terms if isinstance(term.reward, RewardModelSpec)
-        ]
+        return [x.reward.model for x in self.terms if isinstance(x.reward, RewardModelSpec)]
 
     @property
     def model_source(self) -> Source | None:

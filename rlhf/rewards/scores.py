@@ -19,8 +19,7 @@ class Interaction:
     Attributes:
         messages: The policy's turns, with the observations between them.
         ids: The tokens of those.
-        environment: The user's object, which exists only on `rank`.
-        rank: The one that played the episode.
+        environment: The user's object, which exists only on the `rank` that played the episode.
     """
 
     messages: Messages
@@ -31,19 +30,13 @@ class Interaction:
 
 @dataclass(frozen=True)
 class RewardInput:
-    """One response to be scored.
+    """One response to be scored. The other attributes are those of `Episode`.
 
     Attributes:
-        prompt: As the data gave it: text, or a list of messages.
-        response: The response's text, without the stop token. Of several turns, it is the last.
         ids: The tokens that the policy wrote in all its turns, with their stop tokens.
-        columns: The fields of the data's row.
-        origin: Where that row is, for error messages.
         prompt_ids: The tokens that the response was sampled after. None if it was not sampled.
         progress: The current step, and how many steps the run has.
         interaction: None for a response that had neither tools nor an environment.
-        turn_rewards: What the environment gave, as a number for each of `ids`.
-        sample: Which of its prompt's responses this is.
     """
 
     prompt: Prompt

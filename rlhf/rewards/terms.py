@@ -8,10 +8,11 @@ from typing import Any
 
 from rlhf.config.rewards import RewardTermConfig, SignalConfig, source_name, term_configs
 from rlhf.errors import RLHFError
+from rlhf.job import Job
 from rlhf.models.loading.source import Source
 from rlhf.rewards import maths
 from rlhf.rewards.endpoint import Endpoint
-from rlhf.rewards.judge import LLMJudge
+from rlhf.rewards.judge.reward import LLMJudge
 from rlhf.rewards.model import source_of
 from rlhf.rewards.spec import RewardModelSpec
 from rlhf.user_code.loading import UserFiles, find_function
@@ -43,11 +44,8 @@ def find_terms(
 ) -> list[RewardTerm]:
     """Import the functions and find the models of a reward, and give each a unique name.
 
-    Args:
-        section: "reward" or "cost", for error messages.
-        from_program: What a program passed to the trainer: None, a callable, a pair of a callable
-            and its weight, or a list or dict of those.
-        files: The user's files that the job has already run.
+    `section` is "reward" or "cost". `from_program` is what a program passed to the trainer: None, a
+    callable, a pair of a callable and its weight, or a list or dict of those.
     """
     terms: list[RewardTerm] = []
     for config, reward in _pair_with_callables(configs, from_program):
@@ -72,12 +70,10 @@ def find_terms(
     return terms
 
 
-def configured_terms(
-    config: SignalConfig, find_model: FindModel, files: UserFiles
-) -> list[RewardTerm]:
+def configured_terms(job: Job, config: SignalConfig) -> list[RewardTerm]:
     """The terms that the `reward` section names. For commands, which take none from a program."""
     configs = [term for term in term_configs(config) if source_name(term)]
-    return find_terms("reward", configs, None, find_model, files)
+    return find_terms("reward", configs, None, job.find_model, job.user_files)
 
 
 def _pair_with_callables(

@@ -60,7 +60,6 @@ class BatchScores:
         return [None if row in unscored else x for row, x in enumerate(self.totals.tolist())]
 
     def __add__(self, other: "BatchScores") -> "BatchScores":
-        """The scores of both batches' responses."""
         names = self.logged | other.logged
         return BatchScores(
             torch.cat([self.by_token, other.by_token]),

@@ -35,11 +35,7 @@ Played = list[Episode | FailedEpisode]
 
 
 class CollectorSpec:
-    """Validates the settings for sampling against the tokenizer and the data, without weights.
-
-    Attributes:
-        longest_row: The most tokens that an episode can have.
-    """
+    """Validates the settings for sampling against the tokenizer and the data, without weights."""
 
     def __init__(
         self, config: SamplingConfig, data: Data, environments: EnvironmentSpec | None
@@ -55,7 +51,7 @@ class CollectorSpec:
             environments.check_data(examples.columns, example)
             longest_prompt = data.limit  # `reset` may add to a prompt
         self.player = Player(config.rollout, config.env, data.chat, data.limit, environments)
-        self.longest_row = longest_prompt + config.rollout.max_new_tokens
+        self.longest_row = longest_prompt + config.rollout.max_new_tokens  # of any episode
 
     def load(
         self, runtime: Runtime, policy: Engine[Policy], leaves_environments_open: bool = False

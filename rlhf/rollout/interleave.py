@@ -22,10 +22,8 @@ def play_all(
 ) -> list[Episode | FailedEpisode]:
     """Run each play to its end, and return the results in the order of `plays`.
 
-    Args:
-        plays: By the id of their requests.
-        when_idle: Called while every play is waiting for its environment. It returns how many
-            seconds may pass before it is called again, or None for any number.
+    `plays` are by the id of their requests. `when_idle` is called while each of them is waiting for
+    its environment. It returns the seconds until it is to be called again, or None for no limit.
     """
     results: dict[int, Episode | FailedEpisode] = {}
     answered: queue.SimpleQueue[tuple[int, Future[Any]]] = queue.SimpleQueue()

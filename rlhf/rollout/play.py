@@ -41,7 +41,6 @@ class Start:
         id: The sampler knows the episode by it.
         seed: Seeds the policy's random numbers.
         task_seed: Seeds the environment. It is the same for a whole group.
-        sample: Its index in its group.
     """
 
     id: int
@@ -79,12 +78,7 @@ class Player:
         return Seams(self._chat, self._env.max_result_tokens)
 
     def play(self, start: Start, left_open: list[Session] | None = None) -> Play:
-        """Play one episode.
-
-        Args:
-            left_open: If given, the environment of an episode that ends is added to it, for the
-                rewards to look at. Otherwise it is closed.
-        """
+        """The episode's session is closed, or else added to `left_open` for rewards to look at."""
         if self._environments is None:
             transcript = Transcript(start.prompt, start.prompt_ids, NO_INPUTS)
             reason = yield from self._take_turns(start, transcript, None)

@@ -25,12 +25,9 @@ class FunctionByName:
         on_request: Collection[str],
         needed: str,
     ) -> None:
-        """
-        Args:
-            role: What the function is, such as "loss".
-            offered: The names that it can take. `**kwargs` gets all of them.
-            on_request: More names. They change what the run computes, so `**kwargs` gets none.
-            needed: The offered name without which it can't do its job.
+        """`role` is what it is, such as "loss". It must take `needed`, one of the `offered` names.
+
+        The names `on_request` change what the run computes, so `**kwargs` gets none of those.
         """
         if not callable(function):
             raise RLHFError(f"The {role} has to be a function, and {function!r:.80} is none.")

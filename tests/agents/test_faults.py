@@ -75,9 +75,8 @@ def test_limits_end_an_episode_and_are_told_apart(play):
         assert len(episode.ids) - episode.response_mask.int().argmax() <= 70
         assert episode.response_mask[-1] and episode.messages[-1]["role"] in ("assistant", "user")
 
-    cut = play(TOOLS, "env.max_turn_tokens=2", tools=[agents.add]).filter(
-        lambda episode: episode.ids[-1] != tiny.EOS
-    )
+    rollout = play(TOOLS, "env.max_turn_tokens=2", tools=[agents.add])
+    cut = [episode for episode in rollout if episode.ids[-1] != tiny.EOS]
     assert {episode.end_reason for episode in cut} == {EndReason.TURN_LENGTH}
     assert any("<tool_call>" in episode.response for episode in cut)
     assert all(episode.turns[-1].calls == 0 for episode in cut)

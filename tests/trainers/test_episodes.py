@@ -130,12 +130,12 @@ def test_the_advantages_of_any_group(group, kind):
 
 
 @given(st.integers(0, 999), st.integers(0, 999))
-def test_rollouts_are_sliced_filtered_and_joined(seed, other_seed):
+def test_rollouts_are_indexed_and_joined(seed, other_seed):
     first, second = random_episodes(seed), random_episodes(other_seed)
     joined = Rollout(first) + Rollout(second)
     assert joined.sequences.tolist() == [x.ids.tolist() for x in first + second]
     assert len(joined.groups.unique()) == 6
-    kept = joined[::-1].filter(lambda episode: episode.finished)
+    kept = joined[joined.finished.nonzero().flatten().tolist()[::-1]]
     expected = [x for x in reversed(first + second) if x.finished]
     assert kept.sequences.targets.tolist() == [x for y in expected for x in y.response_ids.tolist()]
     assert kept.response_lengths.tolist() == [sum(x.length for x in y.turns) for y in expected]

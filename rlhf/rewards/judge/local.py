@@ -30,7 +30,6 @@ class LocalJudge:
         device: str | torch.device | None = None,
         trust_remote_code: bool = False,
     ) -> None:
-        """The arguments are those of `LLMJudge`."""
         self._device, dtype = device_and_dtype(device, precision)
         source = find_model("the judge's model", model, trust_remote_code)
         source.require_causal()

@@ -32,7 +32,6 @@ class RemoteJudge:
         retries: int = 3,
         extra_body: Mapping[str, Any] = {},
     ) -> None:
-        """The arguments are those of `LLMJudge`."""
         url, shown = _chat_url(url)
         self._server = Server(
             f"The judge at {shown}", url, token_env, retries, timeout, "timeout, in its args"
