@@ -37,14 +37,9 @@ def compare(
 ) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     """Have each model answer the prompts in `config.data`, and score the responses. Collective.
 
-    Args:
-        sources: The models. The first is the baseline for win rates and KL. It stays in memory,
-            and the others are loaded one at a time.
-        n: The responses to each prompt. With None there is one, and no pass@k.
-        pass_score: The least score that passes. With None, only rewards of 0 or 1 get a pass@k.
-
-    Returns:
-        What `rlhf eval --json` prints, and the rows for `--out`: each prompt with its responses.
+    The first model is the baseline for win rates and KL. It stays in memory, and the others are
+    loaded one at a time. `limit`, `n` and `pass_score` are the options of `rlhf eval`. Returns what
+    its `--json` prints, and the rows for its `--out`.
     """
     parts = configured_terms(job, config.reward)
     environments = find_environments(job, config.env)

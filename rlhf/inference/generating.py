@@ -32,11 +32,8 @@ def generate(
     """Yield a row for each response. Collective.
 
     With a reward and several samples, each prompt instead gives one row, with its best response as
-    `chosen` and its worst as `rejected`.
-
-    Args:
-        prompts: Prompts from the command line, or None to read those of `config.data`.
-        min_reward: Leave out a prompt whose best response scores lower than this.
+    `chosen` and its worst as `rejected`. `prompts` are from the command line, or None to read those
+    of `config.data`.
     """
     parts = configured_terms(job, config.reward)
     environments = find_environments(job, config.env)

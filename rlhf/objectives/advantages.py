@@ -23,14 +23,8 @@ def gae(
 
     δ_t = r_t + γ·V_{t+1} - V_t, and A_t = δ_t + γλ·A_{t+1}. The value after an episode is 0.
 
-    Args:
-        rewards: [N] received for each token.
-        values: [N] the critic's, for the state in which each token was chosen.
-        gamma: The discount per token.
-        lam: 1 gives Monte Carlo returns, and 0 relies on the critic after one token.
-
-    Returns:
-        The advantages A [N], and the returns A + V [N] that the critic is trained on.
+    V_t is the critic's value of the state in which token t was chosen. Returns the advantages A
+    [N], and the returns A + V [N] that the critic is trained on.
     """
     dtype, last = result_dtype(rewards, values), last_indices(lengths)
     next_values = values.to(dtype).roll(-1).index_fill_(0, last, 0)

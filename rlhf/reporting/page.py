@@ -10,7 +10,7 @@ import jinja2
 
 from rlhf.errors import RLHFError
 from rlhf.reporting.charts import COLOURS, SECTIONS, figure
-from rlhf.reporting.runs import RunLog, read_run
+from rlhf.reporting.runs import RunLog
 
 _MARK = b'<meta name="generator" content="rlhf report">'
 _HEADLINES = (
@@ -24,7 +24,7 @@ def write_page(folders: Sequence[Path], path: Path) -> None:
     from plotly.offline import get_plotlyjs
 
     require_report_or_nothing(path)
-    runs = [read_run(folder) for folder in folders]
+    runs = [RunLog(folder) for folder in folders]
     labels = _labels(runs)
     sections = {
         heading: [(x, drawn) for x in charts if (drawn := figure(x, runs, labels))]

@@ -2,8 +2,6 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,40 +14,27 @@ PROMPTS_SHOWN, STEPS_SHOWN = 6, 4
 Histories = dict[str, list[dict[str, Any]]]  # by prompt, its logged samples at a few steps
 
 
-@dataclass(frozen=True)
 class RunLog:
-    name: str
-    settings: dict[str, Any]  # by dotted key
-    metrics: list[dict[str, Any]]
-    warnings: list[dict[str, Any]]
-    histories: Histories
-    is_exported: bool
-
-    @cached_property
-    def names(self) -> list[str]:
-        """The names of all logged metrics."""
-        return list(dict.fromkeys(name for line in self.metrics for name in line))
+    def __init__(self, folder: Path) -> None:
+        if not (folder / "metrics.jsonl").is_file():
+            problem = "has no metrics.jsonl yet" if folder.is_dir() else "is not a folder"
+            raise RLHFError(f"{folder} {problem}. Name a run's output_dir.")
+        self.name = folder.resolve().name if folder.name in ("", "..") else str(folder)
+        try:
+            self.settings = _flat(yaml.safe_load((folder / "config.yaml").read_bytes()))
+        except (OSError, yaml.YAMLError, AttributeError):
+            self.settings = {}
+        self.metrics = list(read_log(folder / "metrics.jsonl"))
+        self.names = list(dict.fromkeys(name for line in self.metrics for name in line))
+        self.warnings = list(read_log(folder / "warnings.jsonl"))
+        evaluated = _histories(folder / "eval_samples.jsonl")
+        self.histories = evaluated or _histories(folder / "samples.jsonl")
+        self.is_exported = (folder / "hf").is_dir() or (folder / "adapter").is_dir()
 
     def series(self, name: str, against: str = "step") -> tuple[list[float], list[float | None]]:
         """The x and y values for a plot of the metric `name`. A y that wasn't finite is None."""
         lines = [line for line in self.metrics if name in line and line.get(against) is not None]
         return [line[against] for line in lines], [line[name] for line in lines]
-
-
-def read_run(folder: Path) -> RunLog:
-    if not (folder / "metrics.jsonl").is_file():
-        problem = "has no metrics.jsonl yet" if folder.is_dir() else "is not a folder"
-        raise RLHFError(f"{folder} {problem}. Name a run's output_dir.")
-    try:
-        settings = _flat(yaml.safe_load((folder / "config.yaml").read_text(encoding="utf-8")))
-    except (OSError, UnicodeError, yaml.YAMLError, AttributeError):
-        settings = {}
-    metrics = list(read_log(folder / "metrics.jsonl"))
-    warnings = list(read_log(folder / "warnings.jsonl"))
-    histories = _histories(folder / "eval_samples.jsonl") or _histories(folder / "samples.jsonl")
-    is_exported = (folder / "hf").is_dir() or (folder / "adapter").is_dir()
-    name = folder.resolve().name if folder.name in ("", "..") else str(folder)
-    return RunLog(name, settings, metrics, warnings, histories, is_exported)
 
 
 def read_log(path: Path) -> Iterator[dict[str, Any]]:

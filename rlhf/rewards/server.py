@@ -37,11 +37,7 @@ class Server:
         timeout: float,
         timeout_setting: str,
     ) -> None:
-        """
-        Args:
-            name: What messages call the server, such as "The reward at URL". It has no secret.
-            timeout_setting: The setting that gave `timeout`, the seconds for one try.
-        """
+        """`name` starts each message, so it has no secret. `timeout` is the seconds for one try."""
         self._name, self._url, self._tries = name, url, retries + 1
         self._timeout, self._timeout_setting = timeout, timeout_setting
         self._headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}

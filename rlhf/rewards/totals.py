@@ -16,8 +16,6 @@ from rlhf.rewards.scores import RewardInput, Score
 
 @dataclass(frozen=True)
 class TermScores:
-    """What one term gave each response of a batch."""
-
     name: str
     weight: float
     scores: list[Score]

@@ -1,7 +1,7 @@
 """Turn prompts into a rollout: each rank plays its share, and all ranks get all episodes."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import wait
 from contextlib import closing
 
@@ -98,12 +98,10 @@ class Collector:
         """Play a group of `group_size` episodes for each prompt. Collective.
 
         An episode's random numbers depend only on `seed` and on its index in the rollout, which is
-        counted from `first_index`. `on_end` is called for each episode of this rank.
-
-        Raises:
-            RLHFError: If the environment failed in every episode, unless `may_be_empty`.
+        counted from `first_index`. `on_end` is called for each episode of this rank. If the
+        environment fails in every episode, that is an error, unless `may_be_empty`.
         """
-        starts = self._starts(prompts, seed, group_size, first_index)
+        starts = list(self._starts(prompts, seed, group_size, first_index))
 
         def play(run_pass: RunPass, when_idle: Callable[[], float | None]) -> Played:
             self._close_environments()
@@ -127,12 +125,12 @@ class Collector:
 
     def _starts(
         self, prompts: Prompts, seed: Sequence[int], group_size: int, first_index: int
-    ) -> list[Start]:
+    ) -> Iterator[Start]:
         """This rank's share of the episodes."""
-        prompt_ids, starts = prompts.sequences.ids.split(prompts.sequences.sizes), []
+        prompt_ids = prompts.sequences.ids.split(prompts.sequences.sizes)
         for index in self._ranks.share(len(prompts) * group_size):
             row = index // group_size
-            start = Start(
+            yield Start(
                 id=index,
                 seed=(*seed, first_index + index),
                 task_seed=(*seed, first_index // group_size + row),
@@ -144,8 +142,6 @@ class Collector:
                 group=row,
                 policy_version=self._policy.version,
             )
-            starts.append(start)
-        return starts
 
     def _make_sampler(self, run_pass: RunPass) -> Sampler:
         model, params, budget = self._policy.model, self._spec.params, self._policy.budget

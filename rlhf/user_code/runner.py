@@ -49,8 +49,7 @@ class Runner:
     ) -> Any:
         """On `thread`, while this one keeps the time. A late call that won't stop is left behind.
 
-        Args:
-            when_late: If given, a late sync function may finish, and this then gets its future.
+        With `when_late`, a late sync function may finish, and `when_late` then gets its future.
         """
         abandoned = self._closed if when_late else self._stopped
         if abandoned.done():

@@ -12,7 +12,6 @@ class Signature:
     Attributes:
         parameters: Those that have a name, except the ones that a `partial` has already fixed.
         fixed: The names of the latter.
-        takes_kwargs: Whether there is a `**kwargs`.
     """
 
     def __init__(self, function: Callable[..., Any], evaluate_hints: bool = False) -> None:

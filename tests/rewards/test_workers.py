@@ -6,13 +6,17 @@ import random
 import signal
 import sys
 import time
+from contextlib import ExitStack
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
+import rlhf.job
 from rlhf.cli import main
+from rlhf.rewards.mixture import MixtureSpec
+from rlhf.rewards.terms import find_terms
 from tests.rewards.conftest import ITEMS
 from tests.support import tiny
 from tests.support.ranks import Job, error_of, train
@@ -34,6 +38,20 @@ def test_random_numbers_follow_from_the_seed_and_the_response(score):
     first = numbers("reward.workers=1")
     assert numbers("reward.workers=3") == first
     assert len({*first, *numbers("reward.workers=1", "seed=1")}) == 2 * 3 * len(items)
+
+
+def test_in_the_background_each_response_draws_its_own_numbers():
+    def draws_for_one(solution_str):
+        return random.random()
+
+    items = [ITEMS[0], replace(ITEMS[0], sample=1), replace(ITEMS[0], origin="d.jsonl, line 3")]
+    with ExitStack() as cleanup:
+        job = rlhf.job.Job(rlhf.load_config("ppo", ["model.path=unused"]), cleanup)
+        terms = find_terms("reward", [], draws_for_one, None)
+        (reward,) = MixtureSpec(job, terms, set(), None, samples_ahead=True).functions.values()
+        together = [score.value for score in reward(items)]
+        assert together == [reward([item])[0].value for item in items]
+        assert len(set(together)) == len(items)
 
 
 @pytest.mark.slow
