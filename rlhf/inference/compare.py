@@ -24,6 +24,7 @@ from rlhf.runtime import ModelSpec
 
 log = logging.getLogger(__name__)
 
+Row = dict[str, Any]  # of the file for `--out`, or a response in one
 Columns = dict[str, np.ndarray]  # measurements by name, each [prompts, samples]
 
 
@@ -34,7 +35,7 @@ def compare(
     limit: int | None,
     n: int | None = None,
     pass_score: float | None = None,
-) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+) -> tuple[dict[str, Any], list[Row]]:
     """Have each model answer the prompts in `config.data`, and score the responses. Collective.
 
     The first model is the baseline for win rates and KL. It stays in memory, and the others are
@@ -59,7 +60,7 @@ def compare(
 
     baseline = specs[0].load(runtime, reward_specs[0].values())
     measured = []
-    answered: list[dict[str, Any]] = [
+    answered: list[Row] = [
         {"prompt": x, "responses": []} for x in specs[0].examples.prompts(rows[0]).prompts
     ]
     for spec, own_rows, own_rewards in zip(specs, rows, reward_specs, strict=True):
@@ -123,18 +124,18 @@ def _measure(
     samples: int,
     rewards: dict[str, Mixture],
     baseline: Generator,
-) -> tuple[Columns, list[list[dict[str, Any]]]]:
+) -> tuple[Columns, list[list[Row]]]:
     """Measurements, and each prompt's responses for `--out`. A failed episode has NaN and None."""
     spec, first = generator.spec, baseline.spec
     shares_tokens = spec.chat.tokenizer.get_vocab() == first.chat.tokenizer.get_vocab()
     shares_tokens &= spec.source.vocab_size == first.source.vocab_size
     columns: Columns = defaultdict(lambda: np.full((len(rows), samples), np.nan))
-    failed = {"model": spec.source.path, "response": None, "rewards": dict.fromkeys(rewards)}
+    failed: Row = {"model": spec.source.path, "response": None, "rewards": dict.fromkeys(rewards)}
     responses = [[failed] * samples for _ in rows]
     for start, rollout in generator.answer(rows, samples):
         items, sequences = reward_inputs(rollout), rollout.sequences
         answered = ([start + x.group for x in rollout], [x.sample for x in rollout])
-        entries = [failed | {"response": x.response, "rewards": {}} for x in rollout]
+        entries: list[Row] = [failed | {"response": x.response, "rewards": {}} for x in rollout]
         for row, sample, episode, entry in zip(*answered, rollout, entries, strict=True):
             responses[row][sample] = entry
             if episode.is_interactive:
