@@ -20,7 +20,7 @@ CHUNK = 2**16
 
 def masked_mean(x: Tensor, mask: Tensor) -> Tensor:
     """The mean; 0 for an empty mask."""
-    return _mean(x.double(), as_mask(mask, x)).to(result_dtype(x))
+    return _mean(_for_sums(x), as_mask(mask, x)).to(result_dtype(x))
 
 
 def masked_var(x: Tensor, mask: Tensor) -> Tensor:
@@ -52,9 +52,10 @@ def masked_whiten(x: Tensor, mask: Tensor) -> Tensor:
 def masked_stats(x: Tensor, mask: Tensor) -> "Stats":
     """Count, mean, standard deviation, minimum and maximum, ready to merge. No gradient."""
     x, mask = x.detach(), as_mask(mask, x)
+    wide = _for_sums(x)
     squares = _centre(x, mask).square().sum()
-    parts = (mask.sum(), _mean(x.double(), mask), squares, masked_min(x, mask), masked_max(x, mask))
-    return Stats(torch.stack([part.double() for part in parts]), result_dtype(x))
+    parts = (mask.sum(), _mean(wide, mask), squares, masked_min(x, mask), masked_max(x, mask))
+    return Stats(torch.stack([part.to(wide.dtype) for part in parts]), result_dtype(x))
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -110,7 +111,7 @@ def stats_of_all(x: Tensor) -> Stats:
         return masked_stats(x, torch.tensor(True))
     parts = []
     for chunk in x.detach().flatten().split(CHUNK):
-        wide = chunk.double()
+        wide = _for_sums(chunk)
         low, high = wide.aminmax()
         shifted = wide - high  # so that equal entries have a variance of exactly 0
         squares = (shifted - shifted.mean()).square().sum()
@@ -121,7 +122,7 @@ def stats_of_all(x: Tensor) -> Stats:
 
 def stats_of_mean(mean: Tensor, count: int) -> Stats:
     """For a `mean` that stands for `count` entries, so that it is merged with the right weight."""
-    wide = mean.detach().double()
+    wide = _for_sums(mean.detach())
     moments = torch.stack([wide.new_full((), count), wide, wide.new_zeros(()), wide, wide])
     return Stats(moments, result_dtype(mean))
 
@@ -142,13 +143,17 @@ def stats_to_cpu(each: Sequence[Stats | None]) -> list[Stats | None]:
     return [stats and moved.get(stats, stats) for stats in each]
 
 
+def _for_sums(x: Tensor) -> Tensor:
+    return x.float() if x.device.type == "mps" else x.double()  # Apple's GPUs have no fp64
+
+
 def _mean(x: Tensor, mask: Tensor) -> Tensor:
     return torch.where(mask, x, 0).sum() / mask.sum().clamp(min=1)
 
 
 def _centre(x: Tensor, mask: Tensor) -> Tensor:
     """x - mean, and 0 outside the mask."""
-    x = x.double()
+    x = _for_sums(x)
     # Measuring from one of the entries makes constant input exactly zero.
     x = torch.where(mask, x - masked_max(x.detach(), mask), 0)
     return torch.where(mask, x - _mean(x, mask), 0)

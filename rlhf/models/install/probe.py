@@ -41,7 +41,7 @@ def agree(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
 def why_it_differs(
     states: Callable[[], Tensor], expected: Tensor, dtype: torch.dtype
 ) -> str | None:
-    """None if `states()` agrees with `expected` for any of the `PROBES`, which they hold in order."""
+    """None if `states()` agrees with `expected` for any of the `PROBES`, which both hold."""
     try:
         pairs = zip(states().chunk(PROBES), expected.chunk(PROBES), strict=True)
         return None if any(agree(*pair, dtype) for pair in pairs) else "gave other results"
