@@ -6,6 +6,7 @@ import math
 from pathlib import Path
 
 from rlhf.cli.early_checks import check_model_folder
+from rlhf.cli.startup import importing_libraries
 from rlhf.config.load import load_config
 from rlhf.config.methods import method_names
 from rlhf.config.schema import Config
@@ -52,9 +53,10 @@ def main(arguments: list[str]) -> None:
     except (OSError, UnicodeError) as error:
         raise RLHFError(f"Cannot read {options.texts}: {error}") from None
 
-    from rlhf.doctor.examine import as_table, examine
-    from rlhf.models.loading.source import find_model, set_verbosity
-    from rlhf.tracking.terminal import say, show_notes
+    with importing_libraries():
+        from rlhf.doctor.examine import as_table, examine
+        from rlhf.models.loading.source import find_model, set_verbosity
+        from rlhf.tracking.terminal import say, show_notes
 
     set_verbosity(False)
     show_notes(is_main=not options.json)

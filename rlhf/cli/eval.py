@@ -6,6 +6,7 @@ from pathlib import Path
 
 from rlhf.cli import inference_common as common
 from rlhf.cli.early_checks import check_inference
+from rlhf.cli.startup import importing_libraries
 from rlhf.errors import RLHFError
 
 _ABOUT = """Compare language models on held-out prompts, with the same sampling; the first is the
@@ -58,10 +59,11 @@ def main(arguments: list[str]) -> None:
     common.require_new_file(options.out)
     check_inference(config, models)
 
-    from rlhf.inference import tables
-    from rlhf.inference.compare import compare
-    from rlhf.inference.ranking import evaluate_reward_models
-    from rlhf.tracking.terminal import say
+    with importing_libraries():
+        from rlhf.inference import tables
+        from rlhf.inference.compare import compare
+        from rlhf.inference.ranking import evaluate_reward_models
+        from rlhf.tracking.terminal import say
 
     with common.start_job(config) as job:
         sources = [job.find_model("MODEL", model) for model in models]

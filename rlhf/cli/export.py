@@ -5,6 +5,7 @@ from pathlib import Path
 
 from rlhf.checkpoint.files import is_empty
 from rlhf.checkpoint.push import open_repository, push
+from rlhf.cli.startup import importing_libraries
 from rlhf.errors import RLHFError
 
 
@@ -40,11 +41,12 @@ def main(arguments: list[str]) -> None:
 
     repository = options.push and open_repository(options.push, private=not options.public)
 
-    from rlhf.checkpoint.export import ExportOptions
-    from rlhf.checkpoint.offline import export_saved
-    from rlhf.models.loading.source import set_verbosity
-    from rlhf.precision.dtypes import DTYPES
-    from rlhf.tracking.terminal import say, show_notes
+    with importing_libraries():
+        from rlhf.checkpoint.export import ExportOptions
+        from rlhf.checkpoint.offline import export_saved
+        from rlhf.models.loading.source import set_verbosity
+        from rlhf.precision.dtypes import DTYPES
+        from rlhf.tracking.terminal import say, show_notes
 
     show_notes(is_main=True)
     set_verbosity(False)

@@ -5,6 +5,7 @@ from typing import Any
 
 from rlhf.cli import inference_common as common
 from rlhf.cli.early_checks import check_inference
+from rlhf.cli.startup import importing_libraries
 from rlhf.reporting.runs import prompt_text
 
 _ABOUT = """Sample responses. With --n and --reward, keep each prompt's best and worst, as rows of
@@ -43,8 +44,9 @@ def main(arguments: list[str]) -> None:
     common.require_new_file(options.out)
     check_inference(config, [options.model])
 
-    from rlhf.inference.generating import generate
-    from rlhf.tracking.terminal import say
+    with importing_libraries():
+        from rlhf.inference.generating import generate
+        from rlhf.tracking.terminal import say
 
     with common.start_job(config) as job:
         rows = generate(job, config, options.prompt, options.n, options.min_reward)

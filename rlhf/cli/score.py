@@ -4,6 +4,7 @@ from pathlib import Path
 
 from rlhf.cli import inference_common as common
 from rlhf.cli.early_checks import check_inference
+from rlhf.cli.startup import importing_libraries
 
 _ABOUT = """Score responses. A file's rows come back with `reward` added, or with `rewards` where a
 row has several responses. A function that needs tokens gets them from model.path's tokenizer."""
@@ -40,7 +41,8 @@ def main(arguments: list[str]) -> None:
     common.require_new_file(options.out)
     check_inference(config)
 
-    from rlhf.inference.scoring import score
+    with importing_libraries():
+        from rlhf.inference.scoring import score
 
     typed = options.response and [
         {"prompt": options.prompt, "response": x} for x in options.response

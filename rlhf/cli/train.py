@@ -9,6 +9,7 @@ from typing import Any
 
 from rlhf.cli.early_checks import check_training
 from rlhf.cli.settings import config_from, settings_parser
+from rlhf.cli.startup import importing_libraries
 from rlhf.config.load import to_yaml
 from rlhf.config.sweep import combinations
 from rlhf.errors import RLHFError
@@ -50,7 +51,8 @@ def main(arguments: list[str]) -> None:
 
 def _train(config: Any) -> bool:
     """Returns whether the run reached its last step."""
-    from rlhf.trainers.api import AnyTrainer
+    with importing_libraries():
+        from rlhf.trainers.api import AnyTrainer
 
     return AnyTrainer(config).fit().export_dir is not None
 
@@ -91,10 +93,11 @@ def _sweep(configs: list[Any], settings: list[list[str]]) -> bool:
 
     Returns whether every run reached its last step.
     """
-    from rlhf.checkpoint.folder import new_folder
-    from rlhf.engine.ranks import join
-    from rlhf.tracking.terminal import say
-    from rlhf.trainers.api import AnyTrainer
+    with importing_libraries():
+        from rlhf.checkpoint.folder import new_folder
+        from rlhf.engine.ranks import join
+        from rlhf.tracking.terminal import say
+        from rlhf.trainers.api import AnyTrainer
 
     first = configs[0]
     ranks, start = join(first.train.timeout), time.monotonic()

@@ -25,6 +25,7 @@ from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime import bf16_optimizer
 from deepspeed.runtime.utils import see_memory_usage
 from deepspeed.runtime.zero import unwrap_model_for_generation
+from deepspeed.utils import nvtx
 
 __all__ = ["deepspeed"]
 
@@ -44,6 +45,8 @@ def start(verbose: bool) -> None:
         # As an attribute, `deepspeed.comm.torch` is torch itself, and not this module.
         backend: Any = importlib.import_module("deepspeed.comm.torch")
         backend.build_shm_op = lambda: None
+        # ZeRO-3 marks thousands of calls a step for a profiler that only GPUs have.
+        nvtx.enable_nvtx = False
         # DeepSpeed refuses fp16 where the CPU lacks it. torch emulates it, with real overflows.
         get_accelerator().is_fp16_supported = lambda: True
         # ZeRO-3 asks for this at each bucket of gradients, and the answer comes from `numactl`.

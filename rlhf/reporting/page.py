@@ -17,6 +17,11 @@ _HEADLINES = (
     *("eval/reward", "reward/mean", "eval/cost", "cost/mean", "eval/kl", "kl"),
     *("eval/accuracy", "accuracy", "eval/loss", "loss", "precision/skipped_steps"),
 )
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(Path(__file__).parent),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+)
 
 
 def write_page(folders: Sequence[Path], path: Path) -> None:
@@ -32,12 +37,7 @@ def write_page(folders: Sequence[Path], path: Path) -> None:
     }
     keys = dict.fromkeys(key for run in runs for key in run.settings if key != "output_dir")
     settings = {key: [_shown(run.settings.get(key, "")) for run in runs] for key in keys}
-    templates = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-    )
-    page = templates.get_template("page.html").render(
+    page = _TEMPLATES.get_template("page.html").render(
         runs=runs,
         labels=labels,
         colours=COLOURS,
