@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import tempfile
@@ -16,6 +17,11 @@ os.environ.update(
     OMP_NUM_THREADS="1",
 )
 
+from tests.support.launching import STARTUP
+
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(STARTUP), os.getenv("PYTHONPATH")]))
+gc.set_threshold(50_000)  # at the default of 700, a tenth of the tests' time goes to collecting
+
 import pytest
 from hypothesis import settings
 
@@ -28,6 +34,10 @@ if hasattr(os, "SCHED_BATCH"):
     # Every process that a test starts inherits this. Linux then lets a thread finish its turn when
     # another wakes up, which halves the time of gloo's collectives where ranks share cores.
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the test modules, and all that they import
 
 
 @pytest.fixture(scope="session")

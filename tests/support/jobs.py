@@ -12,7 +12,7 @@ import tempfile
 import traceback
 from pathlib import Path
 
-multiprocessing.set_forkserver_preload(["tests.support.preload"])
+multiprocessing.set_forkserver_preload(["tests.support.fork_server"])
 
 
 def free_port():

@@ -6,8 +6,10 @@ import sys
 from pathlib import Path
 
 ROOT, BIN = Path(__file__).parents[2], Path(sys.executable).parent
+STARTUP = ROOT / "tests/support/startup"  # for PYTHONPATH: it holds a sitecustomize.py
 # With no working compiler, anything that is compiled at start-up fails.
-ENVIRONMENT = {"CC": "false", "CXX": "false", "PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"}
+ENVIRONMENT = {"CC": "false", "CXX": "false", "GLOO_SOCKET_IFNAME": "lo"}
+ENVIRONMENT["PYTHONPATH"] = f"{STARTUP}{os.pathsep}{ROOT}"
 ENVIRONMENT["PATH"] = f"{BIN}{os.pathsep}{os.environ['PATH']}"
 
 

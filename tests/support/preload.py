@@ -3,7 +3,6 @@
 import gc
 import importlib
 
-gc.set_threshold(50_000)  # at the default of 700, a tenth of the tests' time goes to collecting
 for name in (
     "tests.support.ranks",
     "tests.support.tiny",

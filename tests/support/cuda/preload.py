@@ -7,4 +7,5 @@ from tests.support.cuda import install
 
 install()
 cuda_branches.watch_imports()
-importlib.import_module("tests.support.preload")
+importlib.import_module("tests.support.fork_server")
+importlib.import_module("deepspeed.compile.backend")

@@ -4,13 +4,13 @@ import json
 import os
 from dataclasses import asdict
 from multiprocessing import forkserver
-from pathlib import Path
 from unittest import mock
 
 from tests.support import cuda_branches
 from tests.support.cuda.installation import install
 from tests.support.cuda.state import ROOT, Card
 from tests.support.jobs import Job
+from tests.support.launching import STARTUP
 
 # multiprocessing's own fork server has imported DeepSpeed for the CPU, so this is a second one.
 _server = forkserver.ForkServer()
@@ -36,7 +36,7 @@ def on_virtual_gpus(size, function, *args, **card):
 
 def environment(**card):
     """Variables that give the device to every Python process that inherits them."""
-    folders = [Path(__file__).with_name("startup"), ROOT, os.environ.get("PYTHONPATH")]
+    folders = [STARTUP, ROOT, os.environ.get("PYTHONPATH")]
     return {
         "PYTHONPATH": os.pathsep.join(str(folder) for folder in folders if folder),
         "VIRTUAL_CUDA": json.dumps(asdict(Card(**card))),

@@ -1,9 +1,14 @@
 """Python runs this file as it starts, if this folder is on PYTHONPATH.
 
-It installs the virtual device once torch has been imported, so other processes start as quickly as
-ever. VIRTUAL_CUDA holds the card as JSON, such as {"gpus": 2}.
+It spares the process most garbage collection, which takes a third of the time of one that imports
+torch and exits.
+
+If VIRTUAL_CUDA holds a card as JSON, such as {"gpus": 2}, it also installs the virtual device. That
+waits until torch has been imported, so other processes start as quickly as ever.
 """
 
+import atexit
+import gc
 import importlib.util
 import json
 import os
@@ -38,6 +43,9 @@ def install_device():
     if hasattr(package, "install"):  # it is absent while the package itself is importing torch
         package.install(**json.loads(os.environ["VIRTUAL_CUDA"]))
 
+
+gc.set_threshold(200_000)
+atexit.register(gc.freeze)
 
 PACKAGE = "tests.support.cuda"
 if "VIRTUAL_CUDA" in os.environ:
