@@ -1,5 +1,6 @@
 """The commands as users start them, each in fresh processes."""
 
+import os
 import signal
 import sys
 
@@ -11,7 +12,7 @@ from rlhf.cli import main
 from tests.support import tiny
 from tests.support.kills import logged_steps, wait_for
 from tests.support.launching import BIN, ENVIRONMENT, ROOT, finish, start
-from tests.support.ranks import free_port
+from tests.support.ranks import free_port, on_ranks, train
 
 pytestmark = pytest.mark.slow
 
@@ -86,20 +87,21 @@ def test_an_error_under_a_launcher_is_shown_once(world, tmp_path):
     assert output.count("Unknown setting train.stepz") == 1 and "Traceback" not in output
 
 
-def test_two_nodes_save_resume_and_export(world, tmp_path):
-    def on_two_nodes(*more):
-        settings = world.settings(
-            "ppo", tmp_path, *tiny.ALL_SHARDED, "checkpoint.every=2", "resume=auto", *more
-        )
-        shared = {"NODES": "2", "GPUS": "1", "HEAD": "127.0.0.1", "PORT": str(free_port())}
-        shared["CUDA_VISIBLE_DEVICES"] = ""  # both nodes would take the same GPU
-        nodes = [
-            start(ROOT / "launch/torchrun.sh", "ppo", *settings, NODE=x, **shared) for x in "01"
-        ]
-        return "".join(map(finish, nodes))
+def train_as_the_only_rank_of_a_node(settings):
+    os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1", CUDA_VISIBLE_DEVICES="")
+    train("ppo", settings)
 
-    on_two_nodes()
-    assert "Resuming from" in on_two_nodes("train.steps=4")
+
+def test_two_nodes_save_resume_and_export(world, tmp_path):
+    settings = world.settings(
+        "ppo", tmp_path, *tiny.ALL_SHARDED, "checkpoint.every=2", "resume=auto"
+    )
+    on_ranks(2, train_as_the_only_rank_of_a_node, settings)
+    shared = {"NODES": "2", "GPUS": "1", "HEAD": "127.0.0.1", "PORT": str(free_port())}
+    shared["CUDA_VISIBLE_DEVICES"] = ""  # both nodes would take the same GPU
+    command = [ROOT / "launch/torchrun.sh", "ppo", *settings, "train.steps=4"]
+    nodes = [start(*command, NODE=x, **shared) for x in "01"]
+    assert "Resuming from" in "".join(map(finish, nodes))
     assert [line["step"] for line in tiny.metrics_of(tmp_path)] == [1, 2, 3, 4]
     assert tiny.weights_of(tmp_path / "hf").keys() == tiny.weights_of(world.model()).keys()
 

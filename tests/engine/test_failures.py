@@ -13,7 +13,7 @@ import rlhf
 from rlhf.cli import main
 from tests.support import tiny
 from tests.support.kills import assert_same_run, logged_steps, wait_for
-from tests.support.ranks import Job, error_of, on_ranks, train
+from tests.support.ranks import Job, error_of, on_ranks, train, train_all
 
 
 def command(*arguments):
@@ -95,7 +95,7 @@ def test_storage_that_is_not_shared_is_found_at_start_up(world, tmp_path):
 @pytest.mark.slow
 def test_a_signal_to_one_rank_makes_all_save_and_stop(world, tmp_path):
     settings = world.settings(
-        "sft", tmp_path / "a", "deepspeed=zero3", "train.steps=60", "resume=auto"
+        "sft", tmp_path / "a", "deepspeed=zero3", "train.steps=99999", "resume=auto"
     )
     for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
         before, job = logged_steps(tmp_path / "a"), Job(2, command, "train", "sft", *settings)
@@ -103,8 +103,8 @@ def test_a_signal_to_one_rank_makes_all_save_and_stop(world, tmp_path):
         os.kill(job.processes[1].pid, number)
         assert job.wait() == [128 + number] * 2 and f"Stopped by {number.name}" in job.output()
         assert (tmp_path / f"a/checkpoints/step-{logged_steps(tmp_path / 'a')}").is_dir()
-    for run in "ab":
-        on_ranks(2, train, "sft", [*settings, f"output_dir={tmp_path / run}"])
+    settings.append(f"train.steps={logged_steps(tmp_path / 'a') + 2}")
+    on_ranks(2, train_all, [("sft", [*settings, f"output_dir={tmp_path / x}"]) for x in "ab"])
     assert_same_run(tmp_path / "a", tmp_path / "b")
 
 

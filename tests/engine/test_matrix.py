@@ -26,10 +26,11 @@ def test_the_slice_has_every_pair_of_factors():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("stage", range(4))
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_the_slice(world, tmp_path, ranks):
+def test_the_slice(world, tmp_path, ranks, stage):
     world.model(), world.model(classifier=True)
-    cells = [cell for cell in SLICE if cell.ranks == ranks]
+    cells = [cell for cell in SLICE if (cell.ranks, cell.stage) == (ranks, stage)]
     results = on_ranks(ranks, matrix.run_cells, cells, world, tmp_path)[0]
     assert {cell: errors for cell, errors in results.items() if max(errors.values()) > 1} == {}
 

@@ -52,8 +52,7 @@ def running_out(phase, skip=0, times=1, rank="1"):
 
 
 def ppo_settings(world, run, *more):
-    reward, held_out = world.model(classifier=True), world.data["ppo"]
-    own = [f"reward.model={reward}", f"data.eval={held_out}", "train.micro_batch_tokens=24"]
+    own = [f"reward.model={world.model(classifier=True)}", "train.micro_batch_tokens=24"]
     return world.settings("ppo", run, *own, *reference.GENTLE, "train.batch_size=12", *more)
 
 
@@ -61,9 +60,10 @@ def train_with_a_failure_in_each_phase(world, folder, more):
     train("ppo", ppo_settings(world, folder / "unbroken", *more))
     failures = []
     for phase in PHASES:
+        held_out = [f"data.eval={world.data['ppo']}"] * (phase == "eval")
         # The second micro-batch fails, so the first one's gradients have to be dropped.
         with running_out(phase, skip=3 if phase in ("update", "backward") else 1) as failed:
-            train("ppo", ppo_settings(world, folder / phase, *more))
+            train("ppo", ppo_settings(world, folder / phase, *more, *held_out))
         failures += failed
     return failures
 
@@ -107,21 +107,28 @@ def command_that_runs_out(phase, skip, arguments):
         sys.exit(main(arguments))
 
 
+def assert_the_job_ends(phase, skip, settings):
+    job = Job(2, command_that_runs_out, phase, skip, ["train", "ppo", *settings])
+    job.processes[1].join(60)
+    assert job.wait(0)[1] == 1  # a launcher then ends the other rank, as `wait` does here
+    (message,) = [line for line in job.output().splitlines() if line.startswith("Error")]
+    named = "update" if phase == "backward" else phase
+    assert f"in the {named} phase. Lower train.micro_batch_tokens" in message
+
+
 @pytest.mark.slow
-def test_under_zero3_a_rollout_is_repeated_and_a_pass_ends_the_job(world, tmp_path):
+@pytest.mark.parametrize("phase", ["reward", "experience", "backward"])
+def test_under_zero3_a_pass_ends_the_job(world, tmp_path, phase):
+    assert_the_job_ends(phase, 1, ppo_settings(world, tmp_path, *tiny.ALL_SHARDED))
+
+
+@pytest.mark.slow
+def test_under_zero3_a_rollout_is_repeated_and_a_job_that_ended_resumes(world, tmp_path):
     world.model(), world.model(classifier=True)
     assert on_ranks(2, train_under_zero3, world, tmp_path) == [[], ["rollout"]]
     more = [*tiny.ALL_SHARDED, "checkpoint.every=1", "resume=auto"]
-    for phase in ("reward", "experience", "backward", "update"):
-        settings = ppo_settings(world, tmp_path / phase, *more)
-        # The update fails in the second step, and so leaves a checkpoint.
-        skip = 13 if phase == "update" else 1
-        job = Job(2, command_that_runs_out, phase, skip, ["train", "ppo", *settings])
-        job.processes[1].join(60)
-        assert job.wait(0)[1] == 1  # a launcher then ends the other rank, as `wait` does here
-        (message,) = [line for line in job.output().splitlines() if line.startswith("Error")]
-        named = "update" if phase == "backward" else phase
-        assert f"in the {named} phase. Lower train.micro_batch_tokens" in message
+    settings = ppo_settings(world, tmp_path / "update", *more)
+    assert_the_job_ends("update", 13, settings)  # in the second step, so it leaves a checkpoint
     assert Path(tmp_path, "update/checkpoints/step-1").is_dir()
     on_ranks(2, train, "ppo", settings)
     for run in ("rollout", "update"):
