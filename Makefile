@@ -12,16 +12,24 @@ GPU_PYTHON := $(if $(CHOSEN),$(PYTHON),$(or $(wildcard $(BIN)/python),$(PYTHON))
 # The inner loop tests the core. QUICK=tests/data picks another part, and QUICK=tests all of them.
 QUICK ?= tests/objectives tests/precision tests/rollout tests/trainers
 
-.PHONY: demo test test-quick test-gpu lint install
+# Processes that run tests. One that is done takes tests from another's queue.
+WORKERS ?= 2
+PYTEST := $(BIN)/python -m pytest -n $(WORKERS) --dist worksteal
+
+.PHONY: demo test test-quick test-gpu lint install bytecode
 
 demo: $(READY)
 	$(BIN)/python -m rlhf.train ppo
 
-test: $(READY)
-	$(BIN)/python -m pytest -n 2
+test: bytecode
+	$(PYTEST)
 
-test-quick: $(READY)
-	$(BIN)/python -m pytest -n 2 -m "not slow" $(QUICK)
+test-quick: bytecode
+	$(PYTEST) -m "not slow" $(QUICK)
+
+# Where PYTHONDONTWRITEBYTECODE is set, each process that a test starts would compile the source again.
+bytecode: $(READY)
+	$(BIN)/python -m compileall -q rlhf benchmarks tests
 
 # PART=resume runs one part, and OUT=... names the result file or its folder. See docs/gpu.md.
 test-gpu:
