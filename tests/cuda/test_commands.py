@@ -95,9 +95,9 @@ def test_an_encoder_trains_as_a_reward_model(world, tmp_path):
 
 
 def _doctor(*words):
-    """Timing products of a GPU's size would take a CPU a minute, so a corner of each is timed."""
+    """Timing matmuls of a GPU's size would take a CPU a minute, so a corner of each is timed."""
     seconds = machine._seconds
-    with mock.patch.object(machine, "_seconds", lambda matrix: seconds(matrix[:64, :64])):
+    with mock.patch.object(machine, "_seconds", lambda backend, x: seconds(backend, x[:64, :64])):
         return json.loads(output_of("doctor", *words, "--json"))
 
 
