@@ -8,7 +8,7 @@ import torch
 from rlhf.kernels.backend import Backend
 from rlhf.kernels.check import problem_with, why_not_exact
 from rlhf.kernels.cpu.backend import CpuBackend
-from rlhf.kernels.cuda.backend import KERNELS, CudaBackend, why_unavailable
+from rlhf.kernels.cuda.backend import KERNELS, CudaBackend, why_no_flash, why_no_triton
 from rlhf.kernels.exact import NotExactError
 from rlhf.kernels.exact.cpu import ExactCpuBackend
 
@@ -37,7 +37,7 @@ def choose_backend(
 
 def pads_attention(device: torch.device) -> bool:
     """Whether this GPU's attention will pad rows, which takes more memory. It runs no kernel."""
-    return device.type == "cuda" and why_unavailable("attention", device) is not None
+    return device.type == "cuda" and why_no_flash(device) is not None
 
 
 @cache
@@ -48,7 +48,8 @@ def _working_kernels(device: torch.device, dtype: torch.dtype) -> frozenset[str]
         if operation == "attention" and dtype == torch.float32:
             continue  # flash attention has only 16 bits
         alone = CudaBackend(device, {operation})
-        if reason := why_unavailable(operation, device) or problem_with(operation, alone, dtype):
+        why_not = why_no_flash if operation == "attention" else why_no_triton
+        if reason := why_not(device) or problem_with(operation, alone, dtype):
             failed.setdefault(reason, []).append(name)
         else:
             working.add(operation)
@@ -63,7 +64,7 @@ def _why_no_exact_backend(device: torch.device, dtype: torch.dtype) -> str | Non
         if not torch.backends.mkldnn.is_available():
             return "this build of torch has no oneDNN, whose matmuls it needs on a CPU"
         return why_not_exact(_exact_backend(device, dtype), dtype, length=320)
-    if reason := why_unavailable("decode_attention", device):
+    if reason := why_no_triton(device):
         return reason
     backend = _exact_backend(device, dtype)
     for operation in ("linear", "attention", "log_probs", "sample"):

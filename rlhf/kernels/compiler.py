@@ -1,8 +1,8 @@
 """Fuse a formula, or its backward pass, with `torch.compile`: once for any number of rows.
 
 Inductor shapes its loops by the first call that it sees, and another shape of loop adds up in
-another order. So the first call always has `_EXAMPLE_ROWS`, and a resumed run gets the code that an
-unbroken one has. torch keeps that code on disk for later runs.
+another order. So only a call with `_EXAMPLE_ROWS` ever compiles, and a resumed run gets the code that
+an unbroken one has. A call that this code can't serve runs eagerly. torch keeps the code on disk.
 """
 
 import logging
@@ -19,8 +19,11 @@ from rlhf.errors import first_line, is_out_of_memory
 log = logging.getLogger(__name__)
 
 _EXAMPLE_ROWS = 2039  # a prime, which no other size is likely to equal
-# No choice of a kernel by its timing, and no pool of compiler processes for so few kernels.
-_OPTIONS = {"deterministic": True, "compile_threads": 1}
+_OPTIONS = {
+    "deterministic": True,  # no kernel is chosen by its timing
+    "compile_threads": 1,  # so few kernels don't repay a pool of compiler processes
+    "triton.mix_order_reduction": False,  # its kernels serve only a range of row counts
+}
 
 
 class _Compiled:
@@ -35,10 +38,12 @@ class _Compiled:
     ) -> Any:
         tensors = [x.detach() for x in tensors]
         layouts = [(x.shape[x.dim() > 1 :], x.stride(), x.dtype) for x in tensors]
-        key = (function, *options.items(), *layouts, torch.is_inference_mode_enabled())
+        modes = torch.is_inference_mode_enabled(), torch._C._len_torch_function_stack()
+        key = (function, *options.items(), *layouts, *modes)
         if key not in self._functions:
             self._functions[key] = self._compile(partial(function, **options), tensors)
-        return self._functions[key](*tensors)
+        with torch.compiler.set_stance("eager_on_recompile"):
+            return self._functions[key](*tensors)
 
     def _compile(self, eager: Callable[..., Any], tensors: Sequence[Tensor]) -> Callable[..., Any]:
         if self._has_failed:

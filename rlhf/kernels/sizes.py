@@ -59,5 +59,5 @@ GPU_SIZES = Sizes(
     attention_call_cost=2**19,
     skips_hidden_keys=True,
     compile_after=5e10,
-    fewest_compiled_rows=1,
+    fewest_compiled_rows=2,  # torch would compile again for one row
 )

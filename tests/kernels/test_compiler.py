@@ -11,6 +11,7 @@ from rlhf.kernels.choose import choose_backend
 from rlhf.kernels.sizes import CPU_SIZES
 from tests.support import tiny
 from tests.support.ranks import train
+from tests.support.threads import threads
 
 pytestmark = pytest.mark.slow
 
@@ -37,6 +38,18 @@ def test_without_a_compiler_the_formulas_run_eagerly_and_one_warning_says_so(not
         found = norm_and_gradient(backend, 5)
     assert all(map(torch.equal, found, norm_and_gradient(eager, 5)))
     assert len(notes) == 1 and "torch.compile failed" in notes[0] and "compiler" in notes[0]
+
+
+def test_a_call_that_the_compiled_code_cannot_serve_runs_eagerly(notes):
+    """Such as one with a single row, or on more threads. torch would raise after eight of those."""
+    eager, backend = (choose_backend(CPU, torch.float32) for _ in range(2))
+    backend.formulas.compiles_from = 1
+    norm_and_gradient(backend, 5)
+    for rows in range(1, 12):
+        with threads(1 if rows == 1 else 2):
+            found, expected = (norm_and_gradient(x, rows) for x in (backend, eager))
+        assert all(map(torch.equal, found, expected))
+    assert counters["stats"]["unique_graphs"] == 2 and not notes
 
 
 def test_neither_a_short_run_nor_an_exact_one_compiles(world, tmp_path):

@@ -24,16 +24,17 @@ KERNELS = {
 _LARGEST_HEAD = 256
 
 
-def why_unavailable(operation: str, device: torch.device) -> str | None:
-    """What keeps this GPU from even trying the kernel of one of `KERNELS`."""
-    if torch.cuda.get_device_capability(device) < (8, 0):
-        return "the card's compute capability is below 8.0"
+def why_no_flash(device: torch.device) -> str | None:
+    is_old = torch.cuda.get_device_capability(device) < (8, 0)
+    return "the card's compute capability is below 8.0" if is_old else None
+
+
+def why_no_triton(device: torch.device) -> str | None:
     try:
-        if operation != "attention":
-            importlib.import_module("rlhf.kernels.cuda.decoding")
+        importlib.import_module("rlhf.kernels.cuda.decoding")
     except (ImportError, AttributeError) as error:  # an old Triton lacks what the kernels use
         return f"Triton 3.6 or later is not installed ({first_line(error)})"
-    return None
+    return why_no_flash(device)  # they need the same cards
 
 
 class CudaBackend(Backend):
