@@ -11,8 +11,9 @@ from rlhf.chat.templates import ENCODER, choose_template
 from rlhf.chat.tool_calls import Tools
 from rlhf.config.data import Columns
 from rlhf.config.schema import Config, RLConfig, SamplingConfig
+from rlhf.data.encode import DataSpec
 from rlhf.data.layouts.columns import Kind
-from rlhf.data.prepare import Data, DataSpec, prepare
+from rlhf.data.prepare import Data, prepare
 from rlhf.errors import RLHFError
 from rlhf.models.loading.source import Source
 
@@ -46,7 +47,6 @@ def load_data(
     """Read and tokenize the training and held-out rows of a run.
 
     Args:
-        config: The run's settings.
         source: The model whose tokenizer and context length apply.
         given: Rows that a program passed in place of files, under "train" or "eval".
         setting: What error messages call the rows, if it is not `data.train`.
@@ -97,11 +97,7 @@ def _compare_with_own(tokenizer: Any, source: Source) -> None:
 def token_limit(source: Source, setting: str, asked: int | None, new_tokens: int) -> int:
     """The most tokens that a row may have. A limit that the model cannot hold is refused.
 
-    Args:
-        source: The model.
-        setting: The config key of the limit, for the error message.
-        asked: Its value, or None for the default.
-        new_tokens: How many tokens will be sampled after the row.
+    `asked` is the value of `setting`, and `new_tokens` will be sampled after the row.
     """
     if source.context is None:
         return asked or DEFAULT_MAX_LENGTH

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
@@ -18,6 +19,15 @@ def canonical(name: str) -> str:
 def as_items(value: Any) -> list[Any]:
     """A list as it is, and any other value as a list of one."""
     return value if isinstance(value, list) else [value]
+
+
+def nesting_levels(value: Any) -> Iterator[list[Any]]:
+    """The items in a list or an object, then the items in those, and so on, without recursion."""
+    level = [value]
+    while nests := [x for x in level if isinstance(x, dict | list | tuple)]:
+        level = [x for nest in nests for x in (nest.values() if isinstance(nest, dict) else nest)]
+        if level:
+            yield level
 
 
 def describe_value(value: Any) -> str:

@@ -60,7 +60,6 @@ class Chat:
     only enough is tokenized to show that it is longer.
 
     Attributes:
-        tokenizer: A transformers tokenizer.
         declared_stops: The `eos_token_id` of the model's generation config.
         system: A system message for conversations without one.
         template_args: Keyword arguments of the template. A row's own take precedence.
@@ -100,6 +99,7 @@ class Chat:
         tags = [*self._prerendered.tags, *template_tags(self.tokenizer, self.renderer)]
         return LiteralTokenizer(self.tokenizer, tags)
 
+    @cached_property
     def digest(self) -> str:
         """A hash that changes whenever the ids of some conversation would."""
         backend = getattr(self.tokenizer, "backend_tokenizer", None)
@@ -179,12 +179,8 @@ class Chat:
     ) -> Encoded:
         """Tokenize a whole conversation. Raises BadRow if the template leaves out a piece.
 
-        Args:
-            messages: The conversation, which ends with the assistant's response.
-            first_response: The assistant's messages from this index on are the response.
-            inputs: The row's tools and template arguments.
-            max_tokens: See the class.
-            mark_response: Find the tokens to train on. A reward model has no need of them.
+        The assistant's messages from the index `first_response` on are the response. Its tokens are
+        looked for only with `mark_response`, since a reward model has no need of them.
         """
         if mark_response and self.terminators.answer is None:
             raise RLHFError(
@@ -252,12 +248,7 @@ class Chat:
         return self.tokenizer(text, **options)
 
     def decode(self, response: Sequence[int], keep_special_tokens: bool = False) -> str:
-        """A response's text, without the stop token that ended it.
-
-        Args:
-            response: The ids that the model wrote.
-            keep_special_tokens: Keep the other special tokens in the text, by their names.
-        """
+        """A response's text, without the stop token that ended it."""
         stopped = bool(response) and response[-1] in self.stop_ids
         ids = response[:-1] if stopped else response
         return self.tokenizer.decode(

@@ -8,15 +8,13 @@ import copy
 import itertools
 import re
 from collections.abc import Collection, Iterable
-from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 from tokenizers import AddedToken
 
 from rlhf.chat.messages import well_formed
-from rlhf.chat.render import OTHER, QUESTION, Renderer, example_call, example_message
-from rlhf.errors import BadRow
+from rlhf.chat.render import ASKING, CALLING, OTHER, RESULT, Renderer, example_message
 
 _STAND_IN = "91736402855"  # followed by five digits, it stands for a name while the text is built
 _STAND_INS = re.compile(_STAND_IN + "([0-9]{5})")
@@ -30,15 +28,8 @@ def is_think_tag(name: str) -> bool:
 
 def template_tags(tokenizer: Any, renderer: Renderer) -> list[str]:
     """The added tokens that a template mentions, or builds from parts such as a role's name."""
-    question = example_message("user", QUESTION)
-    call = example_message("assistant", tool_calls=[example_call()])
-    text = renderer.source
-    for messages in (
-        [example_message("system", OTHER), question],
-        [question, call, example_message("tool", OTHER)],
-    ):
-        with suppress(BadRow):
-            text += renderer.render(messages)
+    probes = ([example_message("system", OTHER), ASKING], [ASKING, CALLING, RESULT])
+    text = renderer.source + "".join(map(renderer.probe, probes))
     return [name for name in tokenizer.get_added_vocab() if name in text and not name.isalnum()]
 
 

@@ -105,14 +105,10 @@ class MarkedConversation:
     def __init__(
         self, messages: Messages, inputs: TemplateInputs, control: re.Pattern[str], thorough: bool
     ) -> None:
-        """Mark `messages`.
+        """`control` is the template's `control_words`.
 
-        Args:
-            messages: The conversation.
-            inputs: Its tools and template arguments.
-            control: The result of `control_words` for the template.
-            thorough: Also mark the tools, and arguments that are not text. This changes how they
-                are printed, so that the markers no longer show positions in the real text.
+        `thorough` also marks the tools, and arguments that are not text. This changes how they are
+        printed, so that the markers no longer show positions in the real text.
         """
         self._control, self._thorough = control, thorough
         self.pieces: list[Piece] = []

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from rlhf.batch import Messages
-from rlhf.chat.render import ANSWER, OTHER, QUESTION, Renderer, TemplateInputs, example_message
+from rlhf.chat.render import ANSWER, ANSWERING, ASKING, OTHER, QUESTION, Renderer, TemplateInputs
 from rlhf.chat.tool_calls import name_of
 from rlhf.errors import BadRow
 
@@ -20,15 +20,14 @@ class PrerenderedPrompts:
     """
 
     def __init__(self, tokenizer: Any, renderer: Renderer) -> None:
-        question = example_message("user", QUESTION)
-        later = [example_message("assistant", ANSWER), example_message("user", OTHER)]
         prompt = ""  # a reward model's template may refuse a prompt without an answer
         with suppress(BadRow):
-            prompt = renderer.render([question], add_generation_prompt=True)
+            prompt = renderer.render([ASKING], add_generation_prompt=True)
         opening, _, self._generation_prompt = prompt.partition(QUESTION)
         exchange = self._generation_prompt + ANSWER + opening  # if only one turn is allowed
         with suppress(BadRow):
-            exchange = renderer.render([question, *later]).partition(QUESTION)[2]
+            turns = [ASKING, ANSWERING, ASKING | {"content": OTHER}]
+            exchange = renderer.render(turns).partition(QUESTION)[2]
         before_answer, _, after_answer = exchange.partition(OTHER)[0].partition(ANSWER)
 
         added = [token for token in tokenizer.get_added_vocab() if token.strip()]

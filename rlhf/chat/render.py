@@ -45,6 +45,12 @@ def example_message(role: str, content: str = "", **more: Any) -> Message:
     return {"role": role, "content": content, **more}
 
 
+ASKING = example_message("user", QUESTION)
+ANSWERING = example_message("assistant", ANSWER)
+CALLING = example_message("assistant", tool_calls=[example_call()])
+RESULT = example_message("tool", OTHER)
+
+
 @dataclass(frozen=True)
 class TemplateInputs:
     """What a row gives its chat template besides the messages.
@@ -147,32 +153,13 @@ class Renderer:
         messages: Messages,
         inputs: TemplateInputs = NO_INPUTS,
         add_generation_prompt: bool = False,
+        form: _MessageFormat | None = None,
     ) -> str:
         """The conversation as text. Raises BadRow if the template raises an error.
 
-        Args:
-            messages: In the form that `to_messages` gives.
-            inputs: The row's tools and template arguments.
-            add_generation_prompt: End with the header of an assistant's turn.
+        `messages` are as `to_messages` gives them. `form` is by default the template's own.
         """
-        return self._render(self._format, messages, inputs, add_generation_prompt)
-
-    def prepare(self, messages: Messages, inputs: TemplateInputs) -> Messages:
-        """The messages whose every piece has to come through `render`.
-
-        A turn that the data wrote as the text of a call stays text if the template shows no calls.
-        """
-        if not self._format.shows_calls:
-            messages = [_call_as_text(message) for message in messages]
-        return without_undeclared_nulls(messages, inputs.tools) if inputs.tools else messages
-
-    def _render(
-        self,
-        form: _MessageFormat,
-        messages: Messages,
-        inputs: TemplateInputs,
-        add_generation_prompt: bool = False,
-    ) -> str:
+        form = form or self._format
         if reserved := self._reserved & inputs.args.keys():
             raise BadRow(f"field 'chat_template_kwargs' cannot set {min(reserved)!r}")
         try:
@@ -189,6 +176,24 @@ class Renderer:
         except (jinja2.TemplateError, TypeError, ValueError, LookupError, AttributeError) as error:
             raise BadRow(f"the chat template refuses it: {first_line(error)}") from None
 
+    def probe(
+        self, messages: Messages, form: _MessageFormat | None = None, tools: Tools = None
+    ) -> str:
+        """A test conversation as text, or "" if the template refuses it."""
+        try:
+            return self.render(messages, TemplateInputs(tools), form=form)
+        except BadRow:
+            return ""
+
+    def prepare(self, messages: Messages, inputs: TemplateInputs) -> Messages:
+        """The messages whose every piece has to come through `render`.
+
+        A turn that the data wrote as the text of a call stays text if the template shows no calls.
+        """
+        if not self._format.shows_calls:
+            messages = [_call_as_text(message) for message in messages]
+        return without_undeclared_nulls(messages, inputs.tools) if inputs.tools else messages
+
     @cached_property
     def _format(self) -> _MessageFormat:
         form = self._with_call_format(self._content_format())
@@ -202,25 +207,23 @@ class Renderer:
             form = with_ids
         schema = {"type": "object", "properties": {"key": {"type": "string", "description": "d"}}}
         tool = {"name": NAME, "description": "d", "parameters": schema | {"required": ["key"]}}
-        question = [example_message("user", QUESTION)]
         flat, nested = (
-            NAME in self._try(form, question, [_reshaped(tool, is_nested)])
+            NAME in self.probe([ASKING], form, [_reshaped(tool, is_nested)])
             for is_nested in (False, True)
         )
         return replace(form, tools_nested=None if flat == nested else nested)
 
     def _content_format(self) -> _MessageFormat:
-        messages = [example_message("user", QUESTION), example_message("assistant", ANSWER)]
         for roles in ((), ("user",), ("assistant",), ("user", "assistant")):
             form = _MessageFormat(frozenset(roles))
-            if _shows(self._try(form, messages), QUESTION, ANSWER):
+            if _shows(self.probe([ASKING, ANSWERING], form), QUESTION, ANSWER):
                 return form
         return _MessageFormat()
 
     def _with_call_format(self, base: _MessageFormat) -> _MessageFormat:
         def shows_call(form: _MessageFormat, is_nested: bool) -> bool:
             call = example_message("assistant", tool_calls=[example_call(is_nested)])
-            return _shows(self._try(form, [example_message("user", QUESTION), call]), NAME, VALUE)
+            return _shows(self.probe([ASKING, call], form), NAME, VALUE)
 
         for needs_ids, as_json in itertools.product((False, True), repeat=2):
             form = replace(base, calls_need_ids=needs_ids, arguments_as_json=as_json)
@@ -231,30 +234,19 @@ class Renderer:
 
     def _change_if_needed(self, form: _MessageFormat, role: str, **change: Any) -> _MessageFormat:
         """Make the `change` if the template shows a message of this `role` only with it."""
-        question, other = example_message("user", QUESTION), example_message(role, OTHER)
-        call = example_message("assistant", tool_calls=[example_call()])
-        messages = [other, question] if role == "system" else [question, call, other]
+        other = example_message(role, OTHER)
+        messages = [other, ASKING] if role == "system" else [ASKING, CALLING, other]
         changed = replace(form, **change)
-        if OTHER not in self._try(form, messages) and _shows(self._try(changed, messages), OTHER):
+        if OTHER not in self.probe(messages, form) and _shows(self.probe(messages, changed), OTHER):
             return changed
         return form
 
     def _names_results(self, form: _MessageFormat) -> bool:
         """Whether the first of two results gets its own call's name. Gemma 4 goes by the ids."""
         calls = [{"function": {"name": OTHER, "arguments": {}}}, example_call()]
-        messages = [
-            example_message("user", QUESTION),
-            example_message("assistant", tool_calls=calls),
-            *(example_message("tool", ANSWER, name=name) for name in (OTHER, NAME)),
-        ]
-        return OTHER in self._try(form, messages).partition(VALUE)[2]
-
-    def _try(self, form: _MessageFormat, messages: Messages, tools: Tools = None) -> str:
-        """A test conversation as text, or "" if the template refuses it."""
-        try:
-            return self._render(form, messages, TemplateInputs(tools))
-        except BadRow:
-            return ""
+        results = [example_message("tool", ANSWER, name=name) for name in (OTHER, NAME)]
+        messages = [ASKING, example_message("assistant", tool_calls=calls), *results]
+        return OTHER in self.probe(messages, form).partition(VALUE)[2]
 
 
 def _shows(text: str, *values: str) -> bool:

@@ -15,7 +15,7 @@ from rlhf.batch import Messages, Prompt
 from rlhf.chat.encoder import Chat
 from rlhf.chat.literal import MARK, LiteralTokenizer
 from rlhf.chat.messages import Message, as_messages, well_formed
-from rlhf.chat.render import NO_INPUTS, OTHER, QUESTION, TemplateInputs, example_message
+from rlhf.chat.render import ASKING, NO_INPUTS, OTHER, TemplateInputs, example_message
 from rlhf.chat.templates import PLAIN
 from rlhf.chat.tool_calls import name_of
 from rlhf.errors import BadRow
@@ -38,7 +38,6 @@ class Seams:
         Args:
             prompt: The data's prompt, extended or replaced.
             original: The data's prompt, or "". Only in its text is a token's name that token.
-            inputs: The row's tools and template arguments.
         """
         given = [message["content"] for message in as_messages(original)]
         frame = self._chat.prerendered_frame(original, inputs)
@@ -68,7 +67,6 @@ class Seams:
             turn_ids: What the policy wrote, with its stop token if it wrote one.
             turn: The same as a message.
             observations: A `tool` message with a `name` for each call, or the user's messages.
-            inputs: The row's tools and template arguments.
         """
         terminator, rest = self._seam(turn, self._literal.disguise_all(observations), inputs)
         last = turn_ids[-1] if len(turn_ids) else None
@@ -155,7 +153,7 @@ class Seams:
         inputs, renderer = self._chat.with_tools(inputs), self._chat.renderer
 
         def after_mark(following: Messages) -> str:
-            messages = [example_message("user", QUESTION), stand_in, *following]
+            messages = [ASKING, stand_in, *following]
             _, found, tail = renderer.render(messages, inputs, is_last).partition(MARK)
             if not found:
                 raise BadRow("the chat template leaves out the turn")

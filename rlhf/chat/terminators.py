@@ -8,15 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rlhf.batch import Messages
-from rlhf.chat.render import (
-    ANSWER,
-    OTHER,
-    QUESTION,
-    VALUE,
-    Renderer,
-    example_call,
-    example_message,
-)
+from rlhf.chat.render import ANSWER, ANSWERING, ASKING, CALLING, OTHER, RESULT, VALUE, Renderer
 from rlhf.errors import BadRow
 
 
@@ -55,12 +47,10 @@ class Terminators:
         }
         self._special = (added.keys() - {tokenizer.unk_token_id}) | set(eos_ids)
 
-        exchange = [example_message("user", QUESTION), example_message("assistant", ANSWER)]
-        last_tail = renderer.render(exchange).partition(ANSWER)[2]
-        earlier_tail = self._between([*exchange, example_message("user", OTHER)], ANSWER)
+        last_tail = renderer.render([ASKING, ANSWERING]).partition(ANSWER)[2]
+        earlier_tail = self._between([ASKING, ANSWERING, ASKING | {"content": OTHER}], ANSWER)
         # A token that also closes the reasoning is not the last one, if any other follows it.
-        reasoned = [exchange[0], exchange[1] | {"reasoning_content": OTHER}]
-        inside = self._between(reasoned, OTHER, ANSWER)
+        inside = self._between([ASKING, ANSWERING | {"reasoning_content": OTHER}], OTHER, ANSWER)
         own = sorted(self._find(last_tail), key=lambda x: x.name in inside)[:1]
         earlier = [x for x in own if x.name in earlier_tail] or self._find(earlier_tail)[:1]
         self.answer = own[0] if own else self._next_opener(last_tail, earlier_tail)
@@ -68,8 +58,7 @@ class Terminators:
         known = {i: added[i] for i in eos_ids if i in added}
         known |= {x.token_id: x.name for x in (*own, *earlier)}
         self.call = self._call_terminator(known, has_own_terminator=bool(own))
-        calling = [exchange[0], example_message("assistant", tool_calls=[example_call()])]
-        to_result = self._between([*calling, example_message("tool", OTHER)], VALUE)
+        to_result = self._between([ASKING, CALLING, RESULT], VALUE)
         differs = self.call and self.call.name not in to_result
         ends = [x for x in earlier if differs and x.name in to_result and x.name not in inside]
         self.earlier_call = ends[0] if ends else None
@@ -82,8 +71,7 @@ class Terminators:
         # Two calls tell a token that ends the turn from one that ends each call. Some templates
         # allow only one.
         for count in (2, 1):
-            calls = example_message("assistant", tool_calls=[example_call()] * count)
-            messages = [example_message("user", QUESTION), calls]
+            messages = [ASKING, CALLING | {"tool_calls": CALLING["tool_calls"] * count}]
             with suppress(BadRow):
                 before, found, tail = self._renderer.render(messages).rpartition(VALUE)
                 if not found:
@@ -94,16 +82,13 @@ class Terminators:
                 between_calls = before.partition(VALUE)[2]
                 if has_own_terminator and candidates and candidates[-1].name not in between_calls:
                     return candidates[-1]
-                results = [example_message("tool", OTHER)]
-                return self._next_opener(tail, self._between(messages + results, VALUE))
+                return self._next_opener(tail, self._between([*messages, RESULT], VALUE))
         return None
 
     def _between(self, messages: Messages, first: str, second: str = OTHER) -> str:
         """The template's own text between two texts of `messages`, or "" if it refuses them."""
-        with suppress(BadRow):
-            _, found, rest = self._renderer.render(messages).rpartition(first)
-            return rest.partition(second)[0] if found else ""
-        return ""
+        _, found, rest = self._renderer.probe(messages).rpartition(first)
+        return rest.partition(second)[0] if found else ""
 
     def _next_opener(self, last_tail: str, earlier_tail: str) -> Terminator | None:
         """The first special token that follows a turn only when another message comes after it."""

@@ -6,6 +6,7 @@ that a row's call has beyond those are kept, since a chat template may print the
 
 import json
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from rlhf.batch import Messages
@@ -16,7 +17,7 @@ Tools = list[Any] | None
 
 # LLaMA-Factory allows reasoning before the calls of a function_call turn, and tags around them.
 _REASONING_FIRST = re.compile(r"(?s)\s*<think>.*?</think>\s*")
-_CALL_TAGS = re.compile(r"^\s*(?:</?tool_call>\s*)*")
+_CALL_TAGS = re.compile(r"\s*(?:</?tool_call>\s*)*")
 
 
 def function_of(call: Any) -> Any:
@@ -47,12 +48,7 @@ def with_parsed_arguments(call: Any) -> Any:
 
 
 def make_call(value: Any, field: str) -> dict[str, Any]:
-    """A call in transformers' form, from an object with a name and its arguments.
-
-    Args:
-        value: Such as {"name": "f", "arguments": {...}}, or Anthropic's {"name", "input", "id"}.
-        field: Where the value is in its row, for the error message.
-    """
+    """A call in transformers' form, from {"name", "arguments"} or Anthropic's {"name", "input"}."""
     if name_of(value) is None:
         raise BadRow(f"field {field!r} must be a call with a name, not {describe_value(value)}")
     function = function_of(value)
@@ -68,25 +64,31 @@ def make_call(value: Any, field: str) -> dict[str, Any]:
 def parse_call_turn(content: Any, field: str) -> tuple[str, list[dict[str, Any]]]:
     """Read a turn whose content is one or more calls, as LLaMA-Factory and ms-swift write it.
 
-    Returns:
-        The reasoning that precedes the calls, with its tags, or "". And the calls.
+    Returns the reasoning that precedes the calls, with its tags, or "". And the calls.
     """
     reasoning, values = "", [content]
     if isinstance(content, str):
         found = _REASONING_FIRST.match(content)
-        reasoning, values = found[0] if found else "", []
-        rest = content[len(reasoning) :]
-        while rest := _CALL_TAGS.sub("", rest):
-            try:
-                value, end = json.JSONDecoder().raw_decode(rest)
-            except (ValueError, RecursionError):
-                raise BadRow(f"field {field!r} must hold a tool call as JSON") from None
-            values.append(value)
-            rest = rest[end:]
+        reasoning = found[0] if found else ""
+        try:
+            values = list(json_values(content[len(reasoning) :], _CALL_TAGS))
+        except (ValueError, RecursionError):
+            raise BadRow(f"field {field!r} must hold a tool call as JSON") from None
     items = [item for value in values for item in as_items(value)]
     if not items:
         raise BadRow(f"field {field!r} holds no tool call")
     return reasoning, [make_call(item, field) for item in items]
+
+
+def json_values(text: str, separator: re.Pattern[str]) -> Iterator[Any]:
+    """JSON values that follow one another. `separator` must also match an empty text."""
+    decoder, position = json.JSONDecoder(), 0
+    while (gap := separator.match(text, position)) and gap.end() < len(text):
+        try:
+            value, position = decoder.raw_decode(text, gap.end())
+        except json.JSONDecodeError as error:
+            raise ValueError(f"it is not valid JSON ({error})") from None
+        yield value
 
 
 def read_tools(value: Any) -> Tools:

@@ -11,11 +11,7 @@ from contextlib import suppress
 from rlhf.batch import Messages
 from rlhf.chat.excerpts import Excerpts
 from rlhf.chat.pieces import Located, MarkedConversation
-from rlhf.chat.render import (
-    ANSWER,
-    Renderer,
-    example_message,
-)
+from rlhf.chat.render import ANSWER, ANSWERING, Renderer
 from rlhf.chat.terminators import Terminators
 from rlhf.errors import BadRow
 
@@ -53,14 +49,9 @@ class TurnFinder:
             self._runs_of.setdefault(key, []).append(index)
 
     def spans(self, turns: Sequence[int], text: str) -> tuple[list[Span], str]:
-        """Where the assistant's messages with the indices `turns` lie.
+        """Where the assistant's `turns` lie in `text`, the conversation rendered without markers.
 
-        Args:
-            turns: Indices into the conversation.
-            text: The conversation rendered without markers.
-
-        Returns:
-            Their spans, and `text` with a terminator added if the last of them had none.
+        Returns their spans, and `text` with a terminator added if the last of them had none.
         """
         spans, appended = [], ""
         for turn, parts in self._parts_by_turn(turns).items():
@@ -114,7 +105,7 @@ class TurnFinder:
                     return position + len(tail)
         # The generation prompt has something that this turn lacks, such as an opening <think>. So
         # the turn starts where it departs from a turn of plain text.
-        plain = [example_message("assistant", ANSWER)]
+        plain = [ANSWERING]
         if "tool_calls" not in messages[turn]:
             plain += messages[turn + 1 :] if in_full else self._excerpts.after(turn)
         position, tail = self._tail(turn, plain, is_earlier, in_full)

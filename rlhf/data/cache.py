@@ -11,9 +11,9 @@ import multiprocessing
 import os
 import sys
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,18 +22,19 @@ import filelock
 import pyarrow as pa
 import transformers
 
-from rlhf.cache_folder import cache_folder
-from rlhf.data.encode import Encoder
+from rlhf.chat.encoder import Chat
+from rlhf.config.data import DataConfig
+from rlhf.data.encode import DataSpec, EncodedRecord
 from rlhf.data.layouts.columns import Kind
-from rlhf.data.layouts.records import Dropped, RecordReader
-from rlhf.data.read.sources import Table, to_json
-from rlhf.data.rows import Row, bad_row_error, with_origin
+from rlhf.data.layouts.records import Dropped
+from rlhf.data.opening import OpenedSource
+from rlhf.data.read.sources import to_json
+from rlhf.data.rows import Row, chunked
 from rlhf.data.stored import store
 from rlhf.errors import BadRow, RLHFError, first_line
 from rlhf.parent_watch import exit_with_parent
 from rlhf.values import canonical
 
-# Rows are tokenized in chunks, which end at whichever of these limits they reach first.
 CHUNK_ROWS = 1000
 CHUNK_CHARACTERS = 4_000_000
 _CHUNKS_BEFORE_FORKING = 4  # a table of so few chunks is not worth starting processes for
@@ -57,30 +58,28 @@ _SCHEMA = pa.schema(
 
 @dataclass
 class TableStats:
-    """What became of a table's rows.
+    """What became of a table's rows."""
 
-    Attributes:
-        layout: A line that names the layout and the columns that were read.
-        read: The number of rows.
-        truncated: How many of the kept rows were truncated.
-        dropped: How many rows were dropped, by reason.
-        notes: How many of the kept rows were treated in a way that a user should know about.
-        marked: How many of the kept prompts a column such as `skip` marks, by column.
-        first_problem: The message for the first malformed row that was skipped.
-        columns: The names of the kept rows' fields.
-        digest: A hash of the kept rows, by which a resumed run recognises its data. It hashes their
-            fields, not their tokens, which change with a template that prints the date.
-    """
-
-    layout: str = ""
     read: int = 0
     truncated: int = 0
-    dropped: Counter[str] = field(default_factory=Counter)
-    notes: Counter[str] = field(default_factory=Counter)
-    marked: Counter[str] = field(default_factory=Counter)
-    first_problem: str | None = None
-    columns: set[str] = field(default_factory=set)
+    dropped: Counter[str] = field(default_factory=Counter)  # by reason
+    notes: Counter[str] = field(default_factory=Counter)  # on kept rows, for the user to know
+    marked: Counter[str] = field(default_factory=Counter)  # kept prompts, by a column like `skip`
+    columns: Counter[str] = field(default_factory=Counter)  # of the kept rows
+    first_problem: str | None = None  # the message for the first malformed row that was skipped
+    # A hash of the kept rows, by which a resumed run recognises its data. It hashes their fields,
+    # not their tokens, which change with a template that prints the date.
     digest: str = ""
+
+    def drop(self, row: Row, fault: Dropped | BadRow, skip_bad_rows: bool) -> None:
+        """Count a row that is left out. A malformed one ends the run, unless `skip_bad_rows`."""
+        if isinstance(fault, BadRow):
+            problem = f"{row.origin}: {str(fault).rstrip('.')}."
+            if not skip_bad_rows:
+                hint = "data.skip_bad_rows=true leaves such rows out."
+                raise RLHFError(f"{problem} ({hint})") from None
+            self.first_problem = self.first_problem or problem
+        self.dropped["malformed" if isinstance(fault, BadRow) else str(fault)] += 1
 
     def add(self, chunk: "TableStats") -> None:
         """Add the counts of the next chunk."""
@@ -89,8 +88,8 @@ class TableStats:
         self.dropped.update(chunk.dropped)
         self.notes.update(chunk.notes)
         self.marked.update(chunk.marked)
+        self.columns.update(chunk.columns)
         self.first_problem = self.first_problem or chunk.first_problem
-        self.columns |= chunk.columns
 
 
 @dataclass(frozen=True)
@@ -102,48 +101,34 @@ class _EncodedChunk:
 
 @dataclass(frozen=True)
 class ChunkEncoder:
-    """Reads and tokenizes a chunk of rows.
+    """Reads and tokenizes a chunk of a source's rows."""
 
-    Attributes:
-        reader: Turns a row into a record.
-        encoder: Turns a record into examples.
-        skip_bad_rows: Count a malformed row, instead of raising an error.
-        drop_nulls: Remove null keys from nested objects. Arrow gives each object in a column the
-            keys of all the others, and a chat template would print them.
-        ignored: The canonical names of the columns in `data.ignore_columns`.
-    """
-
-    reader: RecordReader
-    encoder: Encoder
-    skip_bad_rows: bool
-    drop_nulls: bool
-    ignored: frozenset[str]
+    opened: OpenedSource
+    chat: Chat
+    spec: DataSpec
+    config: DataConfig
 
     def __call__(self, rows: list[Row]) -> _EncodedChunk:
+        reader, ignored = self.opened.reader, self.opened.source.ignore_columns
         stats, examples, digest_inputs = TableStats(read=len(rows)), [], [b""] * len(rows)
         for index, row in enumerate(rows):
             clean = row
-            if self.drop_nulls:
+            if self.opened.table.fills_nulls:  # which a chat template would print
                 clean = replace(row, fields={k: _without_nulls(x) for k, x in row.fields.items()})
-            fields = {k: x for k, x in clean.fields.items() if canonical(k) not in self.ignored}
+            fields = {k: x for k, x in clean.fields.items() if canonical(k) not in ignored}
             try:
-                result = self.encoder(self.reader.read(clean), fields)
-            except Dropped as reason:
-                stats.dropped[str(reason)] += 1
-                continue
-            except BadRow as fault:
-                if not self.skip_bad_rows:
-                    raise bad_row_error(row, fault) from None
-                stats.dropped["malformed"] += 1
-                stats.first_problem = stats.first_problem or with_origin(row, fault)
+                record = reader.read(clean)
+                result = EncodedRecord(record, fields, self.chat, self.spec, self.config)
+            except (Dropped, BadRow) as fault:
+                stats.drop(row, fault, self.config.skip_bad_rows)
                 continue
             stats.truncated += result.is_truncated
             stats.notes.update(result.notes)
-            stats.marked.update(self.reader.marking_columns(clean))
-            stats.columns.update(row.fields)
+            stats.marked.update(reader.marking_columns(clean))
+            stats.columns.update(row.fields.keys())
             digest_inputs[index] = f"{len(result.examples)}{to_json(row.fields)}".encode()
             shared = {"origin": row.origin}
-            if self.encoder.kind == Kind.PROMPTS:
+            if self.spec.kind == Kind.PROMPTS:
                 # Rewards get the columns as they are, and the tools as the policy saw them.
                 tools = {name: x for name, x in clean.fields.items() if canonical(name) == "tools"}
                 shared["fields"] = store(row.fields | tools)
@@ -153,44 +138,48 @@ class ChunkEncoder:
         return _EncodedChunk(pa.RecordBatch.from_pylist(examples, _SCHEMA), stats, digest_inputs)
 
 
-def tokenize_table(table: Table, encode: ChunkEncoder, settings: Any) -> tuple[Any, TableStats]:
-    """A table's examples as a memory-mapped `datasets.Dataset`, from the cache if they are there.
-
-    Args:
-        table: The rows.
-        encode: What turns them into examples.
-        settings: All that the result depends on, apart from the table and the code, as JSON values.
-    """
-    package = Path(__file__).parents[1]
-    code = [path.read_text("utf-8") for name in _CODE for path in sorted(package.glob(name))]
-    inputs = [table.name, table.digest, settings, code, transformers.__version__]
-    key = hashlib.sha256(to_json(inputs).encode()).hexdigest()
-    examples_file = cache_folder() / f"{key[:32]}.arrow"
+def tokenize_table(encode: ChunkEncoder) -> tuple[Any, TableStats]:
+    """A source's examples as a memory-mapped `datasets.Dataset`, from the cache if possible."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rlhf"
+    examples_file = Path(os.environ.get("RLHF_CACHE") or default) / f"{_key(encode)}.arrow"
     stats_file = examples_file.with_suffix(".json")
     try:
+        examples_file.parent.mkdir(parents=True, exist_ok=True)
         # One rank of a node does the work, and the others find it done.
         with filelock.FileLock(examples_file.with_suffix(".lock")):
             if not (stats_file.exists() and examples_file.exists()):
-                _write_entry(examples_file, stats_file, table, encode)
+                _write_entry(examples_file, stats_file, encode)
     except OSError as error:
         raise RLHFError(
-            f"Cannot write the tokenized rows of {table.name} to {examples_file} "
+            f"Cannot write the tokenized rows of {encode.opened.table.name} to {examples_file} "
             f"({error.strerror or first_line(error)}). Make room there, or set RLHF_CACHE to "
             "another folder."
         ) from None
     stored = json.loads(stats_file.read_text())
-    stored |= {name: Counter(stored[name]) for name in ("dropped", "notes", "marked")}
-    stored["columns"] = set(stored["columns"])
+    stored |= {name: Counter(x) for name, x in stored.items() if isinstance(x, dict)}
     return datasets.Dataset.from_file(str(examples_file)), TableStats(**stored)
 
 
-def _write_entry(examples_file: Path, stats_file: Path, table: Table, encode: ChunkEncoder) -> None:
+def _key(encode: ChunkEncoder) -> str:
+    package, spec, config = Path(__file__).parents[1], encode.spec, encode.config
+    inputs = [
+        (encode.opened.table.name, encode.opened.table.digest),
+        # The proportion applies after tokenizing, so all proportions share one cached file.
+        asdict(encode.opened.source) | {"proportion": 1},
+        (encode.chat.digest, spec.kind, spec.limit, spec.vocab_size, config.template == "auto"),
+        (config.truncate_prompt, config.truncate_response, config.skip_bad_rows),
+        [path.read_text("utf-8") for name in _CODE for path in sorted(package.glob(name))],
+        transformers.__version__,
+    ]
+    return hashlib.sha256(to_json(inputs).encode()).hexdigest()[:32]
+
+
+def _write_entry(examples_file: Path, stats_file: Path, encode: ChunkEncoder) -> None:
     """Write both files or neither. The statistics come last, and show that the entry is whole."""
     stats_file.unlink(missing_ok=True)
     draft = stats_file.with_suffix(".partial")
     try:
-        stats = _write(examples_file, table, encode)
-        draft.write_text(json.dumps(vars(stats) | {"columns": sorted(stats.columns)}))
+        draft.write_text(json.dumps(vars(_write(examples_file, encode))))
         draft.replace(stats_file)
     except BaseException:
         examples_file.unlink(missing_ok=True)
@@ -198,11 +187,11 @@ def _write_entry(examples_file: Path, stats_file: Path, table: Table, encode: Ch
         raise
 
 
-def _write(path: Path, table: Table, encode: ChunkEncoder) -> TableStats:
-    stats = TableStats()
+def _write(path: Path, encode: ChunkEncoder) -> TableStats:
+    stats, chunks = TableStats(), chunked(encode.opened.table.rows(), CHUNK_ROWS, CHUNK_CHARACTERS)
     blocks: list[Any] = []  # a hash for each block of rows
     with path.open("wb") as file, pa.ipc.new_stream(file, _SCHEMA) as writer:
-        for chunk in _in_parallel(encode, _chunks(table.rows())):
+        for chunk in _in_parallel(encode, chunks):
             writer.write_batch(chunk.examples)
             for number, content in enumerate(chunk.digest_inputs, start=stats.read):
                 if number % _DIGEST_BLOCK_ROWS == 0:
@@ -211,20 +200,7 @@ def _write(path: Path, table: Table, encode: ChunkEncoder) -> TableStats:
             stats.add(chunk.stats)
     for block in blocks:
         stats.digest = hashlib.sha256((stats.digest + block.hexdigest()).encode()).hexdigest()
-    stats.layout = encode.reader.layout_summary(stats.columns)
     return stats
-
-
-def _chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
-    chunk, size = [], 0
-    for row in rows:
-        chunk.append(row)
-        size += row.size
-        if len(chunk) == CHUNK_ROWS or size >= CHUNK_CHARACTERS:
-            yield chunk
-            chunk, size = [], 0
-    if chunk:
-        yield chunk
 
 
 def _without_nulls(value: Any) -> Any:

@@ -4,14 +4,16 @@ import bisect
 import hashlib
 import itertools
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from rlhf.batch import Messages, Prompt
 from rlhf.chat.encoder import Chat, Encoded
 from rlhf.chat.messages import as_messages, is_trained, reasoning_keys, with_system
 from rlhf.chat.render import TemplateInputs
+from rlhf.chat.templates import PLAIN
 from rlhf.chat.tool_calls import read_tools
+from rlhf.config.data import DataConfig
 from rlhf.data.layouts.columns import Kind
 from rlhf.data.layouts.records import Dropped, Record
 from rlhf.data.read.sources import to_json
@@ -19,96 +21,70 @@ from rlhf.data.stored import store
 from rlhf.errors import BadRow
 
 Example = dict[str, Any]  # its keys are columns of the cache
-_NO_PROMPT = "no prompt, so the environment has to give one"
 
 
 @dataclass(frozen=True)
-class Encoder:
-    """The settings with which records become examples.
-
-    Attributes:
-        kind: What the trainer needs, such as pairs or prompts.
-        chat: The tokenizer with its template.
-        limit: The most tokens in a sequence.
-        vocab_size: The number of token ids that the model knows.
-        truncate_prompt: The side on which a long prompt is cut. None drops the row.
-        truncate_response: Whether a long response is cut. Otherwise the row is dropped.
-        single_turns_only: Refuse conversations. This is set when `data.template=auto` chose the
-            plain template, which puts nothing between turns.
-    """
+class DataSpec:
+    """What a trainer and its model need from the data."""
 
     kind: Kind
-    chat: Chat
-    limit: int
-    vocab_size: int
-    truncate_prompt: str | None
-    truncate_response: bool
-    single_turns_only: bool
+    limit: int  # the most tokens in a sequence
+    vocab_size: int  # the model's, which may be smaller than the tokenizer's
+    seed: int  # for drawing a fraction of a source
+    setting: str | None = None  # what messages call the rows, if not `data.train` and `data.eval`
 
-    def __call__(self, record: Record, fields: Mapping[str, Any]) -> "EncodedRecord":
-        """Encode the record of the row with these `fields`. Raises BadRow or Dropped."""
+
+class EncodedRecord:
+    """The `examples` of one record, whether any `is_truncated`, and `notes` for the summary."""
+
+    def __init__(
+        self, record: Record, row: Mapping[str, Any], chat: Chat, spec: DataSpec, config: DataConfig
+    ) -> None:
+        """`row` has the fields that the record was read from. Raises BadRow or Dropped."""
+        self._chat, self._kind, self._limit, self._config = chat, spec.kind, spec.limit, config
+        # Only truncating a prompt needs to know by how much a text is too long.
+        self._max_tokens = None if config.truncate_prompt else spec.limit
+        self.is_truncated = False
+        self.notes: set[str] = set()
+
         prompt = as_messages(record.prompt)
-        if self.single_turns_only and any(turn["role"] == "assistant" for turn in prompt):
+        # The plain template puts nothing between turns, so only a user may choose it for those.
+        is_plain = config.template == "auto" and chat.tokenizer.chat_template.endswith(PLAIN)
+        if is_plain and any(turn["role"] == "assistant" for turn in prompt):
             raise BadRow(
                 "it has several turns, and the template is plain. Set data.template=dialogue"
             )
         texts = [turn["content"].strip() for turn in prompt]
-        if not any(texts) and not self.chat.has_environment:
+        if not any(texts) and not chat.has_environment:
             raise Dropped("empty prompt")
-        inputs = replace(TemplateInputs.of_row(fields), tools=read_tools(record.tools))
-        inputs = self.chat.with_tools(inputs)
-        if any(texts):
-            result = _RecordEncoder(self, inputs).encode(record)
-        else:
-            result = EncodedRecord([{"ids": [], "prompt": to_json("")}], notes={_NO_PROMPT})
-        highest = max(max([0, *x["ids"], *x.get("rejected", [])]) for x in result.examples)
-        if highest >= self.vocab_size:
-            token = self.chat.tokenizer.convert_ids_to_tokens(highest)
+        inputs = replace(TemplateInputs.of_row(row), tools=read_tools(record.tools))
+        self._inputs = chat.with_tools(inputs)
+        examples = self._examples(record) if any(texts) else [self._without_prompt()]
+        highest = max(max([0, *x["ids"], *x.get("rejected", [])]) for x in examples)
+        if highest >= spec.vocab_size:
+            token = chat.tokenizer.convert_ids_to_tokens(highest)
             raise BadRow(f"the tokenizer gives {token!r} the id {highest}, which the model lacks")
         # Rows with one prompt share a group, so that `data.eval_share` can keep them together.
         # An environment makes its task from the whole row.
-        task = store(dict(fields)) if self.chat.has_environment else to_json(texts)
+        task = store(dict(row)) if chat.has_environment else to_json(texts)
         group = int.from_bytes(hashlib.sha256(task.encode()).digest()[:7])
-        for example in result.examples:
-            example["group"] = group
-        return result
+        self.examples = [example | {"group": group} for example in examples]
 
-
-@dataclass
-class EncodedRecord:
-    """The examples of one record, whether any was truncated, and what the summary should count."""
-
-    examples: list[Example] = field(default_factory=list)
-    is_truncated: bool = False
-    notes: set[str] = field(default_factory=set)
-
-
-class _RecordEncoder:
-    """Encodes one record."""
-
-    def __init__(self, settings: Encoder, inputs: TemplateInputs) -> None:
-        self._settings, self._chat, self._limit = settings, settings.chat, settings.limit
-        self._inputs, self._result = inputs, EncodedRecord()
-        # Only truncating a prompt needs to know by how much a text is too long.
-        self._max_tokens = None if settings.truncate_prompt else settings.limit
-
-    def encode(self, record: Record) -> EncodedRecord:
-        kind = self._settings.kind
-        if kind == Kind.SFT and not record.responses:
-            self._result.examples = [self._demonstration(self._raw_text(record))]
-            return self._result
+    def _examples(self, record: Record) -> list[Example]:
+        if self._kind == Kind.SFT and not record.responses:
+            return [self._demonstration(self._raw_text(record))]
         record = replace(record, prompt=with_system(record.prompt, self._chat.system))
-        if kind == Kind.PROMPTS:
-            self._result.examples = [self._prompt(record)]
-        elif kind == Kind.SFT:
-            self._result.examples = [self._demonstration(self._best_response(record))]
-        elif kind == Kind.REGRESSION:
-            self._result.examples = [self._regression(record)]
-        elif kind == Kind.LABELLED:
-            self._result.examples = self._labelled(record)
-        else:
-            self._result.examples = self._pairs(record)
-        return self._result
+        if self._kind == Kind.PROMPTS:
+            return [self._prompt(record)]
+        if self._kind == Kind.SFT:
+            return [self._demonstration(self._best_response(record))]
+        if self._kind == Kind.REGRESSION:
+            return [self._regression(record)]
+        return self._labelled(record) if self._kind == Kind.LABELLED else self._pairs(record)
+
+    def _without_prompt(self) -> Example:
+        self.notes.add("no prompt, so the environment has to give one")
+        return {"ids": [], "prompt": to_json("")}
 
     def _prompt(self, record: Record) -> Example:
         prompt = record.prompt
@@ -118,7 +94,7 @@ class _RecordEncoder:
             row = self._chat.encode_prompt(prompt, self._inputs)
         if not row.ids:
             raise Dropped("empty prompt")
-        self._result.notes |= row.notes
+        self.notes |= row.notes
         return {"ids": row.ids, "prompt": to_json(prompt)}
 
     def _demonstration(self, row: Encoded) -> Example:
@@ -142,7 +118,7 @@ class _RecordEncoder:
         if tokenizer.eos_token_id is not None and ids[-1:] != [tokenizer.eos_token_id]:
             ids.append(tokenizer.eos_token_id)
         if self._chat.system or self._chat.template_args or self._inputs.args:
-            self._result.notes.add("raw text, which gets no system message or template arguments")
+            self.notes.add("raw text, which gets no system message or template arguments")
         (row,) = self._truncate([Encoded(ids, [index > 0 for index in range(len(ids))])])
         return row
 
@@ -162,7 +138,7 @@ class _RecordEncoder:
             raise Dropped("tie")
         kept = [index for index, score in enumerate(record.scores) if score in (best, worst)]
         if len(kept) < len(record.scores):
-            self._result.notes.add("responses between the best and the worst are left out")
+            self.notes.add("responses between the best and the worst are left out")
         responses = [record.responses[index] for index in kept]
         examples = [
             self._demonstration(row) | {"labels": [float(record.scores[index] == best)]}
@@ -182,7 +158,7 @@ class _RecordEncoder:
             raise Dropped("tie")
         rows = self._encode_within_limit(record)
         best_first = sorted(range(len(rows)), key=lambda index: -scores[index])
-        if self._settings.kind == Kind.RESPONSE_PAIRS:
+        if self._kind == Kind.RESPONSE_PAIRS:
             best_first = [index for index in best_first if any(rows[index].response)]
         examples = [
             {
@@ -202,7 +178,7 @@ class _RecordEncoder:
         raise self._equal_responses()
 
     def _equal_responses(self) -> Dropped:
-        return Dropped("equal after truncation" if self._result.is_truncated else "equal responses")
+        return Dropped("equal after truncation" if self.is_truncated else "equal responses")
 
     def _encode_within_limit(self, record: Record) -> list[Encoded]:
         """The prompt with each response, truncated as the settings allow."""
@@ -212,19 +188,19 @@ class _RecordEncoder:
                 raise Dropped("reasoning without an answer" if has_reasoning else "empty response")
         rows = self._encode_conversations(record)
         longest = max(len(row.ids) for row in rows)
-        if longest > self._limit and self._settings.truncate_prompt:
+        if longest > self._limit and self._config.truncate_prompt:
             # The prompt is cut first. It keeps half the row if the response may be cut too.
             room = self._limit - (longest - self._prompt_length(record.prompt))
-            room = max(room, self._limit // 2 if self._settings.truncate_response else 0)
+            room = max(room, self._limit // 2 if self._config.truncate_response else 0)
             shorter = replace(record, prompt=self._shorten_prompt(record, room))
             rows = self._encode_conversations(shorter)
-        self._result.notes.update(*(row.notes for row in rows))
+        self.notes.update(*(row.notes for row in rows))
         return self._truncate(rows)
 
     def _encode_conversations(self, record: Record) -> list[Encoded]:
         prompt, rows = as_messages(record.prompt), []
         first = 0 if record.trains_every_turn else len(prompt)
-        trains_tokens = self._settings.kind in (Kind.SFT, Kind.RESPONSE_PAIRS, Kind.LABELLED)
+        trains_tokens = self._kind in (Kind.SFT, Kind.RESPONSE_PAIRS, Kind.LABELLED)
         for response in record.responses:
             messages = prompt + response
             answers = [turn for turn in messages[first:] if turn["role"] == "assistant"]
@@ -239,16 +215,16 @@ class _RecordEncoder:
         """Cut off the ends. A cut response loses its terminator, so no false stop is trained."""
         if all(len(row.ids) <= self._limit for row in rows):
             return rows
-        if not self._settings.truncate_response:
+        if not self._config.truncate_response:
             raise Dropped("too long")
-        self._result.is_truncated = True
+        self.is_truncated = True
         return [Encoded(row.ids[: self._limit], row.response[: self._limit]) for row in rows]
 
     def _shorten_prompt(self, record: Record, room: int) -> Prompt:
         """Fit the prompt into `room` tokens. Its text is cut, and the templates' own text stays."""
-        if not self._settings.truncate_prompt:
+        if not self._config.truncate_prompt:
             raise Dropped("prompt too long")
-        self._result.is_truncated = True
+        self.is_truncated = True
         prompt = record.prompt
         frame = self._chat.prerendered_frame(prompt, self._inputs) or record.frame
         while (excess := self._prompt_length(prompt) - room) > 0:
@@ -279,13 +255,13 @@ class _RecordEncoder:
         offsets = self._chat.tokenize(body, return_offsets_mapping=True)["offset_mapping"]
         if tokens >= len(offsets):
             raise Dropped("prompt too long")
-        if self._settings.truncate_prompt == "left":
+        if self._config.truncate_prompt == "left":
             return opening + body[max(offsets[tokens][0], 1) :] + closing
         return opening + body[: min(offsets[-tokens - 1][1], len(body) - 1)] + closing
 
     def _prompt_fills_the_row(self, record: Record) -> bool:
         """Whether truncation has left nothing of the responses."""
-        if not self._result.is_truncated or self._settings.truncate_prompt:
+        if not self.is_truncated or self._config.truncate_prompt:
             return False
         return self._prompt_length(record.prompt) >= self._limit
 

@@ -78,9 +78,9 @@ class Examples:
     @property
     def longest(self) -> int:
         """The number of tokens in the longest example. A pair's two sides are added together."""
-        sides = [name for name in ("ids", "rejected") if name in self.store.column_names]
-        lengths = [pyarrow.compute.list_value_length(self.store.data.column(x)) for x in sides]
-        return int(np.sum([x.fill_null(0).to_numpy() for x in lengths], 0)[self.index].max())
+        sides = self.store.data.select(["ids", "rejected"]).columns
+        lengths = [pyarrow.compute.list_value_length(x).fill_null(0).to_numpy() for x in sides]
+        return int(np.sum(lengths, 0)[self.index].max())
 
     @property
     def outputs(self) -> int:
@@ -99,10 +99,8 @@ class Examples:
     def prompts(self, rows: Sequence[int]) -> Prompts:
         """B prompts for sampling, each with its ids, its text or messages, and its columns."""
         batch = self._read(rows)
-        prompts, fields = (
-            list(map(json.loads, batch["prompt"])),
-            list(map(restore, batch["fields"])),
-        )
+        prompts = list(map(json.loads, batch["prompt"]))
+        fields = list(map(restore, batch["fields"]))
         return Prompts(Sequences.of(batch["ids"], origins=batch["origin"]), prompts, fields)
 
     def _read(self, rows: Sequence[int]) -> dict[str, list[Any]]:

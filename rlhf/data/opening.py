@@ -14,7 +14,7 @@ from rlhf.data.layouts.records import Dropped, RecordReader
 from rlhf.data.layouts.row_flags import find_label
 from rlhf.data.layouts.survey import survey
 from rlhf.data.read.sources import Table, open_objects, open_source
-from rlhf.data.rows import MAX_ROW_CHARACTERS, Row
+from rlhf.data.rows import MAX_ROW_CHARACTERS, Row, chunked
 from rlhf.errors import BadRow, RLHFError
 from rlhf.values import canonical
 
@@ -24,23 +24,14 @@ _NO_WINNER_COLUMN = "has no effect, since the rows are not read as two responses
 
 @dataclass(frozen=True)
 class OpenedSource:
-    """A source whose layout is known, and whose rows are ready to be read.
+    """A source whose layout is known, and whose rows are ready to be read."""
 
-    Attributes:
-        use: "train" or "eval".
-        setting: The setting or flag that named the source, for messages.
-        source: Its settings, with the defaults from `data` filled in.
-        table: Its rows.
-        reader: Turns a row into a record.
-        has_messages: Whether one of its first rows has a prompt made of messages.
-    """
-
-    use: str
-    setting: str
-    source: DataSource
+    use: str  # "train" or "eval"
+    where: str  # the setting or flag that named it, with its value, for messages
+    source: DataSource  # with the defaults from `data`, and canonical names in `ignore_columns`
     table: Table
     reader: RecordReader
-    has_messages: bool
+    has_messages: bool  # as the prompt of one of its first rows
 
 
 def open_sources(
@@ -52,12 +43,8 @@ def open_sources(
 ) -> list[OpenedSource]:
     """Open the training sources, and then the held-out ones.
 
-    Args:
-        config: The `data` settings.
-        kind: What the rows are needed for.
-        given: Rows that a program passed, under "train" or "eval". They replace that setting.
-        setting: What messages call the sources, if not `data.train` and `data.eval`.
-        has_environment: An environment starts each episode, so a row needs no prompt.
+    `given` has the rows that a program passed, under "train" or "eval", in place of that setting.
+    `setting` is what messages call the sources, if not `data.train` and `data.eval`.
     """
     datasets.disable_progress_bars()
     opened = []
@@ -66,10 +53,10 @@ def open_sources(
         for source in list_sources(sources if rows is None else f"{use}_data"):
             filled = _with_defaults(source, config)
             item = _open(named, use, filled, rows, kind, config.skip_bad_rows, has_environment)
-            if source.winners and not item.reader.reads_winners and kind != Kind.PROMPTS:
-                raise RLHFError(f"{named}={source.path}: winners {_NO_WINNER_COLUMN}")
+            if source.winners and not item.reader.winners and kind != Kind.PROMPTS:
+                raise RLHFError(f"{item.where}: winners {_NO_WINNER_COLUMN}")
             opened.append(item)
-    if config.winners and kind != Kind.PROMPTS and not any(x.reader.reads_winners for x in opened):
+    if config.winners and kind != Kind.PROMPTS and not any(x.reader.winners for x in opened):
         raise RLHFError(f"data.winners {_NO_WINNER_COLUMN}")
     return opened
 
@@ -80,7 +67,7 @@ def _with_defaults(source: DataSource, config: DataConfig) -> DataSource:
         columns=source.columns or config.columns,
         prompt_template=source.prompt_template or config.prompt_template,
         winners=source.winners or config.winners,
-        ignore_columns=source.ignore_columns or config.ignore_columns,
+        ignore_columns=list(map(canonical, source.ignore_columns or config.ignore_columns)),
     )
 
 
@@ -102,12 +89,12 @@ def _open(
         table = open_objects(source.path, rows)
     if not skip_bad_rows:
         table = replace(table, rows=partial(_up_to_unreadable_row, table))
-    head = _first_rows(table)
+    head = next(chunked(table.rows(), _ROWS_TO_RECOGNISE, 4 * MAX_ROW_CHARACTERS), [])
     if not head:
         raise RLHFError(f"{where} has no rows.")
     # Merge several rows, so that a field that only the first row lacks is still recognised.
     sample = {name: value for row in head for name, value in row.fields.items()}
-    ignored = set(map(canonical, source.ignore_columns))
+    ignored = set(source.ignore_columns)
     try:
         if not sample and head[0].problem:
             raise BadRow(head[0].problem)
@@ -116,10 +103,10 @@ def _open(
             columns["label"] = find_label(sample, ignored | used_columns(layout, kind, columns))
     except BadRow as fault:
         raise RLHFError(f"{head[0].origin}: {fault}.") from None
-    winners, flags = survey(where, table, source, kind, layout, columns, {*map(canonical, sample)})
-    reader = RecordReader(kind, layout, columns, template, winners, flags, has_environment)
+    reader = RecordReader(kind, layout, columns, template, has_environment)
+    reader = survey(where, table, source, reader, set(map(canonical, sample)))
     has_messages = any(_has_messages(reader, row) for row in head)
-    return OpenedSource(use, setting, source, table, reader, has_messages)
+    return OpenedSource(use, where, source, table, reader, has_messages)
 
 
 def _up_to_unreadable_row(table: Table) -> Iterator[Row]:
@@ -128,17 +115,6 @@ def _up_to_unreadable_row(table: Table) -> Iterator[Row]:
         yield row
         if row.problem:
             return
-
-
-def _first_rows(table: Table) -> list[Row]:
-    """The rows by which the layout is recognised. Very large ones are fewer."""
-    head, size = [], 0
-    for row in table.rows():
-        head.append(row)
-        size += row.size
-        if len(head) == _ROWS_TO_RECOGNISE or size > 4 * MAX_ROW_CHARACTERS:
-            break
-    return head
 
 
 def _has_messages(reader: RecordReader, row: Row) -> bool:

@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import datasets
@@ -10,39 +10,19 @@ import numpy as np
 import pyarrow.compute
 
 from rlhf.chat.encoder import Chat
-from rlhf.chat.templates import PLAIN, set_template
+from rlhf.chat.templates import set_template
 from rlhf.config.data import DataConfig
 from rlhf.data.cache import ChunkEncoder, TableStats, tokenize_table
-from rlhf.data.encode import Encoder
+from rlhf.data.encode import DataSpec
 from rlhf.data.examples import Examples
 from rlhf.data.layouts.columns import Kind
 from rlhf.data.opening import OpenedSource, open_sources
 from rlhf.data.read.sources import to_json
 from rlhf.errors import RLHFError
-from rlhf.values import canonical
 
 log = logging.getLogger(__name__)
 
 MAX_EXAMPLES = 100_000_000  # a proportion may repeat a source up to this size
-
-
-@dataclass(frozen=True)
-class DataSpec:
-    """What a trainer and its model need from the data.
-
-    Attributes:
-        kind: The kind of example, such as pairs or prompts.
-        limit: The most tokens in a sequence.
-        vocab_size: The number of token ids that the model knows.
-        seed: For drawing a fraction of a source.
-        setting: What messages call the rows, if they are not `data.train` and `data.eval`.
-    """
-
-    kind: Kind
-    limit: int
-    vocab_size: int
-    seed: int
-    setting: str | None = None
 
 
 @dataclass(frozen=True)
@@ -51,8 +31,6 @@ class Data:
 
     Attributes:
         chat: The tokenizer, with the template and the settings that rendered the rows.
-        train: The examples to train on.
-        eval: The held-out examples, if there are any.
         summary: What became of each source's rows, as text for the user.
         digest: A hash of the training rows and the run's tools. A resumed run must have the same.
         limit: The most tokens that a sequence may have.
@@ -84,11 +62,7 @@ class _TokenizedSource:
 def prepare(config: DataConfig, chat: Chat, spec: DataSpec, given: dict[str, Any]) -> Data:
     """Read, tokenize, mix and split the sources.
 
-    Args:
-        config: The `data` settings.
-        chat: The model's tokenizer. Its template is replaced by the one that `config` asks for.
-        spec: What the trainer needs.
-        given: Rows that a program passed in place of files, under "train" or "eval".
+    `chat` gets the template that `config` asks for. See `open_sources` for `given`.
     """
     opened = open_sources(config, spec.kind, given, spec.setting, chat.has_environment)
     tokenizer, is_base_model = chat.tokenizer, not chat.tokenizer.chat_template
@@ -99,7 +73,7 @@ def prepare(config: DataConfig, chat: Chat, spec: DataSpec, given: dict[str, Any
     chat = replace(chat, ignored_columns=_ignored_template_columns(opened, chat))
     chat.require_shown(chat.tools)
 
-    sources = _tokenize(opened, config, chat, spec)
+    sources = [_tokenize(ChunkEncoder(item, chat, spec, config)) for item in opened]
     store = datasets.concatenate_datasets([source.store for source in sources])
     if spec.kind == Kind.REGRESSION:
         _require_equal_target_sizes(store)
@@ -130,10 +104,8 @@ def prepare(config: DataConfig, chat: Chat, spec: DataSpec, given: dict[str, Any
 
 def _ignored_template_columns(opened: list[OpenedSource], chat: Chat) -> frozenset[str]:
     """Which of the columns that a template reads are ignored when a prompt is rendered again."""
-    by_source = {
-        frozenset(map(canonical, item.source.ignore_columns)) & {"tools", "chat_template_kwargs"}
-        for item in opened
-    }
+    read = frozenset({"tools", "chat_template_kwargs"})
+    by_source = {read.intersection(item.source.ignore_columns) for item in opened}
     if (chat.tools or chat.has_environment) and len(by_source) > 1:
         raise RLHFError(
             "With tools or an environment, the columns tools and chat_template_kwargs can be "
@@ -142,46 +114,18 @@ def _ignored_template_columns(opened: list[OpenedSource], chat: Chat) -> frozens
     return frozenset().union(*by_source)
 
 
-def _tokenize(
-    opened: list[OpenedSource], config: DataConfig, chat: Chat, spec: DataSpec
-) -> list[_TokenizedSource]:
-    is_plain = config.template == "auto" and chat.tokenizer.chat_template.endswith(PLAIN)
-    options = (
-        spec.limit,
-        spec.vocab_size,
-        config.truncate_prompt,
-        config.truncate_response,
-        is_plain,
-    )
-    encoder = Encoder(spec.kind, chat, *options)
-    settings = [spec.kind, options, config.skip_bad_rows, chat.digest()]
-    sources = []
-    for item in opened:
-        ignored = frozenset(map(canonical, item.source.ignore_columns))
-        encode = ChunkEncoder(
-            item.reader, encoder, config.skip_bad_rows, item.table.fills_nulls, ignored
-        )
-        # The proportion applies after tokenizing, so all proportions share one cached file.
-        own_settings = asdict(item.source) | {"proportion": 1}
-        source = _TokenizedSource(
-            item, *tokenize_table(item.table, encode, [settings, own_settings])
-        )
-        if not len(source.store):
-            raise RLHFError(f"No usable rows remain.\n{_summarize(source, spec.limit)}")
-        if source.stats.marked:
-            _warn_of_marked_rows(source)
-        sources.append(source)
-    return sources
-
-
-def _warn_of_marked_rows(source: _TokenizedSource) -> None:
+def _tokenize(encode: ChunkEncoder) -> _TokenizedSource:
+    source = _TokenizedSource(encode.opened, *tokenize_table(encode))
+    if not len(source.store):
+        raise RLHFError(f"No usable rows remain.\n{_summarize(source, encode.spec.limit)}")
     marked, total = source.stats.marked, source.stats.read
-    rows = [f"the {count:,} of {total:,} rows that {x!r} marks" for x, count in marked.items()]
-    log.warning(
-        "%s=%s: keeping %s, since such a column leaves rows out only in supervised training. "
-        "Remove those rows, or set data.ignore_columns=[%s] to end this warning.",
-        *(source.opened.setting, source.opened.table.name, " and ".join(rows), ",".join(marked)),
-    )
+    if rows := [f"the {n:,} of {total:,} rows that {x!r} marks" for x, n in marked.items()]:
+        log.warning(
+            "%s: keeping %s, since such a column leaves rows out only in supervised training. "
+            "Remove those rows, or set data.ignore_columns=[%s] to end this warning.",
+            *(source.opened.where, " and ".join(rows), ",".join(marked)),
+        )
+    return source
 
 
 def _require_equal_target_sizes(store: Any) -> None:
@@ -225,7 +169,7 @@ def _select_rows(
         wanted = max(round(item.source.proportion * len(rows)), 1)
         if wanted > max(MAX_EXAMPLES, len(rows)):
             raise RLHFError(
-                f"{item.setting}={item.table.name}: the proportion {item.source.proportion:g} "
+                f"{item.where}: the proportion {item.source.proportion:g} "
                 f"would make {wanted:,} examples; the limit is {MAX_EXAMPLES:,}."
             )
         # Take whole copies, and draw the rest with the seed.
@@ -239,7 +183,7 @@ def _summarize(source: _TokenizedSource, limit: int) -> str:
     stats, dropped = source.stats, sum(source.stats.dropped.values())
     counts = f"{stats.read:,} rows read, {stats.read - dropped:,} kept"
     lines = [
-        f"{source.opened.setting}={source.opened.table.name}: {stats.layout}",
+        f"{source.opened.where}: {source.opened.reader.layout_summary(stats.columns)}",
         f"  {counts}, {stats.truncated:,} truncated, {dropped:,} dropped",
         *(f"    {count:,}: {reason}" for reason, count in stats.dropped.most_common()),
     ]

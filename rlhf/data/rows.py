@@ -1,13 +1,14 @@
 """A row as it was read from a source, with its location for error messages."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from rlhf.errors import BadRow, RLHFError
-from rlhf.values import MAX_DEPTH, describe_value
+from rlhf.values import MAX_DEPTH, describe_value, nesting_levels
 
 MAX_ROW_CHARACTERS = 4_000_000
 TOO_LARGE = f"the row has more than {MAX_ROW_CHARACTERS:,} characters"
+HAS_LARGE_ROW = f"has a row of more than {MAX_ROW_CHARACTERS:,} characters"
 TOO_DEEP = f"the row is nested more than {MAX_DEPTH} levels deep"
 
 
@@ -35,34 +36,28 @@ def make_row(origin: str, value: Any) -> Row:
     if not isinstance(value, dict):
         problem = f"a row must be an object with named fields, not {describe_value(value)}"
         return Row(origin, {}, problem)
-    level: list[Any] = list(value.values())
     size = 0
-    for _ in range(MAX_DEPTH):
+    for depth, level in enumerate(nesting_levels(value)):
+        if depth == MAX_DEPTH:
+            return Row(origin, {}, TOO_DEEP)
         size += sum(len(item) if isinstance(item, str | bytes) else 1 for item in level)
         if size > MAX_ROW_CHARACTERS:
-            return too_large(origin)
-        nests = [item for item in level if isinstance(item, dict | list | tuple)]
-        level = [x for nest in nests for x in (nest.values() if isinstance(nest, dict) else nest)]
-        if not level:
-            return Row(origin, {str(name): item for name, item in value.items()}, size=size)
-    return too_deep(origin)
+            return Row(origin, {}, TOO_LARGE)
+    return Row(origin, {str(name): item for name, item in value.items()}, size=size)
 
 
-def with_origin(row: Row, fault: BadRow) -> str:
-    """The fault's message, preceded by the row's location."""
-    return f"{row.origin}: {str(fault).rstrip('.')}."
+def numbered_rows(name: str, items: Iterable[Any]) -> Iterator[Row]:
+    return (make_row(f"{name}, row {number}", item) for number, item in enumerate(items, 1))
 
 
-def bad_row_error(row: Row, fault: BadRow) -> RLHFError:
-    """The error that ends a run on a malformed row. It says how to skip such rows."""
-    return RLHFError(f"{with_origin(row, fault)} (data.skip_bad_rows=true leaves such rows out.)")
-
-
-def too_large(origin: str) -> Row:
-    """A stand-in for a row that is over the size limit."""
-    return Row(origin, {}, TOO_LARGE)
-
-
-def too_deep(origin: str) -> Row:
-    """A stand-in for a row that is over the nesting limit."""
-    return Row(origin, {}, TOO_DEEP)
+def chunked(rows: Iterable[Row], max_rows: int, max_characters: int) -> Iterator[list[Row]]:
+    """The rows in chunks, each of which ends at whichever limit it reaches first."""
+    chunk, size = [], 0
+    for row in rows:
+        chunk.append(row)
+        size += row.size
+        if len(chunk) == max_rows or size >= max_characters:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk

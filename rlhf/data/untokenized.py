@@ -1,7 +1,6 @@
 """Read rows as text, for commands that score them. Each reward does its own tokenizing."""
 
 import logging
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -9,10 +8,10 @@ from typing import Any
 from rlhf.batch import Prompt
 from rlhf.chat.messages import with_system
 from rlhf.config.data import DataConfig
+from rlhf.data.cache import TableStats
 from rlhf.data.layouts.columns import Kind
 from rlhf.data.layouts.records import Dropped
 from rlhf.data.opening import open_sources
-from rlhf.data.rows import bad_row_error
 from rlhf.errors import BadRow
 
 log = logging.getLogger(__name__)
@@ -32,26 +31,19 @@ class UntokenizedRow:
 def read_untokenized(
     config: DataConfig, kind: Kind, given: dict[str, Any], setting: str
 ) -> Iterator[UntokenizedRow]:
-    """Yield every usable row. After each source, warn of the rows that were left out.
-
-    The arguments are those of `open_sources`.
-    """
+    """Yield every usable row. After each source, warn of the rows that were left out."""
     for item in open_sources(config, kind, given, setting):
-        dropped: Counter[str] = Counter()
+        stats = TableStats()
         for row in item.table.rows():
             try:
                 record = item.reader.read(row)
                 if any(len(turns) > 1 or turns[0].get("tool_calls") for turns in record.responses):
                     raise Dropped("the response is more than a text")
-            except Dropped as reason:
-                dropped[str(reason)] += 1
-            except BadRow as fault:
-                if not config.skip_bad_rows:
-                    raise bad_row_error(row, fault) from None
-                dropped["malformed"] += 1
+            except (Dropped, BadRow) as fault:
+                stats.drop(row, fault, config.skip_bad_rows)
             else:
                 responses = [turns[0]["content"] for turns in record.responses]
                 prompt = with_system(record.prompt, config.system)
                 yield UntokenizedRow(row.origin, row.fields, prompt, responses, record.scores)
-        for why, count in dropped.most_common():
+        for why, count in stats.dropped.most_common():
             log.warning("Left out %d rows of %s: %s.", count, item.table.name, why)

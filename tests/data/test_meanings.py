@@ -152,7 +152,7 @@ def test_the_setting_gives_the_other_reading(load, notes, tmp_path):
     rows = votes("response_1 response_2", *[0, 1] * 40, *[2] * 5)
     file = tiny.write_rows(tmp_path / "d.jsonl", rows)
     assert len(load(file, kind="pairs").train) == 45
-    assert "The counts speak for [0,1,2]" in notes()
+    assert "such as data.winners=[0,1,2]" in notes()
     assert pairs(load(file, "data.winners=[0,1,2]", kind="pairs")) == [FIRST, SECOND] * 40
     assert pairs(load(f"{{path:{file},winners:[1,0,2]}}", kind="pairs")) == [SECOND, FIRST] * 40
     for values, setting in (((-1, 1), "[-1,1,0]"), ((True, False), "[true,false]")):

@@ -9,12 +9,12 @@ from transformers.utils.chat_parsing.content_parsers import process_field
 from transformers.utils.chat_parsing.response_templates import load_response_template
 
 from rlhf.chat.calls import syntax as call_syntax
-from rlhf.chat.calls.syntax import WrittenCall
+from rlhf.chat.calls.syntax import Call
 from rlhf.chat.messages import REASONING_KEYS
 from rlhf.values import as_items
 
 Captures = Mapping[str, str]  # the named groups of a region's two patterns
-Reader = Callable[[str, Captures], list[WrittenCall]]
+Reader = Callable[[str, Captures], list[Call]]
 
 
 @dataclass(frozen=True)
@@ -62,9 +62,11 @@ def _text(kind: Literal["content", "reasoning"], opening: str, closing: str) -> 
     return Region(kind, re.compile(opening), re.compile(closing))
 
 
-def _calls(opening: str, closing: str | None, read: Callable[[str], list[WrittenCall]]) -> Region:
+def _calls(
+    opening: str, closing: str | None, read: Callable[[str], list[Call]], only_first: bool = False
+) -> Region:
     ending = re.compile(closing) if closing else None
-    return Region("calls", re.compile(opening), ending, lambda body, _: read(body))
+    return Region("calls", re.compile(opening), ending, lambda body, _: read(body), only_first)
 
 
 _THINK = _text("reasoning", "<think>", "</think>")
@@ -83,14 +85,7 @@ FORMATS: dict[str, Format] = {
     "Llama 3": [
         _THINK,
         _calls(r"<\|python_tag\|>", None, call_syntax.llama_calls),
-        replace(
-            _calls(
-                rf"\s*+(?=\{{\s*+{_JSON_CALL})",
-                None,
-                call_syntax.json_calls,
-            ),
-            only_first=True,
-        ),
+        _calls(rf"\s*+(?=\{{\s*+{_JSON_CALL})", None, call_syntax.json_calls, only_first=True),
     ],
     "Mistral": [
         _text("reasoning", r"\[THINK\]", r"\[/THINK\]"),
@@ -164,7 +159,7 @@ def _field_reader(field: Any) -> Reader:
     if is_text:  # the tool's schema knows better than the template whether 1.50 is a number
         field = replace(field, content_args=field.content_args | {"value_parser": None})
 
-    def read(body: str, captures: Captures) -> list[WrittenCall]:
+    def read(body: str, captures: Captures) -> list[Call]:
         try:
             value = process_field(body, field, captures)
         except (ValueError, KeyError):  # their messages repeat the whole call

@@ -4,17 +4,17 @@ import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from rlhf.chat.calls.formats import FORMATS, Format, Stretch, from_response_template, stretches
-from rlhf.chat.calls.syntax import WrittenCall, read_value
+from rlhf.chat.calls.syntax import Call, read_value
 from rlhf.chat.encoder import TOOLS_ADVICE, Chat
 from rlhf.chat.messages import Message
-from rlhf.chat.render import QUESTION, TemplateInputs, example_message
+from rlhf.chat.render import ASKING, TemplateInputs, example_message
 from rlhf.chat.tool_calls import Tools, name_of, parameters_of
 from rlhf.errors import BadRow, RLHFError, first_line
-from rlhf.values import MAX_DEPTH, as_items
+from rlhf.values import MAX_DEPTH, as_items, nesting_levels
 
 _PREFIX_TOKENS = 16  # of a prompt's end, in which a template may have opened the reasoning
 # Where the formats put a tool's name, to tell it even in a malformed call.
@@ -30,21 +30,6 @@ _JSON_TYPES: dict[str, tuple[type, ...]] = {
     "array": (list,),
     "object": (dict,),
 }
-
-
-@dataclass(frozen=True)
-class Call:
-    """A call of a tool.
-
-    Attributes:
-        name: The tool's, or "" if the call is too malformed to tell.
-        arguments: By name.
-        problem: Why it can't be run as written, in words for the model. None if it is well formed.
-    """
-
-    name: str
-    arguments: dict[str, Any] = field(default_factory=dict)
-    problem: str | None = None
 
 
 @dataclass(frozen=True)
@@ -102,7 +87,7 @@ class CallParser:
                     calls.append(Call(_name_in(stretch), {}, f"The call is malformed: {error}."))
                     content.append(stretch.whole)
                     continue
-                tool_calls += map(_in_transformers_form, written)
+                tool_calls += (x.in_transformers_form() for x in written)
                 # A tool gets a copy, since it may change its arguments.
                 calls += [Call(x.name, json.loads(json.dumps(x.arguments))) for x in written]
         message: Message = {"role": "assistant", "content": "".join(content).strip()}
@@ -120,13 +105,9 @@ class CallParser:
         """
         declared = self._declared_format()
         example = Call("look_up", {"text": "a b", "count": 3})
-        call = _in_transformers_form(WrittenCall(example.name, example.arguments))
-        messages = [
-            example_message("user", QUESTION),
-            example_message("assistant", tool_calls=[call]),
-        ]
+        calling = example_message("assistant", tool_calls=[example.in_transformers_form()])
         try:
-            row = self._chat.encode(messages, 1, inputs)
+            row = self._chat.encode([ASKING, calling], 1, inputs)
         except BadRow:
             if any(region.kind == "calls" for region in declared):
                 return declared
@@ -168,7 +149,7 @@ def _opened_reasoning(regions: Format, prefix: str) -> str:
     return ""
 
 
-def _read_calls(stretch: Stretch, tools: Tools) -> list[WrittenCall]:
+def _read_calls(stretch: Stretch, tools: Tools) -> list[Call]:
     """The calls in a stretch, with their arguments' types. Raises ValueError if it is malformed."""
     assert stretch.region and stretch.region.read
     if not stretch.is_closed:
@@ -186,13 +167,7 @@ def _read_calls(stretch: Stretch, tools: Tools) -> list[WrittenCall]:
 
 def _require_json(value: Any) -> None:
     """Python reads more than JSON has, and a message has to be written as JSON again."""
-    level = [value]
-    for _ in range(MAX_DEPTH):
-        nests = [
-            x.values() if isinstance(x, dict) else x for x in level if isinstance(x, dict | list)
-        ]
-        level = [item for nest in nests for item in nest]
-    if level:
+    if len(list(nesting_levels(value))) >= MAX_DEPTH:
         raise ValueError("it is nested too deeply")
     try:
         json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
@@ -200,7 +175,7 @@ def _require_json(value: Any) -> None:
         raise ValueError("it has a number or a character that JSON does not allow") from None
 
 
-def _with_types(call: WrittenCall, tools: Tools) -> WrittenCall:
+def _with_types(call: Call, tools: Tools) -> Call:
     if not isinstance(call.arguments, dict):
         raise ValueError("its arguments have to be an object")
     schemas = next((parameters_of(x) for x in tools or () if name_of(x) == call.name), {})
@@ -239,8 +214,3 @@ def _types(schema: Any) -> set[str]:
 def _name_in(stretch: Stretch) -> str:
     found = _NAME.search(stretch.body[:300])
     return stretch.captures.get("name") or (found[1] or found[2] if found else "")
-
-
-def _in_transformers_form(call: WrittenCall) -> dict[str, Any]:
-    form = {"type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-    return {"id": call.id, **form} if call.id else form

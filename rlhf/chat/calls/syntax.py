@@ -9,10 +9,10 @@ import json
 import re
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from rlhf.chat.tool_calls import function_of, name_of
+from rlhf.chat.tool_calls import function_of, json_values, name_of
 from rlhf.values import as_items
 
 _SEPARATOR = re.compile(r"[\s;]*")
@@ -22,29 +22,35 @@ _PYTHON_CONSTANTS = {"true": True, "false": False, "null": None}
 
 
 @dataclass(frozen=True)
-class WrittenCall:
-    """A call as the model wrote it.
+class Call:
+    """A call of a tool, as the model wrote it.
 
     Attributes:
-        name: The tool's.
-        arguments: By name, if the call is well formed.
-        is_text: The syntax has no types, so every value is text.
+        name: The tool's, or "" if the call is too malformed to tell.
+        arguments: By name.
+        problem: Why it can't be run as written, in words for the model. None if it is well formed.
+        is_text: The syntax has no types, so every value was written as text.
         id: What the model called this call, in the formats that have such a thing.
     """
 
     name: str
-    arguments: Any
-    is_text: bool = False
-    id: str | None = None
+    arguments: Any = field(default_factory=dict)
+    problem: str | None = None
+    is_text: bool = field(default=False, compare=False)
+    id: str | None = field(default=None, compare=False)
+
+    def in_transformers_form(self) -> dict[str, Any]:
+        form = {"type": "function", "function": {"name": self.name, "arguments": self.arguments}}
+        return {"id": self.id, **form} if self.id else form
 
 
-def json_calls(text: str) -> list[WrittenCall]:
+def json_calls(text: str) -> list[Call]:
     """{"name": "f", "arguments": {...}}, several of those, or a list of them."""
-    values = [x for value in _json_values(text) for x in as_items(value)]
-    return [from_object(value) for value in values]
+    values = list(json_values(text, _SEPARATOR))
+    return [from_object(x) for value in values for x in as_items(value)]
 
 
-def from_object(value: Any) -> WrittenCall:
+def from_object(value: Any) -> Call:
     """A call from an object with a name and its arguments, flat or under "function"."""
     name, function = name_of(value), function_of(value)
     if name is None:
@@ -56,40 +62,40 @@ def from_object(value: Any) -> WrittenCall:
     if isinstance(arguments, str):  # as in OpenAI's API
         arguments = _json_arguments(arguments)
     call_id = value.get("id") if isinstance(value.get("id"), str) else None
-    return WrittenCall(name, {} if arguments is None else arguments, id=call_id)
+    return Call(name, {} if arguments is None else arguments, id=call_id)
 
 
-def llama_calls(text: str) -> list[WrittenCall]:
+def llama_calls(text: str) -> list[Call]:
     """JSON, or a call of a built-in tool such as brave_search.call(query="...")."""
     return json_calls(text) if text.lstrip().startswith("{") else python_calls(text)
 
 
-def mistral_calls(text: str) -> list[WrittenCall]:
+def mistral_calls(text: str) -> list[Call]:
     """A JSON list, or f[ARGS]{...} with an optional [CALL_ID]id after the name."""
     if text.lstrip().startswith(("[", "{")):
         return json_calls(text)
     header, arguments = _split(text, "[ARGS]")
     name, _, call_id = header.partition("[CALL_ID]")
-    return [WrittenCall(name.strip(), _json_arguments(arguments), id=call_id or None)]
+    return [Call(name.strip(), _json_arguments(arguments), id=call_id or None)]
 
 
-def deepseek_call(text: str) -> list[WrittenCall]:
+def deepseek_call(text: str) -> list[Call]:
     """f<｜tool▁sep｜>{...}, or function<｜tool▁sep｜>f and the arguments in a JSON code block."""
     name, arguments = _split(text, "<｜tool▁sep｜>")
     if name.strip() == "function" and not arguments.lstrip().startswith("{"):
         name, _, block = arguments.partition("\n")
         arguments = block.strip().removeprefix("```json").removesuffix("```")
-    return [WrittenCall(name.strip(), _json_arguments(arguments))]
+    return [Call(name.strip(), _json_arguments(arguments))]
 
 
-def harmony_call(text: str) -> list[WrittenCall]:
+def harmony_call(text: str) -> list[Call]:
     """functions.f, the rest of the message's header, and <|message|>{...}."""
     header, arguments = _split(text, "<|message|>")
     name = re.split(r"[\s<]", header, maxsplit=1)[0].removeprefix("functions.")
-    return [WrittenCall(name, _json_arguments(arguments))]
+    return [Call(name, _json_arguments(arguments))]
 
 
-def gemma_call(text: str) -> list[WrittenCall]:
+def gemma_call(text: str) -> list[Call]:
     """call:f{key:<|"|>text<|"|>,n:1}, which is JSON with bare keys and quotes of its own."""
     name, rest = _split(text, "{")
     parts = ("{" + rest).split(_GEMMA_QUOTE)
@@ -97,21 +103,21 @@ def gemma_call(text: str) -> list[WrittenCall]:
         raise ValueError(f"a text in it is not closed with {_GEMMA_QUOTE}")
     parts[::2] = [_GEMMA_KEY.sub(r'"\1":', part) for part in parts[::2]]
     parts[1::2] = map(json.dumps, parts[1::2])
-    return [WrittenCall(name.strip().removeprefix("call:"), _json_arguments("".join(parts)))]
+    return [Call(name.strip().removeprefix("call:"), _json_arguments("".join(parts)))]
 
 
-def xml_call(text: str) -> list[WrittenCall]:
+def xml_call(text: str) -> list[Call]:
     """<function=f><parameter=key>value</parameter></function>, with each on a line of its own."""
     calls = []
     for function in _elements(text, "<function=", "</function>"):
         name, body = _split(function, ">")
         pairs = (_split(x, ">") for x in _elements(body, "<parameter=", "</parameter>"))
         arguments = {key: value.removeprefix("\n").removesuffix("\n") for key, value in pairs}
-        calls.append(WrittenCall(name.strip(), arguments, is_text=True))
+        calls.append(Call(name.strip(), arguments, is_text=True))
     return calls
 
 
-def glm_call(text: str) -> list[WrittenCall]:
+def glm_call(text: str) -> list[Call]:
     """f<arg_key>key</arg_key><arg_value>value</arg_value>"""
     name = text.partition("<arg_key>")[0]
     if not re.fullmatch(r"[\w.-]+", name.strip()):
@@ -120,10 +126,10 @@ def glm_call(text: str) -> list[WrittenCall]:
     for pair in _elements(text[len(name) :], "<arg_key>", "</arg_value>"):
         key, value = _split(pair, "</arg_key>")
         arguments[key.strip()] = _split(value, "<arg_value>")[1]
-    return [WrittenCall(name.strip(), arguments, is_text=True)]
+    return [Call(name.strip(), arguments, is_text=True)]
 
 
-def dsml_calls(text: str) -> list[WrittenCall]:
+def dsml_calls(text: str) -> list[Call]:
     """DeepSeek's <invoke name="f"><parameter name="key" string="true">value</parameter></invoke>"""
     text, calls = re.sub("｜DSML｜ ?", "｜DSML｜", text), []
     for invoke in _elements(text, '<｜DSML｜invoke name="', "</｜DSML｜invoke>"):
@@ -132,11 +138,11 @@ def dsml_calls(text: str) -> list[WrittenCall]:
             key, rest = _split(parameter, '" string="')
             is_string, value = _split(rest, '">')
             arguments[key] = value if is_string == "true" else _json_arguments(value)
-        calls.append(WrittenCall(name, arguments))
+        calls.append(Call(name, arguments))
     return calls
 
 
-def python_calls(text: str) -> list[WrittenCall]:
+def python_calls(text: str) -> list[Call]:
     """f(x=1), one a line or in a list. The text is only parsed, and values have to be literals."""
     calls = []
     for statement in _python_tree(text).body:
@@ -145,7 +151,7 @@ def python_calls(text: str) -> list[WrittenCall]:
             if not isinstance(node, ast.Call) or node.args or not all(x.arg for x in node.keywords):
                 raise ValueError("it has to be written as name(argument=value)")
             arguments = {x.arg: _literal(x.value) for x in node.keywords}
-            calls.append(WrittenCall(ast.unparse(node.func).removesuffix(".call"), arguments))
+            calls.append(Call(ast.unparse(node.func).removesuffix(".call"), arguments))
     return calls
 
 
@@ -177,29 +183,16 @@ def _literal(node: ast.expr) -> Any:
     if isinstance(node, ast.Dict) and all(isinstance(key, ast.Constant) for key in node.keys):
         pairs = zip(node.keys, node.values, strict=True)
         return {_literal(key): _literal(value) for key, value in pairs if key}
-    number = node.operand if isinstance(node, ast.UnaryOp) else node
-    if isinstance(number, ast.Constant) and isinstance(number.value, str | int | float | None):
-        if number is node:
-            return number.value
-        if isinstance(getattr(node, "op", None), ast.USub) and isinstance(
-            number.value, int | float
-        ):
-            return -number.value
+    match node:
+        case ast.Constant(str() | int() | float() | None as value):
+            return value
+        case ast.UnaryOp(ast.USub(), ast.Constant(int() | float() as number)):
+            return -number
     raise ValueError("its arguments have to be plain values")
 
 
-def _json_values(text: str) -> Iterator[Any]:
-    decoder, position = json.JSONDecoder(), 0
-    while (position := _skip(_SEPARATOR, text, position)) < len(text):
-        try:
-            value, position = decoder.raw_decode(text, position)
-        except json.JSONDecodeError as error:
-            raise ValueError(f"it is not valid JSON ({error})") from None
-        yield value
-
-
 def _json_arguments(text: str) -> Any:
-    values = list(_json_values(text))
+    values = list(json_values(text, _SEPARATOR))
     if len(values) > 1:
         raise ValueError("more text follows its arguments")
     return values[0] if values else {}
@@ -221,8 +214,3 @@ def _split(text: str, separator: str) -> tuple[str, str]:
     if not found:
         raise ValueError(f"{separator} is missing")
     return before, after
-
-
-def _skip(pattern: re.Pattern[str], text: str, position: int) -> int:
-    found = pattern.match(text, position)
-    return found.end() if found else position

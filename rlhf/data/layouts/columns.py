@@ -59,10 +59,12 @@ _SIDE_SCORE_NAMES = (
     "score{}",
     "rating_{}",
 )
-# Where a list holds an object for each response, the keys of its text, its rank and its score.
+# Where a list holds an object for each response, the keys of its text, and of its rank or score.
 ITEM_TEXT_KEYS = (*_USUAL_NAMES["response"], "text", "content")
-ITEM_RANK_KEYS = ("rank", "ranking")
-ITEM_SCORE_KEYS = ("score", "overall_score", "rating", "reward")
+ITEM_RATING_SIGNS = {
+    **dict.fromkeys(("rank", "ranking"), -1),
+    **dict.fromkeys(("score", "overall_score", "rating", "reward"), 1),
+}
 
 
 class Kind(StrEnum):
@@ -147,7 +149,7 @@ _READABLE: dict[Kind, tuple[Iterable[Layout], str]] = {
 
 
 def known_columns(
-    mapping: Columns, template: PromptTemplate | None, has_environment: bool = False
+    mapping: Columns, template: PromptTemplate | None, has_environment: bool
 ) -> set[str]:
     """Every column name that has a meaning, given the user's `data.columns` and prompt template."""
     usual = {name for names in (*_USUAL_NAMES.values(), *RESPONSE_PAIR_NAMES) for name in names}
@@ -162,20 +164,12 @@ def recognise(
     mapping: Columns,
     template: PromptTemplate | None,
     ignored: Collection[str],
-    has_environment: bool = False,
+    has_environment: bool,
 ) -> tuple[Layout, dict[str, str]]:
-    """Find a source's layout.
+    """Find a source's layout, and for each part the canonical name of its column.
 
-    Args:
-        kind: What the rows are needed for.
-        sample: One value of each of the source's columns.
-        mapping: The user's `data.columns`, which wins over the usual names.
-        template: The user's `data.prompt_template`, if any.
-        ignored: The canonical names in the user's `data.ignore_columns`.
-        has_environment: An environment starts each episode, so the rows need no prompt.
-
-    Returns:
-        The layout, and for each part the canonical name of its column.
+    `sample` has one value of each column. `mapping`, `template` and `ignored` are the user's
+    `data.columns`, which wins over the usual names, `prompt_template` and `ignore_columns`.
     """
     values = {canonical(name): value for name, value in sample.items()}
     values = {name: value for name, value in values.items() if name not in ignored}
@@ -294,7 +288,7 @@ def _list_in(value: Any) -> list[Any]:
 
 def _has_rated_items(value: Any) -> bool:
     """Whether the value is a list like [{"answer": ..., "rank": 1}, ...]."""
-    keys = {*ITEM_RANK_KEYS, *ITEM_SCORE_KEYS}
+    keys = ITEM_RATING_SIGNS.keys()
     return any(isinstance(item, dict) and keys & set(item) for item in _list_in(value))
 
 

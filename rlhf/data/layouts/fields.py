@@ -18,8 +18,7 @@ class Fields:
     """One row's values. Each method raises BadRow if its value is missing or of the wrong type."""
 
     def __init__(self, fields: dict[str, Any], columns: dict[str, str]) -> None:
-        """`fields` are the row's values by column name, and `columns` is each part's column."""
-        self._columns = columns
+        self.columns = columns  # of each part
         self._values = {canonical(name): value for name, value in fields.items()}
         if len(self._values) < len(fields):
             names = [canonical(name) for name in fields]
@@ -28,13 +27,9 @@ class Fields:
                     raise BadRow(f"field {name!r} appears in two spellings")
 
     def __getitem__(self, part: str) -> Any:
-        if self._columns[part] not in self._values:
-            raise BadRow(f"field {self._columns[part]!r} is missing")
-        return self._values[self._columns[part]]
-
-    def column(self, part: str) -> str:
-        """The name of the part's column."""
-        return self._columns[part]
+        if self.columns[part] not in self._values:
+            raise BadRow(f"field {self.columns[part]!r} is missing")
+        return self._values[self.columns[part]]
 
     def by_name(self, name: str) -> Any:
         """The value in the column with this canonical name, or None."""
@@ -42,14 +37,17 @@ class Fields:
 
     def optional(self, part: str) -> Any:
         """The part's value, or None if the row has none."""
-        value: Any = self._values.get(self._columns.get(part, ""))
+        value: Any = self._values.get(self.columns.get(part, ""))
         return value.tolist() if hasattr(value, "tolist") else value
 
     def text(self, part: str) -> str:
-        return as_text(self[part], self._columns[part])
+        return as_text(self[part], self.columns[part])
+
+    def messages(self, part: str) -> Messages:
+        return to_messages(self[part], self.columns[part])
 
     def text_or_messages(self, part: str) -> str | Messages:
-        return text_or_messages(self[part], self._columns[part])
+        return text_or_messages(self[part], self.columns[part])
 
     def template_value(self, name: str) -> str:
         """The column `name` as text for a prompt template. A number is allowed here."""
@@ -59,7 +57,7 @@ class Fields:
         return str(value) if isinstance(value, int | float) else as_text(value, name)
 
     def number(self, part: str) -> float:
-        return as_number(self[part], self._columns[part])
+        return as_number(self[part], self.columns[part])
 
     def flag_or_number(self, part: str) -> float:
         """A number, or 1 for true and 0 for false."""
@@ -67,7 +65,7 @@ class Fields:
         return self.number(part) if flag is None else float(flag)
 
     def numbers(self, part: str) -> list[float]:
-        name = self._columns[part]
+        name = self.columns[part]
         return [as_number(value, name) for value in as_list(self[part], name)]
 
     def vector(self, part: str) -> list[float]:
@@ -79,7 +77,7 @@ class Fields:
     def flag(self, part: str) -> bool:
         flag = as_flag(self[part])
         if flag is None:
-            name, found = self._columns[part], describe_value(self[part])
+            name, found = self.columns[part], describe_value(self[part])
             raise BadRow(f"field {name!r} must be true or false, not {found}")
         return flag
 

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from rlhf.batch import Messages, Prompt
@@ -52,79 +53,61 @@ class Dropped(Exception):
     """A well-formed row that can't be used. The summary counts such rows by this message."""
 
 
+@dataclass(frozen=True)
 class RecordReader:
     """Reads the rows of one source, all in one layout, into records."""
 
-    def __init__(
-        self,
-        kind: Kind,
-        layout: Layout,
-        columns: dict[str, str],
-        template: PromptTemplate | None,
-        winners: WinnerColumn | None,
-        flags: Sequence[RowFlag],
-        has_environment: bool = False,
-    ) -> None:
-        """
-        Args:
-            kind: What the rows are needed for.
-            layout: Their layout.
-            columns: The column of each part of a row.
-            template: Builds the prompt from columns, if the user gave one.
-            winners: How the winner column is read, if the layout has one.
-            flags: The columns that can leave a row out. Among prompts, they only mark it.
-            has_environment: An environment starts each episode, so a row needs no prompt.
-        """
-        self._has_environment = has_environment
-        self._kind, self._layout, self._columns, self._template = kind, layout, columns, template
-        self._parts = parts_of(layout, kind)
-        self._winners = winners
-        self._flags = [flag for flag in flags if flag.drops and kind != Kind.PROMPTS]
-        self._marks = flags if kind == Kind.PROMPTS else ()
-        self._used = used_columns(layout, kind, columns) | set(template.columns if template else ())
+    kind: Kind
+    layout: Layout
+    columns: dict[str, str]  # of each part of a row
+    template: PromptTemplate | None
+    has_environment: bool  # which starts each episode, so a row needs no prompt
+    winners: WinnerColumn | None = None
+    flags: Sequence[RowFlag] = ()  # the columns that leave a row out
+    marks: Sequence[RowFlag] = ()  # among prompts, the same columns only mark it
 
-    @property
-    def reads_winners(self) -> bool:
-        """Whether `data.winners` would have an effect on these rows."""
-        return self._winners is not None
+    @cached_property
+    def _used(self) -> set[str]:
+        in_template = self.template.columns if self.template else ()
+        return used_columns(self.layout, self.kind, self.columns).union(in_template)
 
     def layout_summary(self, names: Collection[str]) -> str:
         """A line that names the layout, and says which of the columns `names` are read."""
-        read = self._used | {flag.column for flag in self._flags} | {"chat_template_kwargs"}
+        read = self._used | {flag.column for flag in self.flags} | {"chat_template_kwargs"}
         used = [name for name in sorted(names) if canonical(name) in read]
         others = [name for name in sorted(names) if name not in used]
-        fate = "not in the prompt" if self._kind == Kind.PROMPTS else "not read"
+        fate = "not in the prompt" if self.kind == Kind.PROMPTS else "not read"
         rest = f"; {fate}: {', '.join(others)}" if others else ""
-        return f"{self._layout} (columns: {', '.join(used)}{rest})"
+        return f"{self.layout} (columns: {', '.join(used)}{rest})"
 
     def marking_columns(self, source: Row) -> list[str]:
         """For a prompt, the columns that would leave its row out of supervised training."""
-        if not self._marks:
+        if not self.marks:
             return []
-        row = Fields(source.fields, self._columns)
-        flags = [flag for flag in self._marks if flag.column not in self._used]
+        row = Fields(source.fields, self.columns)
+        flags = [flag for flag in self.marks if flag.column not in self._used]
         return [flag.column for flag in flags if spelling(row.by_name(flag.column)) in flag.drops]
 
     def read(self, source: Row) -> Record:
         """Raises BadRow if the row is malformed, and Dropped if it is of no use."""
         if source.problem:
             raise BadRow(source.problem)
-        row = Fields(source.fields, self._columns)
-        for flag in self._flags:
+        row = Fields(source.fields, self.columns)
+        for flag in self.flags:
             if reason := flag.reason_to_drop(row):
                 raise Dropped(reason)
         tools = _tools(row.optional("tools"))
-        if self._has_environment and self._lacks_prompt(row):
+        if self.has_environment and self._lacks_prompt(row):
             return Record(_in_context(row, ""), [], [], tools=tools)
-        if self._layout == Layout.CONVERSATION:
+        if self.layout == Layout.CONVERSATION:
             return self._conversation(row, tools)
-        if self._layout == Layout.TEXT:
+        if self.layout == Layout.TEXT:
             return Record(row.text("text"), [], [])
-        prompt, frame = self._prompt(row), self._template.frame if self._template else ("", "")
-        if prompt is not None and self._kind == Kind.PROMPTS:
+        prompt, frame = self._prompt(row), self.template.frame if self.template else ("", "")
+        if prompt is not None and self.kind == Kind.PROMPTS:
             return Record(_in_context(row, prompt), [], [], frame, tools)
-        values, scores = read_responses(row, self._layout, self._winners)
-        if not self._template and (turns := turn_lists(prompt, values)):
+        values, scores = read_responses(row, self.layout, self.winners)
+        if not self.template and (turns := turn_lists(prompt, values)):
             prompt, values = _last_exchange(*turns)
         if prompt is None and all(isinstance(x, str) and not parse_transcript(x) for x in values):
             prompt, values = self._split_off_prompt(source.fields, list(map(str, values)))
@@ -133,24 +116,25 @@ class RecordReader:
         return Record(_in_context(row, prompt), responses, scores, frame, tools, labels=labels)
 
     def _lacks_prompt(self, row: Fields) -> bool:
-        if self._layout == Layout.TASK:
+        if self.layout == Layout.TASK:
             return True
-        part = _PROMPT_PARTS.get(self._layout)
-        return bool(part and not self._template and row.optional(part) in (None, []))
+        part = _PROMPT_PARTS.get(self.layout)
+        return bool(part and not self.template and row.optional(part) in (None, []))
 
     def _labels(self, row: Fields, scores: list[float]) -> list[float]:
-        if needs_label(self._layout, self._kind):
+        if needs_label(self.layout, self.kind):
             return [float(is_good(row))]
-        if self._layout == Layout.TARGET:
-            parts = [part for part in self._columns if setting_of(part) == "score"]
+        if self.layout == Layout.TARGET:
+            parts = [part for part in self.columns if setting_of(part) == "score"]
             return list(map(row.number, parts)) if len(parts) > 1 else row.vector("score")
-        if self._layout == Layout.SAFETY:
+        if self.layout == Layout.SAFETY:
             signs = [-1.0 if row.flag(part) else 1.0 for part in ("safe_a", "safe_b")]
             if (signs[0] - signs[1]) * (scores[0] - scores[1]) < 0:
                 raise BadRow("the safer response is marked unsafe, and the other one safe")
             return signs
-        has_margin = "margin" in self._parts and row.optional("margin") not in (None, "")
-        return [row.number("margin"), 0.0] if has_margin else []
+        has_margin = row.optional("margin") not in (None, "")
+        reads_margin = has_margin and "margin" in parts_of(self.layout, self.kind)
+        return [row.number("margin"), 0.0] if reads_margin else []
 
     def _split_off_prompt(
         self, fields: dict[str, Any], texts: list[str]
@@ -169,38 +153,34 @@ class RecordReader:
         return prompt, [text[len(prompt) :] for text in texts]
 
     def _prompt(self, row: Fields) -> Prompt | None:
-        prompt: Prompt
-        if self._template:
-            prompt = self._template.fill(row.template_value)
-        elif "prompt" in self._columns:
-            prompt = row.text_or_messages("prompt")
-            if isinstance(prompt, str):
-                prompt += f"\n\n{row.text('input')}" if row.optional("input") else ""
-                prompt = _with_open_turn(prompt)
-            elif row.optional("input"):
-                name, question = row.column("input"), row.column("prompt")
-                raise BadRow(
-                    f"field {name!r} can't be appended to the messages in {question!r}. "
-                    f"Put it into a message, or set data.ignore_columns={name}"
-                )
-        elif "messages" in self._columns:
-            prompt = to_messages(row["messages"], self._columns["messages"])
-        else:
-            return None
+        if self.template:
+            return self.template.fill(row.template_value)
+        if "prompt" not in self.columns:
+            return row.messages("messages") if "messages" in self.columns else None
+        prompt = row.text_or_messages("prompt")
+        if isinstance(prompt, str):
+            prompt += f"\n\n{row.text('input')}" if row.optional("input") else ""
+            # A transcript that ends with "Assistant:" is a conversation.
+            turns = parse_transcript(prompt) if prompt.rstrip().endswith("Assistant:") else None
+            return turns[:-1] if turns else prompt
+        if row.optional("input"):
+            name, question = self.columns["input"], self.columns["prompt"]
+            raise BadRow(
+                f"field {name!r} can't be appended to the messages in {question!r}. "
+                f"Put it into a message, or set data.ignore_columns={name}"
+            )
         return prompt
 
     def _conversation(self, row: Fields, tools: list[Any] | None) -> Record:
-        turns = as_messages(
-            _with_system(row, to_messages(row["messages"], self._columns["messages"]))
-        )
-        if self._kind == Kind.PROMPTS and turns[-1]["role"] != "assistant":
+        turns = as_messages(_with_system(row, row.messages("messages")))
+        if self.kind == Kind.PROMPTS and turns[-1]["role"] != "assistant":
             return Record(turns, [], [], tools=tools)
         answers = [index for index, turn in enumerate(turns) if turn["role"] == "assistant"]
         if not answers or answers[-1] == 0:
             raise Dropped("no assistant's turn after a prompt")
         last = answers[-1]
         record = Record(turns[:last], [[turns[last]]], [0], tools=tools)
-        if self._kind == Kind.LABELLED:  # the label judges the last answer
+        if self.kind == Kind.LABELLED:  # the label judges the last answer
             return replace(record, labels=self._labels(row, record.scores))
         return replace(record, trains_every_turn=True)
 
@@ -225,12 +205,6 @@ def _last_exchange(
     earlier = _history(list(zip(questions[:-1], answers[0][:-1], strict=True)))
     prompt = earlier + as_messages(questions[-1]) if earlier else questions[-1]
     return prompt, [side[-1] for side in answers]
-
-
-def _with_open_turn(prompt: str) -> Prompt:
-    """A transcript that ends with "Assistant:" is a conversation."""
-    turns = parse_transcript(prompt) if prompt.rstrip().endswith("Assistant:") else None
-    return turns[:-1] if turns else prompt
 
 
 def _in_context(row: Fields, prompt: Prompt) -> Prompt:

@@ -6,13 +6,7 @@ from typing import Any
 
 from rlhf.batch import Messages, Prompt
 from rlhf.chat.messages import as_list, as_text
-from rlhf.data.layouts.columns import (
-    ITEM_RANK_KEYS,
-    ITEM_SCORE_KEYS,
-    ITEM_TEXT_KEYS,
-    REQUIRED_PARTS,
-    Layout,
-)
+from rlhf.data.layouts.columns import ITEM_RATING_SIGNS, ITEM_TEXT_KEYS, REQUIRED_PARTS, Layout
 from rlhf.data.layouts.fields import Fields, as_number, text_or_messages
 from rlhf.data.layouts.winners import WinnerColumn
 from rlhf.errors import BadRow
@@ -24,10 +18,7 @@ Responses = list[str | Messages]
 def read_responses(
     row: Fields, layout: Layout, winners: WinnerColumn | None
 ) -> tuple[Responses, list[float]]:
-    """The row's responses, and a score for each. Higher is better, and only the order matters.
-
-    `winners` is how the winner column is read, for the layouts that have one.
-    """
+    """The row's responses, and a score for each. Higher is better, and only the order matters."""
     if layout in (Layout.RESPONSE, Layout.TARGET):
         return [row.text_or_messages("response")], [0.0]
     if layout == Layout.CHOSEN:
@@ -70,7 +61,7 @@ def _json_texts(value: Any) -> list[str]:
 
 def _listed_responses(row: Fields, layout: Layout) -> tuple[Responses, list[float]]:
     parts = REQUIRED_PARTS[layout]
-    name = row.column(parts[0])
+    name = row.columns[parts[0]]
     items = as_list(row[parts[0]], name)
     if len(items) > MAX_RESPONSES:
         raise BadRow(f"field {name!r} has {len(items):,} responses; the limit is {MAX_RESPONSES}")
@@ -94,8 +85,7 @@ def _rated_item(item: Any, field: str) -> tuple[Any, float]:
     """The response and the score of an object such as {"answer": ..., "rank": 1}."""
     keys = [key for key in item if item[key] is not None] if isinstance(item, dict) else []
     text = next((key for key in ITEM_TEXT_KEYS if key in keys), None)
-    rating = next((key for key in (*ITEM_RANK_KEYS, *ITEM_SCORE_KEYS) if key in keys), None)
+    rating = next((key for key in ITEM_RATING_SIGNS if key in keys), None)
     if text is None or rating is None:
         raise BadRow(f"field {field!r} must be an object with a response, and a rank or a score")
-    number = as_number(item[rating], f"{field}.{rating}")
-    return item[text], -number if rating in ITEM_RANK_KEYS else number
+    return item[text], ITEM_RATING_SIGNS[rating] * as_number(item[rating], f"{field}.{rating}")

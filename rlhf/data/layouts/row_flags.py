@@ -85,13 +85,7 @@ def possible_flags(
 ) -> list[RowFlag]:
     """A flag for every usual name, since such a column may first appear far down a file.
 
-    Among prompts, a flag leaves no row out. The rows that it marks are counted for a warning.
-
-    Args:
-        kind: What the rows are needed for.
-        layout: Their layout.
-        label: The column that the user named as `data.columns.label`, if any.
-        taken: Columns that have another job, or that the user wants ignored.
+    `label` is `data.columns.label`. The `taken` columns have another job, or are to be ignored.
     """
     if kind == Kind.ANSWERS:  # here every column is the reward function's
         return []
@@ -113,12 +107,7 @@ def possible_flags(
 
 
 def find_label(sample: Mapping[str, Any], taken: Collection[str]) -> str:
-    """For rows that must be labelled good or bad, the column that does so by its usual name.
-
-    Args:
-        sample: One value of each of the source's columns.
-        taken: Columns that have another job, or that the user wants ignored.
-    """
+    """The column that calls a response good or bad, by its usual name, unless it is `taken`."""
     values = {canonical(name): spelling(value) for name, value in sample.items()}
     grades = [name for name in _GRADES if values.get(name) in _GOOD_WORDS | _BAD_WORDS]
     for name in (*_LABELS, *_INVERTED_LABELS, *grades):
@@ -132,7 +121,7 @@ def find_label(sample: Mapping[str, Any], taken: Collection[str]) -> str:
 
 def is_good(row: Fields) -> bool:
     """What the row's label says. Raises BadRow if that is neither good nor bad."""
-    name, said = row.column("label"), spelling(row["label"])
+    name, said = row.columns["label"], spelling(row["label"])
     if said not in _GOOD | _BAD:
         raise BadRow(f"field {name!r} must be true or false, not {describe_value(row['label'])}")
     return said not in _bad_values(name)
@@ -152,13 +141,8 @@ def repeats_answer(label: str, response: str) -> bool:
 def settle_flag(where: str, flag: RowFlag, counts: Counter[str], repeats: int) -> RowFlag:
     """Decide from all the values of a column whether it is the flag that its name suggests.
 
-    A label that leaves rows out, or might have, gets a warning that names the reading taken.
-
-    Args:
-        where: The source, for the warning.
-        flag: One of `possible_flags`.
-        counts: How many rows of the whole source have each value.
-        repeats: In how many rows the value repeats the response (see `repeats_answer`).
+    `repeats` is the number of rows in which `repeats_answer` holds. A label that leaves rows out,
+    or might have, gets a warning that names the reading taken.
     """
     values = set(counts) - _EMPTY
     if flag.is_mapped:

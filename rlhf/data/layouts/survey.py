@@ -6,10 +6,12 @@ and 1s. A source without such columns needs no such pass.
 
 from collections import Counter
 from collections.abc import Collection, Iterable
+from dataclasses import replace
 
 from rlhf.config.data import DataSource
-from rlhf.data.layouts.columns import REQUIRED_PARTS, Kind, Layout, used_columns
-from rlhf.data.layouts.row_flags import RowFlag, possible_flags, repeats_answer, settle_flag
+from rlhf.data.layouts.columns import REQUIRED_PARTS, Kind, used_columns
+from rlhf.data.layouts.records import RecordReader
+from rlhf.data.layouts.row_flags import possible_flags, repeats_answer, settle_flag
 from rlhf.data.layouts.winners import WinnerColumn, choose_winner_values
 from rlhf.data.read.sources import Table
 from rlhf.data.rows import Row
@@ -20,26 +22,11 @@ _MOST_VALUES = 1000  # in a column; further distinct values are counted as "othe
 
 
 def survey(
-    where: str,
-    table: Table,
-    source: DataSource,
-    kind: Kind,
-    layout: Layout,
-    columns: dict[str, str],
-    present: Collection[str],
-) -> tuple[WinnerColumn | None, list[RowFlag]]:
-    """How the source's winners are read, if it has any; and the flags that can leave a row out.
-
-    Args:
-        where: The setting with its value, for warnings.
-        table: The source's rows.
-        source: Its options.
-        kind: What the rows are needed for.
-        layout: Their layout.
-        columns: The column of each part.
-        present: The canonical names of the columns that its first rows have.
-    """
-    taken = used_columns(layout, kind, columns) | set(map(canonical, source.ignore_columns))
+    where: str, table: Table, source: DataSource, reader: RecordReader, present: Collection[str]
+) -> RecordReader:
+    """`reader` with its flags and winners. `present` are the columns of the source's first rows."""
+    kind, layout, columns = reader.kind, reader.layout, reader.columns
+    taken = used_columns(layout, kind, columns).union(source.ignore_columns)
     flags = possible_flags(kind, layout, columns.get("label"), taken)
     part = next((x for x in ("winner", "safer") if x in REQUIRED_PARTS[layout]), None)
     wanted = {flag.column for flag in flags if flag.column in present and kind != Kind.PROMPTS}
@@ -50,16 +37,18 @@ def survey(
     for index, flag in enumerate(flags):
         if flag.column in counts:
             flags[index] = settle_flag(where, flag, counts[flag.column], repeats[flag.column])
+    if kind == Kind.PROMPTS:
+        reader = replace(reader, marks=flags)
+    else:
+        reader = replace(reader, flags=[flag for flag in flags if flag.drops])
     if part is None:
-        return None, flags
+        return reader
     sides = (columns["response_a"], columns["response_b"])
-    if not source.winners:
-        values = choose_winner_values(where, columns[part], sides, counts[columns[part]])
-        return WinnerColumn(part, sides, values, is_set_by_user=False), flags
-    values = tuple(map(spelling, source.winners))
+    values = tuple(map(spelling, source.winners or ()))
     if len(set(values)) < len(values):
         raise RLHFError(f"{where}: data.winners=[{','.join(values)}] names a value twice.")
-    return WinnerColumn(part, sides, values, is_set_by_user=True), flags
+    values = values or choose_winner_values(where, columns[part], sides, counts[columns[part]])
+    return replace(reader, winners=WinnerColumn(part, sides, values, bool(source.winners)))
 
 
 def _count_values(

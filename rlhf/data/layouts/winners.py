@@ -55,7 +55,7 @@ class WinnerColumn:
         first, second = self.values[:2] or _suffixes(self.sides)
         tie = self.values[TIE] if len(self.values) > TIE else "tie"
         raise BadRow(
-            f"field {row.column(self.part)!r} must be {first}, {second} or {tie}, not "
+            f"field {row.columns[self.part]!r} must be {first}, {second} or {tie}, not "
             f"{describe_value(value)}. Other values can be named: data.winners=[FIRST,SECOND,TIE]"
         )
 
@@ -77,15 +77,8 @@ def choose_winner_values(
 ) -> tuple[str, ...]:
     """Decide what 0, 1 and 2 mean in a winner column, and warn if they could mean something else.
 
-    Args:
-        where: The source, for the warning.
-        column: The winner column's name.
-        sides: The names of the two responses' columns.
-        counts: How many rows of the whole source have each value.
-
-    Returns:
-        The values for the first response, the second and perhaps a tie. It is empty if nothing
-        speaks for any reading, and a row with a number is then refused.
+    `counts` covers the whole source. The result is `WinnerColumn.values`. It is empty if nothing
+    speaks for any reading, and a row with a number is then refused.
     """
     found, suffixes = {x for x in _DIGITS if counts[x]}, _suffixes(sides)
     values: tuple[str, ...]
@@ -112,22 +105,11 @@ def _explanation(column: str, sides: Sequence[str], values: Sequence[str], n: Co
         f"{x} as {meaning} ({n[x]:,} rows)" for x, meaning in zip(values, meanings, strict=False)
     ]
     other = "[1,2,0]" if values[FIRST] == "0" else "[0,1,2]"
-    text = (
+    return (
         f"the numbers in {column!r} can be read in more than one way. Reading {', '.join(taken)}, "
         f"which is data.winners=[{','.join(values)}]. Set that to confirm it, or set your own "
         f"[FIRST,SECOND,TIE], such as data.winners={other}."
     )
-    # When the sides are shuffled, each wins about as often as the other.
-    if len(values) > TIE:
-        taken_gap = _imbalance(n[values[FIRST]], n[values[SECOND]])
-        if taken_gap > 3 and _imbalance(n["1"], n[values[TIE]]) < 2:
-            text += f" The counts speak for {other}, under which both sides win about as often."
-    return text
-
-
-def _imbalance(first: int, second: int) -> float:
-    """By how many standard deviations two counts differ, if a fair coin decided each row."""
-    return abs(first - second) / max(first + second, 1) ** 0.5
 
 
 def _suffixes(sides: Sequence[str]) -> tuple[str, str]:

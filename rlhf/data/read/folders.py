@@ -34,18 +34,10 @@ _FILE_KEYS = {"config_name", "data_files", "data_dir", "default", "description",
 
 
 def folder_files(where: str, use: str, source: DataSource, folder: Path) -> list[Path]:
-    """The files of the source's `name` and `split`.
+    """The files of the source's `name` and `split`, or of the default split for this `use`.
 
-    Args:
-        where: The setting with its value, which starts an error's message.
-        use: "train" or "eval", which decides the default split.
-        source: The source's options.
-        folder: Its path.
-
-    Returns:
-        The files; or an empty list if only `datasets` can read them as the source asks. That is so
-        for a slice such as train[:100], for a config that passes options to its reader, and for
-        formats such as Arrow.
+    The list is empty if only `datasets` can read them as the source asks. That is so for a slice
+    such as train[:100], for a config that passes options to its reader, and for formats like Arrow.
     """
     if source.split and re.search(r"[\[+]", source.split):
         return []

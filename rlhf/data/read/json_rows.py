@@ -3,22 +3,13 @@
 No form is held in memory whole.
 """
 
-import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, TextIO
 
 from rlhf.data.read.text import MAX_STORED_ROW, lines
-from rlhf.data.rows import (
-    MAX_ROW_CHARACTERS,
-    TOO_DEEP,
-    TOO_LARGE,
-    Row,
-    make_row,
-    too_deep,
-    too_large,
-)
+from rlhf.data.rows import MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, Row, make_row, numbered_rows
 from rlhf.errors import RLHFError
 
 # The keys under which a file such as {"data": [...]} holds its rows.
@@ -51,17 +42,14 @@ def _is_jsonl(file: TextIO) -> bool:
 
 
 def _jsonl_rows(name: str, file: TextIO) -> Iterator[Row]:
-    for number, line in enumerate(lines(file), 1):
-        origin = f"{name}, line {number}"
+    for origin, line in lines(name, file):
         if line is None:
-            yield too_large(origin)
+            yield Row(origin, {}, TOO_LARGE)
         elif line := line.strip().removesuffix(","):
             try:
                 yield make_row(origin, _DECODER.decode(line))
-            except RecursionError:
-                yield too_deep(origin)
-            except ValueError as error:
-                yield Row(origin, {}, _invalid(error))
+            except (ValueError, RecursionError) as error:
+                yield Row(origin, {}, _problem(error))
 
 
 class _Document:
@@ -102,9 +90,7 @@ class _Document:
         while True:
             try:
                 value, end = _DECODER.raw_decode(self._text, self._position)
-            except RecursionError:
-                raise RLHFError(f"{self.origin}: {TOO_DEEP}.") from None
-            except ValueError as error:
+            except (ValueError, RecursionError) as error:
                 if not (self._may_be_cut_off(error) and self._read_more()):
                     raise self._syntax_error(error) from None
             else:
@@ -134,17 +120,17 @@ class _Document:
         self._line += self._text.count("\n", self._position, position)
         self._position = position
 
-    def _may_be_cut_off(self, error: ValueError) -> bool:
+    def _may_be_cut_off(self, error: Exception) -> bool:
         if not isinstance(error, json.JSONDecodeError):
             return False
         return error.msg.startswith("Unterminated") or error.pos > len(self._text) - 20
 
-    def _syntax_error(self, error: ValueError) -> RLHFError:
+    def _syntax_error(self, error: Exception) -> RLHFError:
         if isinstance(error, json.JSONDecodeError):
             self._advance(error.pos)
             if error.lineno == 1:
                 error.colno += self._first_column
-        return RLHFError(f"{self.origin}: {_invalid(error)}.")
+        return RLHFError(f"{self.origin}: {_problem(error)}.")
 
     def _too_large(self) -> _TooLarge:
         return _TooLarge(f"{self.origin}: {TOO_LARGE}.")
@@ -157,44 +143,34 @@ def _document_rows(document: _Document) -> Iterator[Row]:
         if document.peek():
             raise RLHFError(f"{document.origin}: there is more after the end of the array.")
         return
-    for number in itertools.count(1):
-        if not document.peek():
-            return
-        origin, wrapped = document.origin, None
-        try:
-            value = document.value()
-        except _TooLarge as error:
-            if number > 1:
-                raise
-            wrapped = _streamed_wrapped_rows(document, error)
-        else:
-            if number == 1 and not document.peek():
-                wrapped = _wrapped_rows(value)
-        if wrapped is None:
-            yield make_row(origin, value)
-        else:
-            for index, item in enumerate(wrapped, 1):
-                yield make_row(f"{document.name}, row {index}", item)
+    if document.peek():
+        yield from _first_value_rows(document)
+    while document.peek():
+        yield make_row(document.origin, document.value())
 
 
 def _array_items(document: _Document) -> Iterator[tuple[str, Any]]:
     """Each item with its origin, up to the closing bracket. The opening one has been taken."""
     while not document.take("]"):
-        origin = document.origin
-        yield origin, document.value()
+        yield document.origin, document.value()
 
 
-def _wrapped_rows(value: Any) -> Iterator[Any] | None:
-    """The rows of a file such as {"data": [...]}, or None if the value is a row itself."""
-    for key in _WRAPPER_KEYS if isinstance(value, dict) else ():
+def _first_value_rows(document: _Document) -> Iterable[Row]:
+    """The file's first value as a row, or the rows that it wraps, as {"data": [...]} does."""
+    origin = document.origin
+    try:
+        value = document.value()
+    except _TooLarge as error:
+        return numbered_rows(document.name, _streamed_wrapped_rows(document, error))
+    for key in _WRAPPER_KEYS if isinstance(value, dict) and not document.peek() else ():
         rows = value.get(key)
         if isinstance(rows, list) and rows and isinstance(rows[0], dict):
-            return iter(rows)
-    return None
+            return numbered_rows(document.name, rows)
+    return [make_row(origin, value)]
 
 
 def _streamed_wrapped_rows(document: _Document, too_large_error: _TooLarge) -> Iterator[Any]:
-    """As `_wrapped_rows`, for an object that is too large to decode at once."""
+    """The rows in a wrapper that is too large to decode at once."""
     found = False
     if not document.take("{"):
         raise too_large_error
@@ -216,7 +192,7 @@ def _streamed_wrapped_rows(document: _Document, too_large_error: _TooLarge) -> I
         raise too_large_error
 
 
-def _invalid(error: ValueError) -> str:
+def _problem(error: Exception) -> str:
     if isinstance(error, json.JSONDecodeError):
         return f"not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
-    return f"not valid JSON ({error})"
+    return TOO_DEEP if isinstance(error, RecursionError) else f"not valid JSON ({error})"

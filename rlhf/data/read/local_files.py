@@ -17,11 +17,7 @@ _DEMO_DIR = Path(__file__).parents[1] / "demo"
 def require_local_files(setting: str, sources: Sources) -> None:
     """Raise RLHFError if a source names a file, a folder or a glob that isn't there.
 
-    A path that may be a hub id passes, and no file is opened.
-
-    Args:
-        setting: The setting or flag that named the sources, such as "data.train".
-        sources: Its value.
+    A path that may be a hub id passes, and no file is opened. `setting` starts the message.
     """
     for source in list_sources(sources):
         if not local_path(source).is_dir():

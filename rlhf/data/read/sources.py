@@ -1,6 +1,7 @@
 """Read a source's rows: local files by their extension, and anything else through `datasets`."""
 
 import hashlib
+import io
 import json
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -19,15 +20,8 @@ from rlhf.data.read.folders import choose_split, folder_files, names_config
 from rlhf.data.read.json_rows import json_rows
 from rlhf.data.read.local_files import FORMATS, file_format, local_path, matching_files
 from rlhf.data.read.spreadsheets import delimited_rows, excel_rows
-from rlhf.data.read.text import (
-    ENCODING_ADVICE,
-    MAX_STORED_ROW,
-    detect_encoding,
-    lines,
-    open_bytes,
-    open_text,
-)
-from rlhf.data.rows import MAX_ROW_CHARACTERS, Row, make_row, too_large
+from rlhf.data.read.text import ENCODING_ADVICE, MAX_STORED_ROW, detect_encoding, lines, open_bytes
+from rlhf.data.rows import HAS_LARGE_ROW, TOO_LARGE, Row, make_row, numbered_rows
 from rlhf.data.stored import store
 from rlhf.errors import RLHFError, first_line
 
@@ -57,11 +51,8 @@ class Table:
 def open_source(setting: str, use: str, source: DataSource, known: Collection[str]) -> Table:
     """Open a file, a folder, a glob or a hub data set.
 
-    Args:
-        setting: The setting or flag that named the source, for messages.
-        use: "train" or "eval", which decides the default split.
-        source: The path and its options.
-        known: Column names that have a meaning, by which a spreadsheet's header is found.
+    `setting` starts its messages, and `use` ("train" or "eval") decides the default split. A
+    spreadsheet's header is found by the `known` column names.
     """
     where, path = f"{setting}={source.path}", local_path(source)
     if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
@@ -95,7 +86,7 @@ def open_source(setting: str, use: str, source: DataSource, known: Collection[st
 def open_objects(name: str, data: Any) -> Table:
     """Open a `datasets.Dataset`, a pandas DataFrame, or a list of dicts or of prompts."""
     if isinstance(data, datasets.Dataset):
-        rows = partial(_numbered, name, data.with_format(None))
+        rows = partial(numbered_rows, name, data.with_format(None))
         return Table(name, data._fingerprint, rows, fills_nulls=True)
     if hasattr(data, "columns") and hasattr(data, "notna"):
         data = data.astype(object).where(data.notna(), None).to_dict("records")
@@ -104,9 +95,9 @@ def open_objects(name: str, data: Any) -> Table:
             f"{name} takes a Dataset, a DataFrame or a list of rows, not {type(data).__name__}."
         )
     digest, items = hashlib.sha256(), list(data)
-    for row in _numbered(name, items):
+    for row in numbered_rows(name, items):
         digest.update(store(row.problem or row.fields).encode())
-    return Table(name, digest.hexdigest(), partial(_numbered, name, items))
+    return Table(name, digest.hexdigest(), partial(numbered_rows, name, items))
 
 
 def to_json(value: Any) -> str:
@@ -160,21 +151,18 @@ def _reading(name: str) -> Iterator[None]:
 
 
 def _text_rows(name: str, path: Path, encoding: str, known: Collection[str]) -> Iterator[Row]:
-    with open_text(path, encoding) as file:
-        if file_format(path) == "txt":
-            yield from _prompt_lines(name, lines(file))
-        elif file_format(path) in ("csv", "tsv"):
+    # Every kind of line end reads as a newline, inside quoted cells too.
+    with io.TextIOWrapper(open_bytes(path), encoding, newline=None) as file:
+        if file_format(path) in ("csv", "tsv"):
             yield from delimited_rows(name, file, known)
-        else:
+        elif file_format(path) != "txt":
             yield from json_rows(name, file)
-
-
-def _prompt_lines(name: str, texts: Iterator[str | None]) -> Iterator[Row]:
-    for number, line in enumerate(texts, 1):
-        if line is None:
-            yield too_large(f"{name}, line {number}")
-        elif line.strip():
-            yield make_row(f"{name}, line {number}", line.removesuffix("\n"))
+        else:
+            for origin, line in lines(name, file):
+                if line is None:
+                    yield Row(origin, {}, TOO_LARGE)
+                elif line.strip():
+                    yield make_row(origin, line.removesuffix("\n"))
 
 
 def _parquet_rows(name: str, path: Path) -> Iterator[Row]:
@@ -183,9 +171,9 @@ def _parquet_rows(name: str, path: Path) -> Iterator[Row]:
         file = pyarrow.parquet.ParquetFile(content, buffer_size=2**20, pre_buffer=False)
         for group in map(file.metadata.row_group, range(file.num_row_groups)):
             if group.total_byte_size > MAX_STORED_ROW * max(group.num_rows, 1):
-                raise RLHFError(f"{name} has a row of more than {MAX_ROW_CHARACTERS:,} characters.")
+                raise RLHFError(f"{name} {HAS_LARGE_ROW}.")
         batches = file.iter_batches(_PARQUET_BATCH_ROWS, use_threads=False)
-        yield from _numbered(name, (row for batch in batches for row in batch.to_pylist()))
+        yield from numbered_rows(name, (row for batch in batches for row in batch.to_pylist()))
 
 
 def _from_datasets(where: str, use: str, source: DataSource, load: Callable[[], Any]) -> Table:
@@ -203,10 +191,6 @@ def _from_datasets(where: str, use: str, source: DataSource, load: Callable[[], 
     if isinstance(data, datasets.DatasetDict):
         data = data[choose_split(where, use, source, list(data))]
     return open_objects(source.path, data)
-
-
-def _numbered(name: str, items: Iterable[Any]) -> Iterator[Row]:
-    return (make_row(f"{name}, row {number}", item) for number, item in enumerate(items, 1))
 
 
 def _refuse_options(where: str, source: DataSource, *keys: str) -> None:

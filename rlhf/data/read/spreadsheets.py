@@ -12,7 +12,7 @@ from typing import IO, Any, TextIO
 
 from rlhf.data.read.local_files import file_format
 from rlhf.data.read.text import MAX_STORED_ROW, open_bytes
-from rlhf.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, Row, make_row
+from rlhf.data.rows import HAS_LARGE_ROW, MAX_ROW_CHARACTERS, TOO_LARGE, Row, make_row
 from rlhf.errors import RLHFError, first_line
 from rlhf.values import canonical
 
@@ -81,9 +81,7 @@ def _require_size_limits(name: str, file: IO[bytes]) -> None:
             while block := xml.read(2**20):
                 row_bytes = 0 if _XML_ROW_OR_STRING.search(block) else row_bytes + len(block)
                 if row_bytes > MAX_STORED_ROW:
-                    raise RLHFError(
-                        f"{name} has a row of more than {MAX_ROW_CHARACTERS:,} characters."
-                    )
+                    raise RLHFError(f"{name} {HAS_LARGE_ROW}.")
 
 
 def _choose_sheet(name: str, book: Any, sheet: str | None, known: Collection[str]) -> str:

@@ -1,7 +1,6 @@
 """Open a text file in whatever way it was saved: gzipped or not, in any usual encoding."""
 
 import gzip
-import io
 import logging
 import re
 from collections.abc import Iterator
@@ -41,19 +40,13 @@ def open_bytes(path: Path) -> IO[bytes]:
     return cast(IO[bytes], gzip.open(path)) if is_gzipped else path.open("rb")
 
 
-def open_text(path: Path, encoding: str) -> TextIO:
-    """Every kind of line end reads as a newline, inside quoted cells too."""
-    return io.TextIOWrapper(open_bytes(path), encoding=encoding, newline=None)
-
-
-def lines(file: TextIO) -> Iterator[str | None]:
-    """The file's lines. None stands for one that is too long, which is never in memory whole."""
-    while line := file.readline(MAX_ROW_CHARACTERS + 1):
-        if len(line) <= MAX_ROW_CHARACTERS:
-            yield line.removeprefix("\ufeff")  # files that were joined have a BOM at each seam
-            continue
-        yield None
-        while line and not line.endswith("\n"):
+def lines(name: str, file: TextIO) -> Iterator[tuple[str, str | None]]:
+    """Each line with its origin. None stands for a huge one, which is never in memory whole."""
+    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
+        # Files that were joined have a BOM at each seam.
+        text = line.removeprefix("\ufeff") if len(line) <= MAX_ROW_CHARACTERS else None
+        yield f"{name}, line {number}", text
+        while text is None and line and not line.endswith("\n"):
             line = file.readline(MAX_ROW_CHARACTERS)
 
 
