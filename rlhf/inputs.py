@@ -72,15 +72,8 @@ def load_ptx_data(config: RLConfig, source: Source, chat: Chat) -> Data:
     They use the prompts' `chat`, but not the run's tools or the settings that describe the prompts'
     columns.
     """
-    rows: dict[str, Any] = {"train": config.ptx.data, "eval": None, "eval_share": None}
-    data = replace(
-        config.data,
-        columns=Columns(),
-        ignore_columns=[],
-        winners=None,
-        prompt_template=None,
-        **rows,
-    )
+    data = replace(config.data, train=config.ptx.data, eval=None, eval_share=None)
+    data = replace(data, columns=Columns(), ignore_columns=[], winners=None, prompt_template=None)
     limit = token_limit(source, "ptx.max_length", config.ptx.max_length, 0)
     spec = DataSpec(Kind.SFT, limit, source.vocab_size, config.seed, "ptx.data")
     chat = replace(chat, tools=None, has_environment=False)

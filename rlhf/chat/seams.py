@@ -176,19 +176,17 @@ class Seams:
         A token that also opens the next message, as GLM's do, is not among them.
         """
         vocab = self._chat.tokenizer.get_added_vocab()
+        answer, call = self._chat.terminators.answer, self._chat.terminators.call
+        appended = {x.name for x in (answer, call) if x and x.appended}
         names = {_END_OF_MESSAGE}
-        if (answer := self._chat.terminators.answer) and not answer.appended:
+        if answer and not answer.appended:
             names.add(answer.name)
         for role in ("user", "tool"):
             with suppress(BadRow):
                 name, rest = self._seam({}, [example_message(role, OTHER)], NO_INPUTS)
-                starts_a_turn = self._literal.starts_with_control(rest.lstrip())
-                names |= {name} if starts_a_turn and not self._is_appended(name) else set()
+                if self._literal.starts_with_control(rest.lstrip()) and name not in appended:
+                    names.add(name)
         return {vocab[name] for name in names if name in vocab}
-
-    def _is_appended(self, name: str) -> bool:
-        terminators = (self._chat.terminators.answer, self._chat.terminators.call)
-        return any(x and x.name == name and x.appended for x in terminators)
 
 
 def _stand_in_calls(turn: Message, results: Messages) -> Iterator[list[dict[str, Any]]]:

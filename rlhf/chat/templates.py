@@ -77,7 +77,6 @@ def set_template(tokenizer: Any, choice: str, default: str = "plain") -> None:
     So is the response template, with which transformers parses what the model writes.
 
     Args:
-        tokenizer: The model's tokenizer, which may have a template of its own.
         choice: "auto", the name of a built-in template, or the path of a Jinja file.
         default: The built-in template that "auto" means for a tokenizer without one. It is "tools"
             for a run that has some.

@@ -48,7 +48,7 @@ def with_parsed_arguments(call: Any) -> Any:
 
 
 def make_call(value: Any, field: str) -> dict[str, Any]:
-    """A call in transformers' form, from {"name", "arguments"} or Anthropic's {"name", "input"}."""
+    """Convert a call such as {"name", "arguments"} or Anthropic's {"name", "input"}."""
     if name_of(value) is None:
         raise BadRow(f"field {field!r} must be a call with a name, not {describe_value(value)}")
     function = function_of(value)

@@ -51,8 +51,7 @@ def open_sources(
     for use, sources in (("train", config.train), ("eval", config.eval)):
         rows, named = given.get(use), setting or f"data.{use}"
         for source in list_sources(sources if rows is None else f"{use}_data"):
-            filled = _with_defaults(source, config)
-            item = _open(named, use, filled, rows, kind, config.skip_bad_rows, has_environment)
+            item = _open(named, use, source, rows, kind, config, has_environment)
             if source.winners and not item.reader.winners and kind != Kind.PROMPTS:
                 raise RLHFError(f"{item.where}: winners {_NO_WINNER_COLUMN}")
             opened.append(item)
@@ -61,33 +60,30 @@ def open_sources(
     return opened
 
 
-def _with_defaults(source: DataSource, config: DataConfig) -> DataSource:
-    return replace(
-        source,
-        columns=source.columns or config.columns,
-        prompt_template=source.prompt_template or config.prompt_template,
-        winners=source.winners or config.winners,
-        ignore_columns=list(map(canonical, source.ignore_columns or config.ignore_columns)),
-    )
-
-
 def _open(
     setting: str,
     use: str,
     source: DataSource,
     rows: Any,
     kind: Kind,
-    skip_bad_rows: bool,
+    config: DataConfig,
     has_environment: bool,
 ) -> OpenedSource:
     """`rows` are those that a program passed in place of the source's path, or None."""
+    source = replace(
+        source,
+        columns=source.columns or config.columns,
+        prompt_template=source.prompt_template or config.prompt_template,
+        winners=source.winners or config.winners,
+        ignore_columns=list(map(canonical, source.ignore_columns or config.ignore_columns)),
+    )
     where, mapping = f"{setting}={source.path}", source.columns or Columns()
     template = PromptTemplate(source.prompt_template) if source.prompt_template else None
     if rows is None:
         table = open_source(setting, use, source, known_columns(mapping, template, has_environment))
     else:
         table = open_objects(source.path, rows)
-    if not skip_bad_rows:
+    if not config.skip_bad_rows:
         table = replace(table, rows=partial(_up_to_unreadable_row, table))
     head = next(chunked(table.rows(), _ROWS_TO_RECOGNISE, 4 * MAX_ROW_CHARACTERS), [])
     if not head:

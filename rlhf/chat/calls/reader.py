@@ -103,7 +103,13 @@ class CallParser:
         A response template often misses a call that is malformed near its start, and a known format
         lacks what is particular to one model. So where both read the test call, both are used.
         """
-        declared = self._declared_format()
+        template = getattr(self._chat.tokenizer, "response_template", None)
+        try:
+            declared = from_response_template(template) if template else ()
+        except ValueError as error:
+            raise RLHFError(
+                f"The response template is not valid: {first_line(error)}. {TOOLS_ADVICE}"
+            ) from None
         example = Call("look_up", {"text": "a b", "count": 3})
         calling = example_message("assistant", tool_calls=[example.in_transformers_form()])
         try:
@@ -129,15 +135,6 @@ class CallParser:
                 f"and the tokenizer has no response template that reads it. {TOOLS_ADVICE}"
             )
         return regions
-
-    def _declared_format(self) -> Format:
-        template = getattr(self._chat.tokenizer, "response_template", None)
-        try:
-            return from_response_template(template) if template else ()
-        except ValueError as error:
-            raise RLHFError(
-                f"The response template is not valid: {first_line(error)}. {TOOLS_ADVICE}"
-            ) from None
 
 
 def _opened_reasoning(regions: Format, prefix: str) -> str:

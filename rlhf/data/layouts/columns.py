@@ -118,11 +118,11 @@ _GENERAL = _COMPARISONS | {
     **_LESSER_COMPARISONS,
     Layout.CONVERSATION: ("messages",),
     Layout.TEXT: ("text",),
-    Layout.PROMPT: (),
 }
 REQUIRED_PARTS = _GENERAL | {
     Layout.SAFETY: ("response_a", "response_b", "safer", "safe_a", "safe_b"),
     Layout.TARGET: ("response", "score"),
+    Layout.PROMPT: (),
     Layout.TASK: (),
 }
 # The layouts that each kind can read, and the fields to suggest when a source has none of them.
@@ -200,7 +200,6 @@ def recognise(
         Layout.RATED_ITEMS: has_rated_items,
         Layout.CONVERSATION: not template,
         Layout.TEXT: not template and ("text" in mapped or not has_prompt),
-        Layout.PROMPT: False,
     }
     readable, expected = _READABLE[kind]
     layouts = [

@@ -1,5 +1,6 @@
 """Read a row of any layout into a prompt and its responses."""
 
+import json
 import os
 import re
 from collections.abc import Collection, Sequence
@@ -8,11 +9,11 @@ from functools import cached_property
 from typing import Any
 
 from rlhf.batch import Messages, Prompt
-from rlhf.chat.messages import as_list, as_messages, parse_transcript, to_messages
+from rlhf.chat.messages import as_list, as_messages, as_text, parse_transcript, to_messages
 from rlhf.data.layouts.columns import Kind, Layout, needs_label, parts_of, setting_of, used_columns
 from rlhf.data.layouts.fields import Fields
 from rlhf.data.layouts.prompt_template import PromptTemplate
-from rlhf.data.layouts.responses import read_responses, turn_lists
+from rlhf.data.layouts.responses import Responses, read_responses
 from rlhf.data.layouts.row_flags import RowFlag, is_good
 from rlhf.data.layouts.winners import WinnerColumn
 from rlhf.data.rows import Row
@@ -107,8 +108,8 @@ class RecordReader:
         if prompt is not None and self.kind == Kind.PROMPTS:
             return Record(_in_context(row, prompt), [], [], frame, tools)
         values, scores = read_responses(row, self.layout, self.winners)
-        if not self.template and (turns := turn_lists(prompt, values)):
-            prompt, values = _last_exchange(*turns)
+        if not self.template:
+            prompt, values = _last_exchange(prompt, values)
         if prompt is None and all(isinstance(x, str) and not parse_transcript(x) for x in values):
             prompt, values = self._split_off_prompt(source.fields, list(map(str, values)))
         labels = self._labels(row, scores)
@@ -136,9 +137,7 @@ class RecordReader:
         reads_margin = has_margin and "margin" in parts_of(self.layout, self.kind)
         return [row.number("margin"), 0.0] if reads_margin else []
 
-    def _split_off_prompt(
-        self, fields: dict[str, Any], texts: list[str]
-    ) -> tuple[str, list[str | Messages]]:
+    def _split_off_prompt(self, fields: dict[str, Any], texts: list[str]) -> tuple[str, Responses]:
         """Take the words that all the texts start with as the prompt, and the rest as responses.
 
         This is refused if an unread column holds a sentence, since that may be the real prompt.
@@ -196,15 +195,29 @@ def _tools(value: Any) -> list[Any] | None:
     return None
 
 
-def _last_exchange(
-    questions: list[str], answers: list[list[str]]
-) -> tuple[Prompt, list[str | Messages]]:
-    """The prompt and the responses of a row that lists the user's turns and each side's answers."""
-    if any(side[:-1] != answers[0][:-1] for side in answers):
+def _last_exchange(prompt: Prompt | None, responses: Responses) -> tuple[Prompt | None, Responses]:
+    """Unpack a row whose cells list each party's turns as JSON, as Chatbot Arena's CSV files do."""
+    questions = _json_texts(prompt)
+    if not questions or len(responses) != 2:
+        return prompt, responses
+    first, second = map(_json_texts, responses)
+    if not len(first) == len(second) == len(questions):
+        return prompt, responses
+    if first[:-1] != second[:-1]:
         raise Dropped("the conversations differ before the last turn")
-    earlier = _history(list(zip(questions[:-1], answers[0][:-1], strict=True)))
+    earlier = _history(list(zip(questions[:-1], first[:-1], strict=True)))
     prompt = earlier + as_messages(questions[-1]) if earlier else questions[-1]
-    return prompt, [side[-1] for side in answers]
+    return prompt, [first[-1], second[-1]]
+
+
+def _json_texts(value: Any) -> list[str]:
+    if not isinstance(value, str) or not value.startswith("["):
+        return []
+    try:
+        items = ["" if item is None else item for item in json.loads(value)]
+    except (ValueError, RecursionError):
+        return []
+    return [as_text(x, "a turn") for x in items] if all(isinstance(x, str) for x in items) else []
 
 
 def _in_context(row: Fields, prompt: Prompt) -> Prompt:
@@ -241,9 +254,7 @@ def _history(value: Any) -> Messages:
     return turns
 
 
-def _continuations(
-    prompt: Prompt | None, values: Sequence[str | Messages]
-) -> tuple[Prompt, list[Messages]]:
+def _continuations(prompt: Prompt | None, values: Responses) -> tuple[Prompt, list[Messages]]:
     """The prompt, and each response as the messages that follow it.
 
     A row's responses may be bare, or whole conversations that repeat the prompt.

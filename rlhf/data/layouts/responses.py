@@ -1,11 +1,9 @@
 """Read a row's responses, and the scores that put them in order."""
 
-import json
-from collections.abc import Sequence
 from typing import Any
 
-from rlhf.batch import Messages, Prompt
-from rlhf.chat.messages import as_list, as_text
+from rlhf.batch import Messages
+from rlhf.chat.messages import as_list
 from rlhf.data.layouts.columns import ITEM_RATING_SIGNS, ITEM_TEXT_KEYS, REQUIRED_PARTS, Layout
 from rlhf.data.layouts.fields import Fields, as_number, text_or_messages
 from rlhf.data.layouts.winners import WinnerColumn
@@ -31,32 +29,6 @@ def read_responses(
     scores = winners.scores(row)
     # A cost is higher for the response that is less safe.
     return sides, scores[::-1] if layout == Layout.SAFETY else scores
-
-
-def turn_lists(
-    prompt: Prompt | None, responses: Sequence[str | Messages]
-) -> tuple[list[str], list[list[str]]] | None:
-    """The user's turns and each side's answers, if the row holds them as JSON lists of texts.
-
-    Chatbot Arena's CSV files do. For any other row, this is None.
-    """
-    questions = _json_texts(prompt)
-    if not questions or len(responses) != 2:
-        return None
-    answers = [_json_texts(response) for response in responses]
-    return (questions, answers) if all(len(x) == len(questions) for x in answers) else None
-
-
-def _json_texts(value: Any) -> list[str]:
-    if not isinstance(value, str) or not value.startswith("["):
-        return []
-    try:
-        items = ["" if item is None else item for item in json.loads(value)]
-    except (ValueError, RecursionError):
-        return []
-    if not all(isinstance(item, str) for item in items):
-        return []
-    return [as_text(item, "a turn") for item in items]
 
 
 def _listed_responses(row: Fields, layout: Layout) -> tuple[Responses, list[float]]:

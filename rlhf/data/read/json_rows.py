@@ -58,8 +58,7 @@ class _Document:
     def __init__(self, name: str, file: TextIO) -> None:
         self.name = name
         self._file, self._text, self._position = file, "", 0
-        self._line = 1  # of the position
-        self._first_column = 0  # how many characters of its first line the text has lost
+        self._line = self._column = 1  # of the position
 
     @property
     def origin(self) -> str:
@@ -75,13 +74,13 @@ class _Document:
             self._advance(gap.end())
             if self._position < len(self._text) or not self._read_more():
                 return self._text[self._position : self._position + 1]
-        raise self._too_large()
+        raise _TooLarge(f"{self.origin}: {TOO_LARGE}.")
 
     def take(self, character: str) -> bool:
         """Move past the next character if it is this one, and say whether it was."""
         found = self.peek() == character
         if found:
-            self._position += 1
+            self._advance(self._position + 1)
         return found
 
     def value(self) -> Any:
@@ -90,50 +89,37 @@ class _Document:
         while True:
             try:
                 value, end = _DECODER.raw_decode(self._text, self._position)
+            except json.JSONDecodeError as error:
+                is_cut = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 20
+                if not (is_cut and self._read_more()):
+                    self._advance(error.pos)
+                    error.colno = self._column
+                    raise RLHFError(f"{self.origin}: {_problem(error)}.") from None
             except (ValueError, RecursionError) as error:
-                if not (self._may_be_cut_off(error) and self._read_more()):
-                    raise self._syntax_error(error) from None
+                raise RLHFError(f"{self.origin}: {_problem(error)}.") from None
             else:
                 # A number that stands near the end of the text may go on in the next block.
                 may_go_on = isinstance(value, int | float) and end > len(self._text) - 3
-                length = end - self._position
                 if not (may_go_on and self._read_more()):
-                    self._advance(self._position + length)
+                    self._advance(end)
                     return value
 
     def _read_more(self) -> bool:
         """Forget the text before the position, and read on. False at the end of the file."""
         unread = len(self._text) - self._position
         if unread > MAX_STORED_ROW:
-            raise self._too_large()
+            raise _TooLarge(f"{self.origin}: {TOO_LARGE}.")
         block = self._file.read(max(_BLOCK, unread))
-        if not block:
-            return False
-        newline = self._text.rfind("\n", 0, self._position)
-        self._first_column += self._position
-        if newline >= 0:
-            self._first_column = self._position - newline - 1
-        self._text, self._position = self._text[self._position :] + block, 0
-        return True
+        if block:
+            self._text, self._position = self._text[self._position :] + block, 0
+        return bool(block)
 
     def _advance(self, position: int) -> None:
-        self._line += self._text.count("\n", self._position, position)
+        self._column += position - self._position
+        if newlines := self._text.count("\n", self._position, position):
+            self._line += newlines
+            self._column = position - self._text.rfind("\n", 0, position)
         self._position = position
-
-    def _may_be_cut_off(self, error: Exception) -> bool:
-        if not isinstance(error, json.JSONDecodeError):
-            return False
-        return error.msg.startswith("Unterminated") or error.pos > len(self._text) - 20
-
-    def _syntax_error(self, error: Exception) -> RLHFError:
-        if isinstance(error, json.JSONDecodeError):
-            self._advance(error.pos)
-            if error.lineno == 1:
-                error.colno += self._first_column
-        return RLHFError(f"{self.origin}: {_problem(error)}.")
-
-    def _too_large(self) -> _TooLarge:
-        return _TooLarge(f"{self.origin}: {TOO_LARGE}.")
 
 
 def _document_rows(document: _Document) -> Iterator[Row]:

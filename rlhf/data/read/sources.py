@@ -27,6 +27,7 @@ from rlhf.errors import RLHFError, first_line
 
 _WORKBOOKS = {"xlsx", "xlsm"}
 _BINARY_FORMATS = {*_WORKBOOKS, "parquet"}
+_DAMAGE = (UnicodeError, OSError, EOFError, zlib.error, LookupError, pyarrow.ArrowException)
 _PARQUET_BATCH_ROWS = 16  # few, since each may have millions of characters
 
 
@@ -142,12 +143,9 @@ def _reading(name: str) -> Iterator[None]:
     """Turn what a damaged file raises into a message with the file's name."""
     try:
         yield
-    except UnicodeError as error:
-        raise RLHFError(
-            f"{name}: cannot read it ({first_line(error)}). {ENCODING_ADVICE}"
-        ) from None
-    except (OSError, EOFError, zlib.error, LookupError, pyarrow.ArrowException) as error:
-        raise RLHFError(f"{name}: cannot read it ({first_line(error)}).") from None
+    except _DAMAGE as error:
+        advice = f" {ENCODING_ADVICE}" if isinstance(error, UnicodeError) else ""
+        raise RLHFError(f"{name}: cannot read it ({first_line(error)}).{advice}") from None
 
 
 def _text_rows(name: str, path: Path, encoding: str, known: Collection[str]) -> Iterator[Row]:
