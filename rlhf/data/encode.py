@@ -68,7 +68,7 @@ class EncodedRecord:
         # An environment makes its task from the whole row.
         task = store(dict(row)) if chat.has_environment else to_json(texts)
         group = int.from_bytes(hashlib.sha256(task.encode()).digest()[:7])
-        self.examples = [example | {"group": group} for example in examples]
+        self.examples: list[Example] = [example | {"group": group} for example in examples]
 
     def _examples(self, record: Record) -> list[Example]:
         if self._kind == Kind.SFT and not record.responses:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rlhf.batch import Messages, Prompt
-from rlhf.chat.calls.reader import Call
+from rlhf.chat.calls.syntax import Call
 from rlhf.chat.tool_calls import Tools
 from rlhf.errors import RLHFError
 

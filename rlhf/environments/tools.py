@@ -13,7 +13,7 @@ from typing import Any
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 from transformers.utils.chat_template_utils import get_json_schema, parse_google_format_docstring
 
-from rlhf.chat.calls.reader import Call
+from rlhf.chat.calls.syntax import Call
 from rlhf.environments.interface import Reply
 from rlhf.environments.returned import encodable
 from rlhf.environments.running import Invoke, Raised

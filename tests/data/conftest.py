@@ -6,7 +6,8 @@ import pytest
 
 import rlhf
 from rlhf.chat.encoder import Chat
-from rlhf.data.prepare import DataSpec, prepare
+from rlhf.data.encode import DataSpec
+from rlhf.data.prepare import prepare
 from tests.support import tiny
 
 

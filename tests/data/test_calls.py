@@ -4,7 +4,8 @@ import random
 import pytest
 import transformers
 
-from rlhf.chat.calls.reader import Call, CallParser
+from rlhf.chat.calls.reader import CallParser
+from rlhf.chat.calls.syntax import Call
 from rlhf.chat.encoder import Chat
 from rlhf.chat.templates import PLAIN, set_template
 from rlhf.errors import RLHFError

@@ -12,7 +12,8 @@ import rlhf
 from rlhf import run
 from rlhf.chat.encoder import Chat
 from rlhf.data import cache
-from rlhf.data.prepare import DataSpec, prepare
+from rlhf.data.encode import DataSpec
+from rlhf.data.prepare import prepare
 from tests.data import template_shapes as shapes
 from tests.data.template_shapes import assistant, call, user
 from tests.support import tiny

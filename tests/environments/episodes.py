@@ -1,6 +1,6 @@
 """Short ways to play the policy's part."""
 
-from rlhf.chat.calls.reader import Call
+from rlhf.chat.calls.syntax import Call
 from rlhf.environments.interface import Action, Task
 
 PATIENCE = 60  # seconds after which a test fails rather than hangs

@@ -15,7 +15,7 @@ import numpy as np
 import psutil
 import pytest
 
-from rlhf.chat.calls.reader import Call
+from rlhf.chat.calls.syntax import Call
 from rlhf.environments.interface import Action, EnvironmentFailed
 from rlhf.user_code.deadline import TimedOut
 from tests.environments.episodes import PATIENCE, call, calling, say, start, task

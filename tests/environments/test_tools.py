@@ -8,7 +8,7 @@ from typing import Literal
 import pytest
 from transformers.utils import get_json_schema
 
-from rlhf.chat.calls.reader import Call
+from rlhf.chat.calls.syntax import Call
 from rlhf.config.rewards import RewardTermConfig
 from rlhf.config.rl import EnvConfig
 from rlhf.environments.interface import Action, Reply
