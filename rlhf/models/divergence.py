@@ -5,22 +5,12 @@ hidden states, a chunk of tokens at a time, and again in the backward pass.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from rlhf.kernels.backend import Backend
 from rlhf.kernels.sizes import Sizes
-from rlhf.models.head import (
-    HeadGradients,
-    HeadWeights,
-    LanguageHead,
-    LogitTransform,
-    head_logits,
-    split_into_chunks,
-)
+from rlhf.models.head import LanguageHead, LogitTransform, Predictions, Reduced, ReduceLogits
 from rlhf.models.weights import substituted
 
 # Takes the student's and the teacher's log-probs [n, V]. Gives the divergence at each position [n],
@@ -31,34 +21,21 @@ Divergence = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 _PARTS = 8
 
 
-@dataclass(frozen=True)
-class Predictions:
-    """A model's next-token distributions at N positions, kept as what they are computed from."""
-
-    hidden: Tensor  # [N, H]
-    head: HeadWeights
-    transform: LogitTransform
-    backend: Backend
-
-    def logits(self, chunk: slice) -> Tensor:
-        """[n, V] in fp32."""
-        return head_logits(self.hidden[chunk], self.head, self.transform, self.backend)
-
-
 def frozen_predictions(
     head: LanguageHead, hidden: Tensor, transform: LogitTransform
 ) -> Predictions:
     """A teacher's predictions from its `hidden` states [N, H]. They stay valid after its pass."""
-    whole: list[Tensor | None] = []
+    found: list[Predictions] = []
 
     def keep_weights(hidden: Tensor) -> Tensor:
         # After this call ZeRO-3 points each parameter at an empty tensor. A detached tensor goes on
         # pointing at the gathered memory, which is freed once the predictions are dropped.
-        whole.extend(None if x is None else x.detach() for x in HeadWeights.of(head))
-        return hidden.to(head.weight.dtype)
+        own = head.predictions(hidden, transform)
+        found.append(Predictions._make(x.detach() if isinstance(x, Tensor) else x for x in own))
+        return hidden
 
-    hidden = _as_forward_of(head, keep_weights, hidden)
-    return Predictions(hidden.detach(), HeadWeights._make(whole), transform, head.backend)
+    _as_forward_of(head, keep_weights, hidden)
+    return found[0]
 
 
 def token_divergences(
@@ -73,11 +50,16 @@ def token_divergences(
     If one head is padded with more unused rows than the other, those rows are left out, and both
     distributions are normalized over the rest.
     """
+    # The teacher's tensors go in as inputs, so that its head is freed after the backward pass.
+    tensors, settings = teacher[:5], teacher[5:]
+
+    def reduce(logits: Tensor, chunk: slice, *tensors: Tensor | None) -> Reduced:
+        target = Predictions._make((*tensors, *settings)).logits(chunk)
+        return _compare(logits, target, transform, divergence)
 
     def compare(hidden: Tensor) -> Tensor:
-        hidden = hidden.to(head.weight.dtype)
-        rest = (transform, head.backend, teacher, divergence)
-        return _Divergences.apply(hidden, *HeadWeights.of(head), *rest)
+        size = chunk_tokens(max(len(head.weight), len(teacher.weight)), head.backend.sizes)
+        return ReduceLogits.apply(*head.predictions(hidden, transform), size, reduce, tensors)
 
     return _as_forward_of(head, compare, hidden)
 
@@ -98,70 +80,17 @@ def _as_forward_of(
         return head(hidden)
 
 
-class _Divergences(torch.autograd.Function):
-    """The backward pass computes each chunk again, except the last, whose gradient is kept."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        rows: Tensor | None,
-        row_ids: Tensor | None,
-        transform: LogitTransform,
-        backend: Backend,
-        teacher: Predictions,
-        divergence: Divergence,
-    ) -> Tensor:
-        student = Predictions(hidden, HeadWeights(weight, bias, rows, row_ids), transform, backend)
-        results = hidden.new_empty(len(hidden), dtype=torch.float32)
-        *earlier, last = _chunks(student, teacher)
-        for chunk in earlier:
-            results[chunk] = _compare(student, teacher, chunk, divergence)[0]
-        results[last], gradient = _compare(student, teacher, last, divergence)
-        # Saved tensors are dropped after the backward pass, and so the teacher's head is too.
-        ctx.save_for_backward(hidden, *student.head, teacher.hidden, *teacher.head)
-        ctx.student, ctx.teacher = (transform, backend), (teacher.transform, teacher.backend)
-        ctx.divergence = divergence
-        ctx.kept = [gradient]
-        return results
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        saved = ctx.saved_tensors
-        student = Predictions(saved[0], HeadWeights(*saved[1:5]), *ctx.student)
-        teacher = Predictions(saved[5], HeadWeights(*saved[6:]), *ctx.teacher)
-        gradients = HeadGradients(
-            student.hidden, student.head, student.backend, *ctx.needs_input_grad[1:3]
-        )
-        for chunk in reversed(_chunks(student, teacher)):
-            grad = (
-                ctx.kept.pop() if ctx.kept else _compare(student, teacher, chunk, ctx.divergence)[1]
-            )
-            gradients.add(chunk, grad.mul_(upstream[chunk, None]))
-            del grad  # before the next chunk's logits are made
-        return *gradients.totals(), None, None, None, None, None
-
-
 def _compare(
-    student: Predictions, teacher: Predictions, chunk: slice, divergence: Divergence
-) -> tuple[Tensor, Tensor]:
-    """A chunk's divergences [n], and their gradients [n, V] at the output of the student's head."""
-    own, target = student.logits(chunk), teacher.logits(chunk)
+    own: Tensor, target: Tensor, transform: LogitTransform, divergence: Divergence
+) -> Reduced:
+    """The divergences' gradient overwrites the student's logits `own`."""
     shared, size = min(own.shape[1], target.shape[1]), -(-len(own) // _PARTS)
     results = []
     for logits, taught in zip(
         own[:, :shared].split(size), target[:, :shared].split(size), strict=True
     ):
         result, gradient = divergence(logits.log_softmax(-1), taught.log_softmax(-1))
-        logits.copy_(gradient.mul_(student.transform.slope(logits)))  # they are no longer needed
+        logits.copy_(gradient.mul_(transform.slope(logits)))
         results.append(result)
     own[:, shared:] = 0
-    return torch.cat(results), own
-
-
-def _chunks(student: Predictions, teacher: Predictions) -> list[slice]:
-    vocab_size = max(len(student.head.weight), len(teacher.head.weight))
-    size = chunk_tokens(vocab_size, student.backend.sizes)
-    return split_into_chunks(len(student.hidden), size)
+    return Reduced(lambda: torch.cat(results), lambda upstream, _: own.mul_(upstream[:, None]))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from rlhf.kernels.backend import Backend
-from rlhf.kernels.logits import Candidates, Distribution, cap_slope
+from rlhf.kernels.logits import Candidates, cap_slope
 from rlhf.models.loading.vocabulary import TOKEN_ROWS
 from rlhf.precision.dtypes import to_device
 
@@ -45,19 +45,36 @@ class Targets:
     entropy_has_gradient: bool = True
 
 
-class HeadWeights(NamedTuple):
-    """`rows` [K, H] are trained in place of the rows `row_ids` [K] of a frozen `weight` [V, H]."""
+class Predictions(NamedTuple):
+    """A model's next-token distributions at N positions, kept as what they are computed from."""
 
-    weight: Tensor
+    hidden: Tensor  # [N, H]
+    weight: Tensor  # [V, H]
     bias: Tensor | None
-    rows: Tensor | None
+    rows: Tensor | None  # [K, H] trained in place of the rows `row_ids` [K] of a frozen weight
     row_ids: Tensor | None
+    transform: LogitTransform
+    backend: Backend
 
-    @classmethod
-    def of(cls, head: Any) -> "HeadWeights":
-        """Those that a `LanguageHead` uses now."""
-        rows = head.token_rows if head.is_adapted else None
-        return cls(head.weight, head.bias, rows, head.token_ids)
+    def logits(self, chunk: slice, packed: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+        """[n, V] in fp32. `packed` multiplies by the weight, if the backend has packed that."""
+        hidden = self.hidden[chunk]
+        linear = partial(self.backend.linear_forward, hidden, bias=None, dtype=torch.float32)
+        logits = packed(hidden) if packed else linear(self.weight)
+        if self.rows is not None and self.row_ids is not None:
+            logits.index_copy_(1, self.row_ids, linear(self.rows))
+        if self.bias is not None:
+            logits.add_(self.bias)
+        return self.transform.apply_(logits, self.backend)
+
+
+class Reduced(NamedTuple):
+    """A chunk of logits [n, V], reduced to a few numbers for each token."""
+
+    results: Callable[[], Tensor]  # [..., n]
+    # From d loss / d results to d loss / d logits before their transform, in fp32 or in the dtype
+    # that it is given. It overwrites the logits, so call it last.
+    gradient: Callable[[Tensor, torch.dtype], Tensor]
 
 
 class LanguageHead(nn.Module):
@@ -87,146 +104,95 @@ class LanguageHead(nn.Module):
             Without `targets`, the logits [..., V], which have no gradient. With them, [2, N]: the
             targets' log-probs, and the entropies at their positions.
         """
-        hidden, transform = hidden.to(self.weight.dtype), transform or LogitTransform()
-        head = HeadWeights.of(self)
-        if targets is not None:
-            return _LogprobsAndEntropy.apply(hidden, *head, transform, targets, self.backend)
-        with torch.no_grad():
-            flat = hidden.flatten(0, -2)
-            logits = head_logits(flat, head, transform, self.backend, self.packed)
-        return logits.unflatten(0, hidden.shape[:-1])
+        own = self.predictions(hidden.flatten(0, -2), transform or LogitTransform())
+        if targets is None:
+            with torch.no_grad():
+                return own.logits(slice(None), self.packed).unflatten(0, hidden.shape[:-1])
+        reduce = partial(_logprobs_and_entropy, targets, own.transform, self.backend)
+        size = max(1, self.backend.sizes.logit_chunk // len(self.weight))
+        return ReduceLogits.apply(*own, size, reduce, ())
+
+    def predictions(self, hidden: Tensor, transform: LogitTransform) -> Predictions:
+        """At ZeRO stage 3, their weights are whole only during a call of the head."""
+        rows = self.token_rows if self.is_adapted else None
+        weights = (self.weight, self.bias, rows, self.token_ids)
+        return Predictions(hidden.to(self.weight.dtype), *weights, transform, self.backend)
 
 
-class _LogprobsAndEntropy(torch.autograd.Function):
-    """Log-probs of the targets, and entropies (zeros if not asked for).
+class ReduceLogits(torch.autograd.Function):
+    """Calls `reduce(logits, chunk, *inputs)` on chunks of `size` tokens, and joins the results.
 
-    The backward pass computes each chunk's logits again, except the last chunk's, which are kept.
+    All of a batch's logits together would outweigh the model's activations. So the backward pass
+    computes each chunk again, except the last, which is kept, and is therefore a full one.
+    The arguments are the fields of a `Predictions`, and then `size`, `reduce` and `inputs`.
     """
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        rows: Tensor | None,
-        row_ids: Tensor | None,
-        transform: LogitTransform,
-        targets: Targets,
-        backend: Backend,
-    ) -> Tensor:
-        head = HeadWeights(weight, bias, rows, row_ids)
-        results = hidden.new_zeros((2, len(hidden)), dtype=torch.float32)
-        ctx.normalize = partial(_normalize, transform, targets, backend)
-        ctx.transform, ctx.backend = transform, backend
-        for chunk in _chunks(hidden, weight, backend):
-            distribution = ctx.normalize(hidden, head, chunk)
-            results[0, chunk] = distribution.target_logprobs
-            if targets.with_entropy:
-                results[1, chunk] = distribution.entropy()
-        ctx.save_for_backward(hidden, *head)
-        ctx.entropy_matters = targets.with_entropy and targets.entropy_has_gradient
-        ctx.kept = [distribution]
-        return results
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        own = Predictions(*arguments[:-3])
+        size, reduce, inputs = arguments[-3:]
+        chunks = [slice(max(end - size, 0), end) for end in range(len(own.hidden), 0, -size)]
+        last, *earlier = chunks
+        results = [reduce(own.logits(x), x, *inputs).results() for x in reversed(earlier)]
+        ctx.kept = [reduce(own.logits(last), last, *inputs)]
+        # Saved tensors are dropped after the backward pass, and what else `ctx` holds is not.
+        ctx.save_for_backward(*own[:5], *inputs)
+        ctx.settings, ctx.chunks, ctx.reduce = own[5:], chunks, reduce
+        return torch.cat([*results, ctx.kept[0].results()], -1)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, *weights = ctx.saved_tensors
-        head = HeadWeights(*weights)
-        gradients = HeadGradients(hidden, head, ctx.backend, *ctx.needs_input_grad[1:3])
+        saved = ctx.saved_tensors
+        own, inputs = Predictions(*saved[:5], *ctx.settings), saved[5:]
+        hidden, weight, _, rows, row_ids, _, backend = own
+        trains_weight, trains_bias = ctx.needs_input_grad[1:3]
+        matmul = partial(backend.matmul, dtype=backend.head_gradient_dtype(weight.dtype))
+        matmul_fp32 = partial(backend.matmul, dtype=torch.float32)
+        of_hidden, sums = torch.empty_like(hidden), dict[str, Tensor]()
+
+        def add(name: str, part: Tensor) -> None:
+            sums[name] = sums[name].float().add_(part) if name in sums else part
+
         # The bias's gradient is added up from the logits', before that is rounded.
-        dtype = torch.float32 if ctx.needs_input_grad[2] else head.weight.dtype
-        scale, cap = ctx.transform.scale, ctx.transform.cap
-        for chunk in reversed(_chunks(hidden, head.weight, ctx.backend)):
-            distribution = ctx.kept.pop() if ctx.kept else ctx.normalize(hidden, head, chunk)
-            grad_entropy = upstream[1, chunk] if ctx.entropy_matters else None
-            grad = distribution.gradient(upstream[0, chunk], grad_entropy, scale, cap, dtype)
-            del distribution
-            gradients.add(chunk, grad)
+        dtype = torch.float32 if trains_bias else weight.dtype
+        for chunk in ctx.chunks:
+            reduced = ctx.kept.pop() if ctx.kept else ctx.reduce(own.logits(chunk), chunk, *inputs)
+            grad = reduced.gradient(upstream[..., chunk], dtype)
+            del reduced
+            if trains_bias:
+                add("bias", grad.sum(0))
+            grad = grad.to(weight.dtype)
+            if rows is None or row_ids is None:
+                of_hidden[chunk] = matmul(grad, weight)
+            else:
+                of_rows = grad.index_select(1, row_ids)
+                grad.index_fill_(1, row_ids, 0)
+                of_hidden[chunk] = matmul_fp32(grad, weight) + matmul_fp32(of_rows, rows)
+                add("rows", matmul_fp32(of_rows.T, hidden[chunk]))
+            if trains_weight:
+                add("weight", matmul(grad.T, hidden[chunk]))
             del grad  # before the next chunk's logits are made
-        return *gradients.totals(), None, None, None, None
+        return of_hidden, *map(sums.get, ("weight", "bias", "rows")), *[None] * 6
 
 
-class HeadGradients:
-    """From the logits' gradient, a chunk at a time, to those of `hidden` [N, H] and the head."""
-
-    def __init__(
-        self,
-        hidden: Tensor,
-        head: HeadWeights,
-        backend: Backend,
-        trains_weight: bool,
-        trains_bias: bool,
-    ) -> None:
-        self._hidden, self._head, self._backend = hidden, head, backend
-        self._trains_weight, self._trains_bias = trains_weight, trains_bias
-        self._of_hidden = torch.empty_like(hidden)
-        self._sums: dict[str, Tensor] = {}  # over the chunks, in fp32
-
-    def add(self, chunk: slice, grad: Tensor) -> None:
-        """`grad` [n, V] may be overwritten."""
-        hidden, (weight, _, rows, row_ids) = self._hidden[chunk], self._head
-        if self._trains_bias:
-            self._add_to("bias", grad.sum(0))
-        grad = grad.to(weight.dtype)
-        matmul = partial(self._backend.matmul, dtype=self._backend.head_gradient_dtype(grad.dtype))
-        if rows is None or row_ids is None:
-            self._of_hidden[chunk] = matmul(grad, weight)
-        else:
-            matmul_fp32 = partial(self._backend.matmul, dtype=torch.float32)
-            of_rows = grad.index_select(1, row_ids)
-            grad.index_fill_(1, row_ids, 0)
-            self._of_hidden[chunk] = matmul_fp32(grad, weight) + matmul_fp32(of_rows, rows)
-            self._add_to("rows", matmul_fp32(of_rows.T, hidden))
-        if self._trains_weight:
-            self._add_to("weight", matmul(grad.T, hidden))
-
-    def totals(self) -> tuple[Tensor | None, ...]:
-        """The gradients of the hidden states, the weight, the bias and the token rows."""
-        return self._of_hidden, *map(self._sums.get, ("weight", "bias", "rows"))
-
-    def _add_to(self, name: str, part: Tensor) -> None:
-        self._sums[name] = self._sums[name].float().add_(part) if name in self._sums else part
-
-
-def _normalize(
-    transform: LogitTransform,
-    targets: Targets,
-    backend: Backend,
-    hidden: Tensor,
-    head: HeadWeights,
-    chunk: slice,
-) -> Distribution:
-    logits, ids = head_logits(hidden[chunk], head, transform, backend), targets.ids[chunk]
+def _logprobs_and_entropy(
+    targets: Targets, transform: LogitTransform, backend: Backend, logits: Tensor, chunk: slice
+) -> Reduced:
+    """Its results are [2, n]. The entropies are zeros if they are not asked for."""
     candidates = None
     if targets.num_candidates is not None:
         counts = targets.num_candidates[chunk].long()
-        candidates = Candidates.first(
-            to_device(counts, logits.device), *logits.topk(int(counts.max()))
-        )
-    return backend.log_probs(logits, ids, candidates)
+        top = logits.topk(int(counts.max()))
+        candidates = Candidates.first(to_device(counts, logits.device), *top)
+    distribution = backend.log_probs(logits, targets.ids[chunk], candidates)
 
+    def results() -> Tensor:
+        logprobs = distribution.target_logprobs
+        entropy = distribution.entropy() if targets.with_entropy else torch.zeros_like(logprobs)
+        return torch.stack([logprobs, entropy])
 
-def head_logits(
-    hidden: Tensor,
-    head: HeadWeights,
-    transform: LogitTransform,
-    backend: Backend,
-    packed: Callable[[Tensor], Tensor] | None = None,
-) -> Tensor:
-    """[n, V] in fp32. `packed` multiplies by the weight, if the backend has packed that."""
-    linear = partial(backend.linear_forward, hidden, bias=None, dtype=torch.float32)
-    logits = packed(hidden) if packed else linear(head.weight)
-    if head.rows is not None and head.row_ids is not None:
-        logits.index_copy_(1, head.row_ids, linear(head.rows))
-    return transform.apply_(logits if head.bias is None else logits.add_(head.bias), backend)
+    def gradient(upstream: Tensor, dtype: torch.dtype) -> Tensor:
+        of_entropy = upstream[1] if targets.with_entropy and targets.entropy_has_gradient else None
+        return distribution.gradient(upstream[0], of_entropy, transform.scale, transform.cap, dtype)
 
-
-def split_into_chunks(tokens: int, size: int) -> list[slice]:
-    """The last chunk is a full one, since it is the one that isn't computed twice."""
-    return [slice(max(end - size, 0), end) for end in range(tokens, 0, -size)][::-1]
-
-
-def _chunks(hidden: Tensor, weight: Tensor, backend: Backend) -> list[slice]:
-    """All of a batch's logits together would outweigh the model's activations."""
-    return split_into_chunks(len(hidden), max(1, backend.sizes.logit_chunk // len(weight)))
+    return Reduced(results, gradient)

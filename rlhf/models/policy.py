@@ -12,8 +12,8 @@ from rlhf.batch import Sequences
 from rlhf.errors import RLHFError
 from rlhf.models.body import Body
 from rlhf.models.classes import refusing_on_failure, text_body
-from rlhf.models.divergence import Divergence, Predictions, frozen_predictions, token_divergences
-from rlhf.models.head import LanguageHead, LogitTransform, Targets
+from rlhf.models.divergence import Divergence, frozen_predictions, token_divergences
+from rlhf.models.head import LanguageHead, LogitTransform, Predictions, Targets
 from rlhf.models.install.options import BodyOptions
 from rlhf.models.install.packed_weights import packed_weights
 from rlhf.models.install.setup import Installed
@@ -39,7 +39,9 @@ class Policy:
         self.module, self.body = module, Body(text_body(module), options)
         self._head = LanguageHead(module.get_output_embeddings(), self.body.backend)
         module.set_output_embeddings(self._head)
-        self._temperature, self._transform = temperature, LogitTransform()
+        self._temperature = temperature
+        self._transform = LogitTransform()  # the model's own, which `calibrate` measures
+        self._tempered = self._transform.with_temperature(temperature)
 
     @property
     def installed(self) -> Installed:
@@ -58,8 +60,6 @@ class Policy:
         """Load a language model, and freeze what `options.tuning` doesn't train.
 
         Args:
-            dtype: The dtype of the weights.
-            temperature: Divides the logits in sampling and in `logprobs`.
             is_own_reference: Prepare a partly trained policy for `reference_logprobs`.
             value_head: Add this head, for a critic that shares the policy's body.
         """
@@ -81,11 +81,11 @@ class Policy:
 
     def logprobs(self, sequences: Sequences) -> Tensor:
         """[B, R] log-probs of the response tokens, at the policy's temperature."""
-        return self._logprobs_and_entropy(sequences, self._hidden(sequences), self._temperature)[0]
+        return self._logprobs_and_entropy(sequences, self._hidden(sequences), self._tempered)[0]
 
     def likelihoods(self, sequences: Sequences) -> Tensor:
         """[B, R] log-probs at temperature 1, for text that was not sampled."""
-        return self._logprobs_and_entropy(sequences, self._hidden(sequences), 1.0)[0]
+        return self._logprobs_and_entropy(sequences, self._hidden(sequences), self._transform)[0]
 
     def reference_logprobs(self, sequences: Sequences) -> Tensor:
         """[B, R] the `logprobs` of a partly trained policy, as they were before training."""
@@ -97,39 +97,34 @@ class Policy:
         return self._values(sequences, self._hidden(sequences))
 
     def outputs(self, sequences: Sequences, entropy_has_gradient: bool = True) -> Outputs:
-        """Log-probs, entropies and values from one forward pass.
-
-        Args:
-            entropy_has_gradient: False saves time where the entropy is only logged.
-        """
+        """From one forward pass. Where the entropy is only logged, its gradient wastes time."""
         hidden = self._hidden(sequences)
         logprobs, entropy = self._logprobs_and_entropy(
-            sequences, hidden, self._temperature, True, entropy_has_gradient
+            sequences, hidden, self._tempered, True, entropy_has_gradient
         )
         has_values = hasattr(self.module, "value_head")
         return Outputs(logprobs, entropy, self._values(sequences, hidden) if has_values else None)
 
     def predictions(self, sequences: Sequences) -> Predictions:
         """The distribution before each response token, at the temperature, for a student."""
-        transform = self._transform.with_temperature(self._temperature)
-        return frozen_predictions(self._head, self._hidden(sequences), transform)
+        return frozen_predictions(self._head, self._hidden(sequences), self._tempered)
 
     def divergences(
         self, sequences: Sequences, teacher: Predictions, divergence: Divergence
     ) -> Tensor:
         """[B, R] from a teacher's `predictions` for the same rows, at the policy's temperature."""
-        hidden = self._hidden(sequences)
-        transform = self._transform.with_temperature(self._temperature)
+        hidden, transform = self._hidden(sequences), self._tempered
         return sequences.pad(token_divergences(self._head, hidden, transform, teacher, divergence))
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[..., H] -> [..., V], at the policy's temperature."""
-        return self._head(hidden, self._transform.with_temperature(self._temperature))
+        return self._head(hidden, self._tempered)
 
     def calibrate(self) -> None:
         with refusing_on_failure(self.module.config, "running on a few tokens", self.body.dtype):
             self._transform = self._measure_logit_transform()
             self.body.calibrate()
+        self._tempered = self._transform.with_temperature(self._temperature)
         self._head.backend = self.body.backend
 
     def sampling(self, ranks: int) -> AbstractContextManager[None]:
@@ -146,15 +141,13 @@ class Policy:
         self,
         sequences: Sequences,
         hidden: Tensor,
-        temperature: float,
+        transform: LogitTransform,
         with_entropy: bool = False,
         entropy_has_gradient: bool = False,
     ) -> tuple[Tensor, Tensor]:
         ids = to_device(sequences.targets, hidden.device)
         targets = Targets(ids, sequences.num_candidates, with_entropy, entropy_has_gradient)
-        logprobs, entropy = self._head(
-            hidden, self._transform.with_temperature(temperature), targets
-        )
+        logprobs, entropy = self._head(hidden, transform, targets)
         entropy = entropy if entropy_has_gradient else entropy.detach()
         return sequences.pad(logprobs), sequences.pad(entropy)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from rlhf.batch import Sequences
 from rlhf.config.schema import DistillConfig
 from rlhf.errors import RLHFError
-from rlhf.models.divergence import Predictions
+from rlhf.models.head import Predictions
 from rlhf.models.loading.source import Source
 from rlhf.models.policy import Policy, require_policy
 from rlhf.run import Run
