@@ -42,7 +42,7 @@ def replace_models(ppo: object, longest: int) -> None:
     from rlhf.models.scorer import Scorer
     from rlhf.sampler.interface import Completion
 
-    def make_sampler(_: object) -> SimpleNamespace:
+    def make_sampler() -> SimpleNamespace:
         requests = []
 
         def step() -> list[Completion]:
@@ -52,7 +52,7 @@ def replace_models(ppo: object, longest: int) -> None:
         idle = {"release": lambda _: None, "close": lambda: None}
         return SimpleNamespace(add=requests.append, step=step, has_requests=requests, **idle)
 
-    def update(*terms: object) -> UpdateStats:
+    def update(*terms: object, likely_cause: object) -> UpdateStats:
         for term in terms:
             for _ in term.engine._micro_batches(term.batch):
                 pass

@@ -52,10 +52,9 @@ class Job:
         """
         if self.ranks.device.type == "cuda":
             gc.collect()  # an earlier job's engines are in cycles, and still hold GPU memory
-        uses = [model.use for model in models]
         dtype = body_dtype(self.config.precision, self.ranks.device)
         saved = self._saved("numerics")
-        numerics = NumericsChoices(self.config.numerics, dtype, uses, self.ranks, saved)
+        numerics = NumericsChoices(self.config.numerics, dtype, models, self.ranks, saved)
         plan = plan_run(self.config, numerics.models, self.ranks, longest_row, self._saved("plan"))
         return Runtime(self.config, self.ranks, plan, numerics, self.cleanup)
 

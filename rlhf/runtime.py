@@ -5,13 +5,12 @@ import logging
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any, Generic, Literal
+from typing import Any, Generic
 
 import torch
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
 from rlhf.config.schema import Config
-from rlhf.config.sections import OptimizerConfig
 from rlhf.engine import memory, patches
 from rlhf.engine.backends import Frozen, Replicated, Zero, ZeroReducingOnce
 from rlhf.engine.engine import Engine, M, TrainedEngine
@@ -22,7 +21,6 @@ from rlhf.engine.settings import deepspeed_settings
 from rlhf.engine.update import Updater
 from rlhf.models.classes import blocks
 from rlhf.models.install.options import BodyOptions
-from rlhf.models.loading.source import Source
 from rlhf.models.tuning.parts import Tuning
 from rlhf.models.tuning.quantize import quantize
 from rlhf.planning.models import ModelUse
@@ -33,43 +31,21 @@ from rlhf.precision.scaling import LossScale
 
 log = logging.getLogger(__name__)
 
+# What the budget takes from the plan.
+_LIMITS = (
+    "micro_batch_tokens",
+    "cache_bytes",
+    "rollout_rows",
+    "inference_tokens",
+    "kept_cache_tokens",
+)
+
 
 @dataclass(frozen=True, eq=False)
-class ModelSpec(Generic[M]):
-    """A model that a job will load: what the memory plan needs to know, and how to build it.
+class ModelSpec(ModelUse, Generic[M]):
+    """A model that a job will load. `build` reads its weights, in the dtype that it is given."""
 
-    Attributes:
-        name: What messages and checkpoints call it, such as "policy".
-        source: Where its weights are.
-        head: "language" if it gives logits, and "score" if it gives a few numbers.
-        build: Reads the weights, in the dtype that it is given.
-        optimizer: None for a frozen model.
-        samples: Whether it generates text.
-        is_own_reference: Whether the frozen part of a policy also serves as the reference model.
-        has_turns: Whether it plays episodes with tools or an environment.
-    """
-
-    name: str
-    source: Source
-    head: Literal["language", "score"]
     build: Callable[[BodyOptions, torch.dtype], M]
-    optimizer: OptimizerConfig | None = None
-    samples: bool = False
-    is_own_reference: bool = False
-    has_turns: bool = False
-
-    @property
-    def use(self) -> ModelUse:
-        """What the memory plan needs to know."""
-        return ModelUse(
-            self.name,
-            self.source,
-            self.optimizer is not None,
-            self.head,
-            self.samples,
-            self.is_own_reference,
-            self.has_turns,
-        )
 
 
 class Runtime:
@@ -89,14 +65,8 @@ class Runtime:
         torch.backends.cuda.enable_cudnn_sdp(False)
         self._config, self.ranks, self.plan, self.numerics = config, ranks, plan, numerics
         self.dtype = body_dtype(config.precision, ranks.device)
-        self.budget = MemoryBudget(
-            plan.micro_batch_tokens,
-            config.train.micro_batch_size,
-            plan.cache_bytes,
-            plan.rollout_rows,
-            plan.inference_tokens,
-            plan.kept_cache_tokens,
-        )
+        limits = {name: getattr(plan, name) for name in _LIMITS}
+        self.budget = MemoryBudget(micro_batch_size=config.train.micro_batch_size, **limits)
         self.updater = Updater(config.numerics.max_skipped_steps)
         self.progress = (0, 0)  # the step, and how many the run has
         self._engines: dict[ModelSpec[Any], Engine[Any]] = {}
@@ -184,13 +154,9 @@ class Runtime:
 
     def plan_to_save(self) -> dict[str, Any]:
         """The plan, with the budget as it stands now: running out of memory lowers it."""
-        return self.plan.to_json() | {
-            "micro_batch_tokens": self.budget.micro_batch_tokens,
-            "cache_bytes": self.budget.cache_bytes,
-            "rollout_rows": self.budget.rollout_rows,
-            "inference_tokens": self.budget.inference_tokens,
-            "keep_graphs": bool(self.budget.kept_cache_tokens),
-        }
+        limits = {name: getattr(self.budget, name) for name in _LIMITS}
+        limits["keep_graphs"] = bool(limits.pop("kept_cache_tokens"))
+        return self.plan.to_json() | limits
 
     def _add(self, spec: ModelSpec[Any], engine: Engine[Any]) -> None:
         """Keep a new engine, and act on what `auto` has chosen for its model."""
@@ -202,10 +168,8 @@ class Runtime:
         plan = replan(self.plan, self._config, self.numerics.models, self.ranks)
         if plan is not self.plan:
             self.plan = plan
-            self.budget.micro_batch_tokens = plan.micro_batch_tokens
-            self.budget.cache_bytes, self.budget.rollout_rows = plan.cache_bytes, plan.rollout_rows
-            self.budget.inference_tokens = plan.inference_tokens
-            self.budget.kept_cache_tokens = plan.kept_cache_tokens
+            for name in _LIMITS:
+                setattr(self.budget, name, getattr(plan, name))
 
     def _announce(self, engine: Engine[Any]) -> None:
         """A line for the first model, and for any that has other kernels."""
@@ -248,7 +212,7 @@ class Runtime:
             unset_hf_deepspeed_config()
 
     def _body_options(self, spec: ModelSpec[Any]) -> BodyOptions:
-        model, trained = self._config.model, spec.optimizer is not None
+        model, trained = self._config.model, spec.trained
         is_from_model_path = trained and spec.source.setting == "model.path"
         return BodyOptions(
             self.ranks.device,
@@ -257,8 +221,8 @@ class Runtime:
             fast_paths=model.fast_paths,
             tuning=Tuning.of(self._config) if trained else None,
             router_loss_coef=model.router_loss_coef if is_from_model_path else None,
-            exact=self.numerics.exact(spec.use),
-            fp32_attention=self.numerics.fp32_attention(spec.use),
+            exact=self.numerics.exact(spec),
+            fp32_attention=self.numerics.fp32_attention(spec),
         )
 
     def _close(self) -> None:

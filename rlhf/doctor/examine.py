@@ -33,8 +33,6 @@ def examine(
     """All findings, as `rlhf doctor --json` prints them.
 
     Args:
-        source: The model.
-        config: The settings of the run whose memory is planned.
         gpus: The number of GPUs to plan for. None means this machine's.
         gib: The memory of each. None means this machine's.
         texts: What precision is measured on. None means a few built-in sentences.
@@ -59,7 +57,7 @@ def examine(
         "parameters": parameters,
         **precision,
         **memory,
-        "machine": {name: asdict(check) for name, check in check_machine(gpu).items()},
+        "machine": check_machine(gpu),
     }
 
 

@@ -1,27 +1,19 @@
 """Whether this machine's libraries work, found out by using them."""
 
-import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 import transformers
 
 from rlhf.errors import first_line
-from rlhf.kernels.backend import Backend
 from rlhf.kernels.check import OPERATIONS, problem_with
 from rlhf.kernels.choose import choose_backend
 from rlhf.precision.dtypes import DTYPES
 
 
-@dataclass(frozen=True)
-class Check:
-    ok: bool
-    detail: str
-
-
-def check_machine(device: torch.device) -> dict[str, Check]:
+def check_machine(device: torch.device) -> dict[str, dict[str, Any]]:
     checks: dict[str, Callable[[], str]] = {
         "torch": lambda: f"{torch.__version__}, with transformers {transformers.__version__}",
         "cuda": _cuda,
@@ -32,11 +24,11 @@ def check_machine(device: torch.device) -> dict[str, Check]:
     return {name: _attempt(check) for name, check in checks.items()}
 
 
-def _attempt(check: Callable[[], str]) -> Check:
+def _attempt(check: Callable[[], str]) -> dict[str, Any]:
     try:
-        return Check(True, check())
+        return {"ok": True, "detail": check()}
     except Exception as error:  # whatever goes wrong is the finding
-        return Check(False, first_line(error))
+        return {"ok": False, "detail": first_line(error)}
 
 
 def _cuda() -> str:
@@ -60,18 +52,4 @@ def _kernels(name: str, device: torch.device) -> str:
     for operation in OPERATIONS:
         if problem := problem_with(operation, backend, dtype):
             raise RuntimeError(f"{operation}: {problem}")
-    matrix = torch.ones((4096 if device.type == "cuda" else 256,) * 2, device=device)
-    speed = _seconds(backend, matrix) / _seconds(backend, matrix.to(dtype))
-    return (
-        f"all kernels agree with fp64 ({backend.name}), and matmuls run at "
-        f"{speed:.2g} times fp32's speed"
-    )
-
-
-def _seconds(backend: Backend, matrix: torch.Tensor) -> float:
-    times = []
-    for _ in range(3):
-        start = time.perf_counter()
-        backend.matmul(matrix, matrix, matrix.dtype)[0, 0].item()
-        times.append(time.perf_counter() - start)
-    return min(times)
+    return f"all kernels agree with fp64 ({backend.name})"

@@ -40,14 +40,7 @@ _GROUPS = {
 def examine_memory(
     source: Source, config: Config, hardware: Hardware, needs_fp32_attention: bool
 ) -> dict[str, Any]:
-    """The findings `plan` and `memory`.
-
-    Args:
-        source: The model to train.
-        config: The run's settings.
-        hardware: The GPUs to plan for.
-        needs_fp32_attention: Whether `auto` has been found to turn that on for `source`.
-    """
+    """The findings `plan` and `memory`. `needs_fp32_attention` is `auto`'s choice for `source`."""
     models = _Models(source, config)
     dtype = DTYPES.get(config.precision, torch.bfloat16)  # on a GPU, auto is always 16 bits
     row = _longest_row(source, config)
@@ -112,20 +105,23 @@ class _Models:
         if isinstance(config, RLConfig):
             self._add_rl(config)
         elif isinstance(config, DistillConfig):
+            self._add_trained("policy", source, "language", samples=True)
             teacher = self._find("teacher.path", config.teacher.path)
-            self.uses.append(ModelUse("policy", source, True, "language", samples=True))
-            self.uses.append(ModelUse("teacher", teacher, False, "language"))
+            self.uses.append(ModelUse("teacher", teacher, "language"))
         elif isinstance(config, RewardConfig):
-            self.uses.append(ModelUse(config.trainer, source, True, "score"))
+            self._add_trained(config.trainer, source, "score")
         else:
-            self.uses.append(ModelUse("policy", source, True, "language"))
+            self._add_trained("policy", source, "language")
+
+    def _add_trained(self, name: str, source: Source, head: Any, **roles: bool) -> None:
+        self.uses.append(ModelUse(name, source, head, optimizer=self._config.optimizer, **roles))
 
     def _add_rl(self, config: RLConfig) -> None:
         needs_reference = not isinstance(config, GRPOConfig) or config.kl.coef or config.kl.budget
         is_own = bool(needs_reference and (config.lora.rank or config.model.top_layers))
-        self.uses.append(ModelUse("policy", self._source, True, "language", True, is_own))
+        self._add_trained("policy", self._source, "language", samples=True, is_own_reference=is_own)
         if needs_reference and not is_own:
-            self.uses.append(ModelUse("reference", self._source, False, "language"))
+            self.uses.append(ModelUse("reference", self._source, "language"))
         scorers: dict[str, list[Source]] = {}
         for name, signal in config.signals.items():
             paths = [x.model for x in term_configs(signal) if x.model or not source_name(x)]
@@ -133,7 +129,7 @@ class _Models:
         watched = [spec.model for spec in config.reward.metrics if spec.model]
         scorers["metric"] = [self._find("reward.metrics", path) for path in watched]
         for name, sources in scorers.items():
-            self.uses += [ModelUse(name, source, False, "score") for source in sources]
+            self.uses += [ModelUse(name, source, "score") for source in sources]
         if isinstance(config, PPOConfig) and not config.critic.shared:
             self._add_critic("critic", config.critic.init, "reward", scorers["reward"])
         if isinstance(config, PPOLagConfig):
@@ -147,7 +143,7 @@ class _Models:
             # A run compares the tokenizers. Here the sizes of the vocabularies stand in for that.
             is_alike = scorers[0].is_causal and scorers[0].vocab_size >= source.vocab_size
             source = scorers[0] if is_alike or init == signal else source
-        self.uses.append(ModelUse(name, source, True, "score"))
+        self._add_trained(name, source, "score")
 
     def _find(self, setting: str, path: str | None) -> Source:
         why = f"{setting} is not set."

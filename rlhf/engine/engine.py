@@ -61,6 +61,7 @@ class Engine(Generic[M]):
         self.step_number = 0  # of the run, for error messages
         self.is_sharded = any(map(patches.is_sharded, model.module.parameters()))
         self._backend = backend
+        self._whole_weights: dict[torch.nn.Parameter, Tensor] = {}  # see `gathered`
 
         def calibrate() -> Tensor:
             model.calibrate()
@@ -170,12 +171,13 @@ class Engine(Generic[M]):
         While the budget keeps CUDA graphs, the weights are at the same addresses each time.
         """
         if self.is_sharded and self.budget.kept_cache_tokens:
-            patches.gather_into(self.budget.kept.setdefault(self, {}), self.model.module)
+            self.budget.releases.add(self._whole_weights.clear)
+            patches.gather_into(self._whole_weights, self.model.module)
         with self._backend.gathered():
             yield
 
     def close(self) -> None:
-        self.budget.kept.clear()
+        self.budget.release_kept()
         self._backend.close()
 
     @torch.no_grad()

@@ -9,6 +9,11 @@ import psutil
 import torch
 
 
+def full_shape(parameter: torch.Tensor) -> tuple[int, ...]:
+    """Under ZeRO-3 a process holds only a shard of a parameter, whose own shape is then (0,)."""
+    return tuple(getattr(parameter, "ds_shape", parameter.shape))
+
+
 def free_bytes(device: torch.device) -> int:
     """What this process could still use, counting what torch has cached as free."""
     if device.type != "cuda":

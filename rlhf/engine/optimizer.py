@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from rlhf.config.sections import OptimizerConfig
-from rlhf.engine.patches import full_shape
+from rlhf.engine.memory import full_shape
 from rlhf.objectives.schedule import lr_factor
 
 

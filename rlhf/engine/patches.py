@@ -27,6 +27,8 @@ from deepspeed.runtime.utils import see_memory_usage
 from deepspeed.runtime.zero import unwrap_model_for_generation
 from deepspeed.utils import nvtx
 
+from rlhf.engine.memory import full_shape
+
 __all__ = ["deepspeed"]
 
 
@@ -75,11 +77,6 @@ def _keep_reduce_scatter_results() -> None:
 
 def is_sharded(parameter: Tensor) -> bool:
     return hasattr(parameter, "ds_tensor")
-
-
-def full_shape(parameter: Tensor) -> tuple[int, ...]:
-    """A sharded parameter's own shape is (0,)."""
-    return tuple(getattr(parameter, "ds_shape", parameter.shape))
 
 
 def count_elements(model: nn.Module, trained_only: bool = False) -> int:

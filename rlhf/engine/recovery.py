@@ -9,7 +9,7 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -51,7 +51,7 @@ class MemoryBudget:
             that need not round as training passes do.
         kept_cache_tokens: The size of a KV cache that stays allocated between rollouts, so that
             the CUDA graphs that use it stay valid. 0 if nothing is to be kept.
-        kept: What stays allocated for those graphs, by its owner. It may be emptied at any time.
+        releases: Whoever keeps memory for those graphs adds the function that frees it.
     """
 
     micro_batch_tokens: int
@@ -60,12 +60,16 @@ class MemoryBudget:
     rollout_rows: int | None = None
     inference_tokens: int | None = None
     kept_cache_tokens: int = 0
-    kept: dict[object, Any] = field(default_factory=dict, repr=False)
+    releases: set[Callable[[], None]] = field(default_factory=set, repr=False)
+
+    def release_kept(self) -> None:
+        while self.releases:
+            self.releases.pop()()
 
     def give_up_extras(self) -> str:
         """Stop keeping graphs and enlarging passes. Returns the limit of a pass, as a setting."""
         self.inference_tokens, self.kept_cache_tokens = None, 0
-        self.kept.clear()
+        self.release_kept()
         return f"train.micro_batch_tokens={self.micro_batch_tokens}"
 
     def halve_micro_batches(self, row_sizes: Sequence[int], ranks: int) -> str:

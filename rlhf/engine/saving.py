@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from rlhf.engine import patches
 from rlhf.engine.backends import TrainedBackend
+from rlhf.engine.memory import full_shape
 from rlhf.engine.ranks import Ranks
 from rlhf.engine.shards import MOMENTS, TAG, Shards
 from rlhf.errors import RLHFError, first_line
@@ -23,7 +24,7 @@ class Saver:
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """What `weights` yields. A tied parameter appears once, under its first name."""
         tensors = self._trained() | self._stored_buffers()
-        return {name: patches.full_shape(tensor) for name, tensor in tensors.items()}
+        return {name: full_shape(tensor) for name, tensor in tensors.items()}
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """The master weights, whole, one at a time."""

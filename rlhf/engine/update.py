@@ -55,14 +55,13 @@ class Updater:
         self._limit = max_skipped_in_a_row
         self._counts = {"applied": 0, "skipped": 0, "retried": 0, "skipped_in_a_row": 0}
         self._last_cause = ""
-        # If a trainer foresees why its next steps may overflow, it says so here.
-        self.known_cause: str | None = None
 
-    def step(self, *terms: LossTerm) -> UpdateStats:
+    def step(self, *terms: LossTerm, likely_cause: str | None = None) -> UpdateStats:
         """Take one optimizer step with all the models of `terms`. Collective.
 
         If any gradient isn't finite, no model steps. In fp16 the step is then tried again at a
-        lower loss scale. If that can't help, it is skipped.
+        lower loss scale. If that can't help, it is skipped. The message gives `likely_cause`, or
+        else the layer that overflowed.
 
         Raises:
             RLHFError: On all ranks, if a loss has flagged one of its `errors`. No model steps.
@@ -87,7 +86,7 @@ class Updater:
             if bad_losses or not _lower_loss_scales(failed):
                 break
             self._counts["retried"] += 1
-        self._count_skipped(failed[0])
+        self._count_skipped(failed[0], likely_cause)
         for engine, scale in scales.items():  # no lower scale helped, so go back to the old one
             engine.loss_scale = scale
         return UpdateStats(term_stats, {})
@@ -117,13 +116,13 @@ class Updater:
             metrics[name] = measure(torch.tensor(norm))
         return metrics
 
-    def _count_skipped(self, term: LossTerm) -> None:
+    def _count_skipped(self, term: LossTerm, likely_cause: str | None) -> None:
         self._counts["skipped"] += 1
         self._counts["skipped_in_a_row"] += 1
         in_a_row = self._counts["skipped_in_a_row"]
         is_first, is_last = not self._last_cause, in_a_row >= self._limit
-        if self.known_cause:
-            self._last_cause = self.known_cause
+        if likely_cause:
+            self._last_cause = likely_cause
         elif is_first or is_last:
             self._last_cause = term.engine.explain_overflow(term.batch, term.loss)
         if is_last:

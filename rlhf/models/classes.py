@@ -106,12 +106,9 @@ def hub_kernels_only_if_asked() -> Iterator[bool]:
 def refusing_on_failure(
     config: Any, doing: str, dtype: torch.dtype | None = None
 ) -> Iterator[None]:
-    """Turn a failure of a model's own code into one message.
+    """Turn a failure of a model's own code into one message: "It failed while `doing`".
 
-    Args:
-        config: The model's.
-        doing: Completes the sentence "It failed while ...".
-        dtype: Of the weights, if the model runs. Some families fail only in 16 bits.
+    Give the weights' `dtype` if the model runs, since some families fail only in 16 bits.
     """
     try:
         yield

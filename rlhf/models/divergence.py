@@ -11,7 +11,6 @@ from torch import Tensor
 
 from rlhf.kernels.sizes import Sizes
 from rlhf.models.head import LanguageHead, LogitTransform, Predictions, Reduced, ReduceLogits
-from rlhf.models.weights import substituted
 
 # Takes the student's and the teacher's log-probs [n, V]. Gives the divergence at each position [n],
 # and its gradient with respect to the student's logits [n, V].
@@ -27,14 +26,13 @@ def frozen_predictions(
     """A teacher's predictions from its `hidden` states [N, H]. They stay valid after its pass."""
     found: list[Predictions] = []
 
-    def keep_weights(hidden: Tensor) -> Tensor:
+    def keep_weights(own: Predictions) -> Tensor:
         # After this call ZeRO-3 points each parameter at an empty tensor. A detached tensor goes on
         # pointing at the gathered memory, which is freed once the predictions are dropped.
-        own = head.predictions(hidden, transform)
         found.append(Predictions._make(x.detach() if isinstance(x, Tensor) else x for x in own))
-        return hidden
+        return own.hidden
 
-    _as_forward_of(head, keep_weights, hidden)
+    head(hidden, transform, use=keep_weights)
     return found[0]
 
 
@@ -57,27 +55,16 @@ def token_divergences(
         target = Predictions._make((*tensors, *settings)).logits(chunk)
         return _compare(logits, target, transform, divergence)
 
-    def compare(hidden: Tensor) -> Tensor:
-        size = chunk_tokens(max(len(head.weight), len(teacher.weight)), head.backend.sizes)
-        return ReduceLogits.apply(*head.predictions(hidden, transform), size, reduce, tensors)
+    def compare(own: Predictions) -> Tensor:
+        size = chunk_tokens(max(len(own.weight), len(teacher.weight)), own.backend.sizes)
+        return ReduceLogits.apply(*own, size, reduce, tensors)
 
-    return _as_forward_of(head, compare, hidden)
+    return head(hidden, transform, use=compare)
 
 
 def chunk_tokens(vocab_size: int, sizes: Sizes) -> int:
     """The tokens in a chunk. Two models' logits are as many as one model's in its own head."""
     return max(1, sizes.logit_chunk // (2 * vocab_size))
-
-
-def _as_forward_of(
-    head: LanguageHead, function: Callable[[Tensor], Tensor], hidden: Tensor
-) -> Tensor:
-    """`function(hidden)`, with the head's weights whole: ZeRO-3 gathers them only for its calls.
-
-    It is one call for all chunks, since the ranks have different numbers of chunks.
-    """
-    with substituted(head, forward=function):
-        return head(hidden)
 
 
 def _compare(

@@ -83,6 +83,9 @@ class LanguageHead(nn.Module):
     All chunks are handled in one call, so ZeRO-3 gathers the weight once, whatever their number.
     """
 
+    token_rows: nn.Parameter | None
+    token_ids: Tensor | None
+
     def __init__(self, linear: nn.Linear, backend: Backend) -> None:
         super().__init__()
         self.weight, self.bias = linear.weight, linear.bias
@@ -97,26 +100,28 @@ class LanguageHead(nn.Module):
         hidden: Tensor,
         transform: LogitTransform | None = None,
         targets: Targets | None = None,
+        use: Callable[[Predictions], Tensor] | None = None,
     ) -> Tensor:
         """Apply the head to `hidden` [..., H].
 
         Returns:
-            Without `targets`, the logits [..., V], which have no gradient. With them, [2, N]: the
-            targets' log-probs, and the entropies at their positions.
+            With `targets`, [2, N]: their log-probs, and the entropies at their positions. With
+            `use`, its result: ZeRO-3 keeps the weights whole only during this call. With neither,
+            the logits [..., V], which have no gradient.
         """
-        own = self.predictions(hidden.flatten(0, -2), transform or LogitTransform())
+        flat, transform = hidden.flatten(0, -2).to(self.weight.dtype), transform or LogitTransform()
+        rows = self.token_rows if self.is_adapted else None
+        own = Predictions(
+            flat, self.weight, self.bias, rows, self.token_ids, transform, self.backend
+        )
+        if use is not None:
+            return use(own)
         if targets is None:
             with torch.no_grad():
                 return own.logits(slice(None), self.packed).unflatten(0, hidden.shape[:-1])
-        reduce = partial(_logprobs_and_entropy, targets, own.transform, self.backend)
+        reduce = partial(_logprobs_and_entropy, targets, transform, self.backend)
         size = max(1, self.backend.sizes.logit_chunk // len(self.weight))
         return ReduceLogits.apply(*own, size, reduce, ())
-
-    def predictions(self, hidden: Tensor, transform: LogitTransform) -> Predictions:
-        """At ZeRO stage 3, their weights are whole only during a call of the head."""
-        rows = self.token_rows if self.is_adapted else None
-        weights = (self.weight, self.bias, rows, self.token_ids)
-        return Predictions(hidden.to(self.weight.dtype), *weights, transform, self.backend)
 
 
 class ReduceLogits(torch.autograd.Function):

@@ -8,8 +8,6 @@ import importlib
 import importlib.util
 import logging
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -32,20 +30,14 @@ def import_bitsandbytes() -> Any:
     with hub_kernels_only_if_asked() as asked:
         if asked:
             return importlib.import_module("bitsandbytes")
-    with _without_kernels_package():
-        return importlib.import_module("bitsandbytes")
-
-
-@contextmanager
-def _without_kernels_package() -> Iterator[None]:
-    """Inside this context `import kernels` fails, and bitsandbytes doesn't warn of that."""
+    # Make `import kernels` fail meanwhile, and keep bitsandbytes from warning of that.
     modules: dict[str, Any] = sys.modules
     logger = logging.getLogger("bitsandbytes.backends.cpu.ops")
     kernels, level = modules.get("kernels"), logger.level
     modules["kernels"] = None
     logger.setLevel(logging.ERROR)
     try:
-        yield
+        return importlib.import_module("bitsandbytes")
     finally:
         logger.setLevel(level)
         del modules["kernels"]

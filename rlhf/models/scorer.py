@@ -32,7 +32,6 @@ class Scorer:
     def load(
         cls, source: Source, options: BodyOptions, dtype: torch.dtype, new: NewHead | None = None
     ) -> "Scorer":
-        """Load the model with its stored head, or with `new` if it has none that fits."""
         is_new = new is not None and not has_head(source, new.outputs)
         # The stock class has no place for safe-rlhf's head, or for a bias that came from there.
         is_foreign = source.is_safe_rlhf or getattr(source.config, "score_bias", False)
@@ -94,8 +93,6 @@ class Classifier:
     def load(
         cls, source: Source, options: BodyOptions, dtype: torch.dtype, new: NewHead | None = None
     ) -> "Classifier":
-        """Load the model with its stored head, or with `new` if it has none that fits."""
-
         def fill_missing(module: Any, name: str) -> bool:
             owner = name.rpartition(".")[0]
             layer = module.get_submodule(owner)
@@ -118,11 +115,7 @@ class Classifier:
         return cls(module, options)
 
     def outputs(self, sequences: Sequences, token_types: Tensor | None = None) -> Tensor:
-        """[B, labels] the classifier's logits.
-
-        Args:
-            token_types: [T] for a model that reads pairs, the text that each token belongs to.
-        """
+        """[B, labels] the logits. `token_types` [T] says which text of a pair each token is in."""
         real = prefix_mask(sequences.lengths)
         padding = torch.full(real.shape, self.module.config.pad_token_id or 0)
         inputs = {
@@ -141,12 +134,7 @@ class Classifier:
 def load_scorer(
     source: Source, options: BodyOptions, dtype: torch.dtype, new: NewHead | None = None
 ) -> Scorer | Classifier:
-    """Load a model that gives scores.
-
-    Args:
-        dtype: The dtype of the weights.
-        new: For training, the head to give a model that has none with as many outputs.
-    """
+    """For training, `new` is the head to give a model that has none with as many outputs."""
     return (Scorer if source.is_causal else Classifier).load(source, options, dtype, new)
 
 

@@ -4,14 +4,9 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from rlhf.models.libraries import import_peft
-
-
-def full_shape(parameter: Tensor) -> tuple[int, ...]:
-    """A sharded parameter's own shape is (0,)."""
-    return tuple(getattr(parameter, "ds_shape", parameter.shape))
 
 
 def gathered(*parameters: nn.Parameter) -> AbstractContextManager[None]:

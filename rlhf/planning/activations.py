@@ -59,13 +59,7 @@ def measure_activations(
 ) -> Activations:
     """Trace a model on the meta device, which this sets up as a run sets up the real one.
 
-    Args:
-        module: The model, with `requires_grad` on the parameters that are trained.
-        use: What it is for. If it generates, its cache is measured too.
-        config: The run's settings.
-        dtype: That of the model's body.
-        row: The length of the longest row, in tokens.
-        pads_attention: Whether the GPU lacks a kernel for packed rows.
+    `row` is the longest row's tokens. With `pads_attention`, the GPU has no kernel for packed rows.
     """
     body, text = text_body(module), module.config.get_text_config()
     positions = getattr(text, "max_position_embeddings", None) or -1  # -1 means no limit

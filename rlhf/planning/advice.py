@@ -1,9 +1,10 @@
 """Put a plan into words, and find the settings that would make a job fit."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from importlib import metadata
+from typing import Any
 
 from rlhf.config.schema import Config, SamplingConfig
 from rlhf.config.sections import DeepSpeedConfig
@@ -11,6 +12,7 @@ from rlhf.models.tuning.quantize import why_not_quantizable
 from rlhf.planning.choose import TOKEN_BUDGETS, choose, fits, fits_host, peak
 from rlhf.planning.estimate import bytes_by_phase, host_bytes
 from rlhf.planning.hardware import GIB, Hardware
+from rlhf.planning.sizes import ModelSize
 from rlhf.planning.workload import Choices, Workload
 
 TRY_ANYWAY = "This is an estimate: to try all the same, set train.check_memory=false."
@@ -98,39 +100,38 @@ def shortage(workload: Workload, hardware: Hardware, choices: Choices) -> str:
 def remedies(workload: Workload, hardware: Hardware) -> list[str]:
     """Changes that each make the job fit, the least drastic first."""
 
-    def would_fit(other: Workload) -> bool:
+    def would_fit(**changes: Any) -> bool:
+        other = replace(workload, **changes)
         return fits(other, hardware, choose(other, hardware))
 
-    found = []
-    config, released = workload.config, []
-    for setting, relaxed in _relaxations(workload.config):
-        config = relaxed
+    def would_fit_if_rebuilt(config: Config, models: Sequence[ModelSize]) -> bool:
+        sizes = [ModelSize(x.use, config, workload.dtype, workload.longest_row) for x in models]
+        return would_fit(config=config, models=sizes)
+
+    config, found, released = workload.config, [], []
+    for setting, relaxed in _relaxations(config):
         released.append(setting)
-        if would_fit(replace(workload, config=config)):
+        if would_fit(config=relaxed):
             found.append(" ".join(released))
             break
-    if workload.trained and not (workload.config.lora.rank or workload.config.model.top_layers):
-        with_lora = replace(workload.config, lora=replace(workload.config.lora, rank=_LORA_RANK))
+    if workload.trained and not (config.lora.rank or config.model.top_layers):
+        with_lora = replace(config, lora=replace(config.lora, rank=_LORA_RANK))
         # Under LoRA, the policy's frozen weights serve as the reference model.
-        uses = [model.use for model in workload.models if model.use.name != "reference"]
-        if would_fit(
-            Workload.of(with_lora, uses, workload.dtype, workload.ranks, workload.longest_row)
+        if would_fit_if_rebuilt(
+            with_lora, [x for x in workload.models if x.use.name != "reference"]
         ):
             found.append(f"lora.rank={_LORA_RANK}")
     if _can_quantize(workload):
-        uses = [model.use for model in workload.models]
-        in_4_bits = replace(workload.config, model=replace(workload.config.model, quantize="nf4"))
-        if would_fit(
-            Workload.of(in_4_bits, uses, workload.dtype, workload.ranks, workload.longest_row)
-        ):
+        in_4_bits = replace(config, model=replace(config.model, quantize="nf4"))
+        if would_fit_if_rebuilt(in_4_bits, workload.models):
             found.append("model.quantize=nf4")
     row = workload.longest_row // 2
-    while row >= TOKEN_BUDGETS[0] and not would_fit(replace(workload, longest_row=row)):
+    while row >= TOKEN_BUDGETS[0] and not would_fit(longest_row=row):
         row //= 2
     if row >= TOKEN_BUDGETS[0]:
         found.append(f"rows of up to {row:,} tokens (see data.max_length)")
     gpus = 2 * workload.ranks
-    while gpus <= _MOST_GPUS and not would_fit(replace(workload, ranks=gpus)):
+    while gpus <= _MOST_GPUS and not would_fit(ranks=gpus):
         gpus *= 2
     if gpus <= _MOST_GPUS:
         found.append(f"{gpus} GPUs")

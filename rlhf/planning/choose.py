@@ -4,6 +4,7 @@ import bisect
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Literal
 
 from rlhf.config.schema import SamplingConfig
 from rlhf.config.sections import DeepSpeedConfig
@@ -21,7 +22,7 @@ CPU_TOKENS, CPU_CACHE_BYTES = 1024, 2 * GIB
 _CPU_TOKENS_OF_SMALL_MODELS = {50_000_000: 4096, 200_000_000: 2048}
 
 # Stage, offload_optimizer and offload_parameters, from the fastest to the most frugal.
-_SHARDINGS = (
+_SHARDINGS: tuple[tuple[Literal[2, 3], bool, bool], ...] = (
     (2, False, False),
     (3, False, False),
     (2, True, False),
@@ -33,7 +34,12 @@ _SHARDINGS = (
 
 def choose(workload: Workload, hardware: Hardware) -> Choices:
     """The cheapest choices that fit. If none do, those that come nearest."""
-    smallest = list(_smallest_choices(workload))
+    setting = workload.config.model.gradient_checkpointing
+    can_checkpoint = workload.trained and all(model.has_blocks for model in workload.trained)
+    checkpointing = [False, True] if setting is None and can_checkpoint else [bool(setting)]
+    smallest = [
+        _smallest(workload, zero, x) for zero in _shardings(workload) for x in checkpointing
+    ]
     fitting = (enlarge(workload, hardware, x) for x in smallest if fits(workload, hardware, x))
     best = next(fitting, None)
     if best is None:
@@ -68,16 +74,10 @@ def choose_for_cpu(workload: Workload, hardware: Hardware) -> Choices:
 
 def choose_budgets(workload: Workload, hardware: Hardware, choices: Choices) -> Choices:
     """`choices`, with everything chosen anew that can still change once models are loaded."""
-    smallest = replace(
-        choices,
-        micro_batch_tokens=workload.config.train.micro_batch_tokens or TOKEN_BUDGETS[0],
-        cache_bytes=workload.cache_for(1),
-        gather_for_rollout=bool(_gather_setting(workload, choices.deepspeed)),
-        keep_graphs=False,
-        inference_tokens=None,
-    )
-    enlarged = enlarge(workload, hardware, smallest)
-    return replace(enlarged, accumulate_locally=choices.accumulate_locally)
+    smallest = _smallest(workload, choices.deepspeed, choices.gradient_checkpointing)
+    local = choices.accumulate_locally  # the engines were made for it
+    enlarged = enlarge(workload, hardware, replace(smallest, accumulate_locally=local))
+    return replace(enlarged, accumulate_locally=local)
 
 
 def peak(workload: Workload, choices: Choices) -> int:
@@ -96,6 +96,7 @@ def fits_host(workload: Workload, hardware: Hardware, zero: DeepSpeedConfig) -> 
 
 def enlarge(workload: Workload, hardware: Hardware, choices: Choices) -> Choices:
     """Spend the memory that `choices` leave free on speed, the most rewarding use first."""
+    budgets = () if workload.config.train.micro_batch_tokens else TOKEN_BUDGETS
 
     def attempt(**changes: int) -> None:
         nonlocal choices
@@ -104,17 +105,14 @@ def enlarge(workload: Workload, hardware: Hardware, choices: Choices) -> Choices
             choices = larger
 
     def raise_tokens(limit: int) -> None:
-        for tokens in TOKEN_BUDGETS:
+        for tokens in budgets:
             if choices.micro_batch_tokens < tokens <= limit:
                 attempt(micro_batch_tokens=tokens)
 
-    tokens_are_open = workload.config.train.micro_batch_tokens is None
-    if tokens_are_open:
-        raise_tokens(EFFICIENT_TOKENS // 4)
+    raise_tokens(EFFICIENT_TOKENS // 4)
     if _can_accumulate_locally(workload, choices.deepspeed):
         attempt(accumulate_locally=True)
-    if tokens_are_open:
-        raise_tokens(EFFICIENT_TOKENS)
+    raise_tokens(EFFICIENT_TOKENS)
     if _gather_setting(workload, choices.deepspeed) is None:
         # Sampling from sharded weights is several times slower, so it is worth a smaller cache.
         attempt(
@@ -122,11 +120,10 @@ def enlarge(workload: Workload, hardware: Hardware, choices: Choices) -> Choices
         )
     if _can_keep_graphs(workload, hardware, choices):
         attempt(keep_graphs=True, cache_bytes=workload.cache_for(workload.rows))
-    if tokens_are_open:
-        raise_tokens(TOKEN_BUDGETS[-1])
-        for tokens in reversed(TOKEN_BUDGETS):
-            if tokens > (choices.inference_tokens or choices.micro_batch_tokens):
-                attempt(inference_tokens=tokens)
+    raise_tokens(TOKEN_BUDGETS[-1])
+    for tokens in reversed(budgets):
+        if tokens > (choices.inference_tokens or choices.micro_batch_tokens):
+            attempt(inference_tokens=tokens)
     if workload.samplers:
         choices = replace(choices, cache_bytes=_largest_cache(workload, hardware, choices))
     return choices
@@ -161,25 +158,22 @@ def _largest_cache(workload: Workload, hardware: Hardware, choices: Choices) -> 
     return workload.cache_for(responses) + _round_down(room_left(responses) // 2)
 
 
-def _smallest_choices(workload: Workload) -> Iterator[Choices]:
-    """Each allowed mix of sharding and checkpointing, the fastest first, with minimal budgets."""
-    config = workload.config
-    checkpointing = [bool(config.model.gradient_checkpointing)]
-    can_checkpoint = workload.trained and all(model.has_blocks for model in workload.trained)
-    if config.model.gradient_checkpointing is None and can_checkpoint:
-        checkpointing.append(True)
-    tokens = config.train.micro_batch_tokens or TOKEN_BUDGETS[0]
-    for zero in _shardings(workload):
-        gather = bool(_gather_setting(workload, zero))
-        for recompute in checkpointing:
-            yield Choices(zero, recompute, tokens, False, workload.cache_for(1), gather)
+def _smallest(workload: Workload, zero: DeepSpeedConfig, checkpointing: bool) -> Choices:
+    tokens = workload.config.train.micro_batch_tokens or TOKEN_BUDGETS[0]
+    gather = bool(_gather_setting(workload, zero))
+    return Choices(zero, checkpointing, tokens, False, workload.cache_for(1), gather)
 
 
 def _shardings(workload: Workload) -> Iterator[DeepSpeedConfig]:
     """First the user's settings as they stand, and then what `deepspeed=auto` may add to them."""
     given = workload.config.deepspeed
-    plain = (given.stage, bool(given.offload_optimizer), bool(given.offload_parameters))
-    options: list[tuple[int, bool, bool]] = [plain]
+    plain = replace(
+        given,
+        auto=False,
+        offload_optimizer=bool(given.offload_optimizer),
+        offload_parameters=bool(given.offload_parameters),
+    )
+    yield plain
     for stage, optimizer, parameters in _SHARDINGS if given.auto else ():
         allowed = (
             given.stage in (2, stage)
@@ -191,25 +185,20 @@ def _shardings(workload: Workload) -> Iterator[DeepSpeedConfig]:
             workload.ranks == 1 and not optimizer and not parameters
         )
         if allowed and not saves_nothing:
-            options.append((stage, optimizer, parameters))
-    for stage, optimizer, parameters in dict.fromkeys(options):
-        yield replace(
-            given,
-            auto=False,
-            stage=stage,  # type: ignore[arg-type]
-            offload_optimizer=optimizer,
-            offload_parameters=parameters,
-        )
+            other = replace(
+                plain, stage=stage, offload_optimizer=optimizer, offload_parameters=parameters
+            )
+            if other != plain:
+                yield other
 
 
 def _gather_setting(workload: Workload, zero: DeepSpeedConfig) -> bool | None:
     """Whether the policy is gathered for a rollout, or None if the plan is to decide."""
     if zero.stage < 3 or not workload.samplers:
         return False
-    setting = (
-        workload.config.rollout.gather if isinstance(workload.config, SamplingConfig) else "auto"
-    )
-    return None if setting == "auto" else setting
+    assert isinstance(workload.config, SamplingConfig)
+    gather = workload.config.rollout.gather
+    return None if gather == "auto" else gather
 
 
 def _can_accumulate_locally(workload: Workload, zero: DeepSpeedConfig) -> bool:

@@ -8,7 +8,7 @@ from rlhf.config.schema import DistillConfig, RLConfig, SamplingConfig
 from rlhf.config.sections import DeepSpeedConfig
 from rlhf.engine.settings import deepspeed_settings
 from rlhf.kernels.sizes import GPU_SIZES
-from rlhf.planning.distillation import divergence_bytes
+from rlhf.models.divergence import chunk_tokens
 from rlhf.planning.sizes import ModelSize
 from rlhf.planning.workload import Choices, Workload
 
@@ -64,6 +64,7 @@ class _Model:
         self.stepped = size.trained / workload.ranks if self.zero.stage else size.trained
         if self.zero.offload_optimizer:
             self.stepped = 0
+        self.shard = 0 if self.zero.offload_parameters else size.parameters / workload.ranks
         settings = deepspeed_settings(self.zero, workload.dtype, elements=size.trained)
         self.bucket = settings["zero_optimization"]["reduce_bucket_size"] if size.trained else 0
 
@@ -73,9 +74,12 @@ class _Model:
         masters = FP32 * self.stepped if stage or self.is_16_bit else 0
         if stage < 3:
             return size.weight_bytes + masters
-        shard = 0 if self.zero.offload_parameters else size.parameters / self.workload.ranks
         persistent = size.parameters_below(self.zero.persistence_threshold)
-        return self.itemsize * (shard + persistent) + masters + FP32 * (self.stepped + self.bucket)
+        return (
+            self.itemsize * (self.shard + persistent)
+            + masters
+            + FP32 * (self.stepped + self.bucket)
+        )
 
     def moments(self) -> float:
         return 2 * FP32 * self.stepped
@@ -102,8 +106,7 @@ class _Model:
             return self.itemsize * size.trained if self.zero.stage else 0
         # Each tensor is read whole. A model stored in another dtype is loaded in fp32 first.
         if size.use.trained and size.use.source.dtype != self.workload.dtype:
-            shard = 0 if self.zero.offload_parameters else size.parameters / self.workload.ranks
-            return FP32 * (shard + size.largest)
+            return FP32 * (self.shard + size.largest)
         return self.itemsize * size.largest
 
     def while_sampling(self) -> float:
@@ -131,8 +134,7 @@ class _Model:
         first, second = self._logit_chunks(tokens, training=False)
         logits: float = first + second
         if isinstance(self.workload.config, DistillConfig):  # only the student's pass has logits
-            logits = divergence_bytes(self.workload, self.zero.stage, tokens, training=False)
-            logits = logits if self.size.use.trained else 0
+            logits = self._divergence(tokens, training=False) if self.size.use.trained else 0
         head = logits + 2 * FP32 * tokens * self.size.width
         return self._gathered(training=False) + max(tokens * self.size.activations.inference, head)
 
@@ -226,8 +228,27 @@ class _Model:
             moments.append((1 + rounded) * second + 2 * weight)
         if isinstance(self.workload.config, DistillConfig):
             first = 0  # it has chunks of its own, and keeps no slopes
-            moments = [divergence_bytes(self.workload, self.zero.stage, tokens, training=True)]
+            moments = [self._divergence(tokens, training=True)]
         if not self.size.is_tied:
             moments.append(self._gradient_of(self.size.trained_head))
         slopes = 2 * first if self.size.has_soft_cap else 0
         return max(moments) + slopes
+
+    def _divergence(self, tokens: int, training: bool) -> float:
+        """The peak of comparing this student with its teacher: see `rlhf.models.divergence`."""
+        workload = self.workload
+        teacher = next(model for model in workload.models if not model.use.trained)
+        scored = min(tokens, workload.rows_at_hand(training) * workload.new_tokens)
+        vocabulary = max(model.use.source.vocab_size for model in workload.models)
+        size = min(scored, chunk_tokens(vocabulary, GPU_SIZES))
+        logits = FP32 * vocabulary * size
+        # The teacher's hidden states, and at stage 3 its gathered head, stay for the backward pass.
+        rows = scored + (vocabulary if self.zero.stage == 3 else 0)
+        weight = FP32 * self.size.trained_head if training else 0  # its gradient, summed in fp32
+        earlier = weight if scored > size else 0  # the sum over the chunks so far
+        rounded = self.itemsize / FP32
+        return self.itemsize * teacher.width * rows + max(
+            3 * logits + earlier,  # both models' logits, and the divergence's temporary tensors
+            rounded * logits + earlier + weight,
+            (1 + rounded) * weight if self.is_16_bit else weight,
+        )

@@ -26,45 +26,20 @@ _SETTINGS = (
     *("train.micro_batch_", "rollout.gather", "rollout.batch_size", "ppo.minibatches"),
 )
 _SHARDING = ("stage", "offload_optimizer", "offload_parameters")
-_BUDGETS = (
-    *("gradient_checkpointing", "micro_batch_tokens", "accumulate_locally"),
-    *("cache_bytes", "gather_for_rollout", "keep_graphs", "inference_tokens"),
-)
+_BUDGETS = [x.name for x in fields(Choices) if x.name != "deepspeed"]
 
 
 @dataclass(frozen=True)
 class MemoryPlan(Choices):
-    """How a job uses each rank's memory.
+    """How a job uses each rank's memory. On a CPU there is no estimate, and no `hardware`."""
 
-    Attributes:
-        deepspeed: The user's settings, with the stage and both kinds of offload decided.
-        gradient_checkpointing: Whether trained models recompute their activations.
-        micro_batch_tokens: Most tokens in a pass. A longer row still gets a pass of its own.
-        accumulate_locally: At stage 2, whether each rank sums its gradients in a whole fp32 copy,
-            and reduces them once per optimizer step instead of once per micro-batch.
-        cache_bytes: The budget of the sampler's KV cache and of its logits.
-        gather_for_rollout: At stage 3, whether the policy's weights are gathered once per rollout.
-        keep_graphs: Whether the sampler's CUDA graphs last from one rollout to the next. The KV
-            cache then stays allocated, and at stage 3 so does a copy of the gathered weights.
-        inference_tokens: Most tokens in a pass that need not round as a training pass does.
-            None if that is `micro_batch_tokens` too.
-        fits: Whether the estimate leaves the margin free in every phase. True on a CPU.
-        gib: The estimate for one GPU, by phase. Empty on a CPU.
-        rollout_rows: Most responses at once, for a sampler that cannot go by `cache_bytes`.
-            None if the plan needs no such limit.
-        kept_cache_tokens: The size of the KV cache that stays allocated. 0 without `keep_graphs`.
-        host_gib: The CPU memory that one rank offloads to.
-        made_for: The hardware and the settings. A resumed run keeps the plan while these hold.
-        hardware: The GPUs as they were before any model was loaded. None on a CPU.
-    """
-
-    fits: bool = True
-    gib: dict[str, float] = field(default_factory=dict)
-    rollout_rows: int | None = None
-    kept_cache_tokens: int = 0
-    host_gib: float = 0.0
-    made_for: dict[str, Any] = field(default_factory=dict)
-    hardware: Hardware | None = None
+    fits: bool = True  # whether the estimate leaves the margin free in every phase
+    gib: dict[str, float] = field(default_factory=dict)  # the estimate for one GPU, by phase
+    rollout_rows: int | None = None  # most responses at once, for a sampler that runs padded
+    kept_cache_tokens: int = 0  # the size of the KV cache that `keep_graphs` leaves allocated
+    host_gib: float = 0.0  # the CPU memory that one rank offloads to
+    made_for: dict[str, Any] = field(default_factory=dict)  # a resumed run replans if this differs
+    hardware: Hardware | None = None  # the GPUs as they were before any model was loaded
 
     def to_json(self) -> dict[str, Any]:
         """As a checkpoint stores it, and as `rlhf doctor --json` prints it."""
@@ -91,7 +66,6 @@ def plan_run(
     Args:
         config: The user's settings. What they decide is never changed.
         models: Every model that will be in memory.
-        ranks: The job's ranks.
         longest_row: The most tokens that one row can have: with its response, or with both sides.
         saved: `to_json()` of the plan in the checkpoint that the job resumes, if it has one.
 

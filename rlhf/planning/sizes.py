@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -20,144 +19,77 @@ from rlhf.planning.activations import Activations, measure_activations, takes_ou
 from rlhf.planning.models import ModelUse
 
 
-@dataclass(frozen=True)
 class ModelSize:
     """Parameters are counted in elements."""
 
-    use: ModelUse
-    module: Any  # on the meta device
-    config: Config
-    dtype: torch.dtype
-    row_tokens: int
-    pads_attention: bool
-
-    @classmethod
-    def of(
-        cls,
+    def __init__(
+        self,
         use: ModelUse,
         config: Config,
         dtype: torch.dtype,
-        row_tokens: int,
+        row: int,
         pads_attention: bool = False,
-    ) -> "ModelSize":
-        """`dtype` is that of the model's body, and `row_tokens` the length of the longest row."""
-        return cls(use, _skeleton(use, config), config, dtype, row_tokens, pads_attention)
+    ) -> None:
+        """`dtype` is that of the model's body, and `row` the length of the longest row."""
+        self.use, self.module = use, _skeleton(use, config)
+        self._config, self._dtype, self._row, self._pads = config, dtype, row, pads_attention
+        module, text = self.module, self.module.config.get_text_config()
+        self.width: int = text.hidden_size
+        self.has_soft_cap = bool(getattr(text, "final_logit_softcapping", None))
 
-    @cached_property
-    def parameters(self) -> int:
-        """Of all that is loaded, with adapters and with the reference's copies of top blocks."""
-        layers = self.config.model.top_layers
-        copies = 0
-        if layers and self.use.trained and self.use.is_own_reference:
-            copies = sum(_count(block.parameters()) for block in top_blocks(self.module, layers))
-        return _count(self.module.parameters()) + copies
+        self._tensors = Counter(p.numel() for p in module.parameters())  # how many of each size
+        self.largest = max(self._tensors)
+        # Of all that is loaded, with adapters and with the reference's copies of top blocks.
+        self.parameters = _count(module.parameters())
+        if config.model.top_layers and use.trained and use.is_own_reference:
+            copies = top_blocks(module, config.model.top_layers)
+            self.parameters += sum(_count(block.parameters()) for block in copies)
+        self.trained = sum(_trained_sizes(module))
+        self.largest_trained = max(_trained_sizes(module), default=0)
 
-    @cached_property
-    def weight_bytes(self) -> float:
-        """Of all `parameters`, when none is sharded."""
-        quantized = sum(self._quantized)
-        return self.dtype.itemsize * (self.parameters - quantized) + BYTES_PER_WEIGHT * quantized
+        # The skeleton holds ordinary weights where a run has 4-bit ones.
+        names = layers_to_quantize(module) if config.model.quantize and use.trained else []
+        quantized = [module.get_submodule(name).weight.numel() for name in names]
+        self.largest_quantized = max(quantized, default=0)  # a pass dequantizes it for a moment
+        saved = (dtype.itemsize - BYTES_PER_WEIGHT) * sum(quantized)
+        self.weight_bytes = dtype.itemsize * self.parameters - saved  # when none is sharded
 
-    @cached_property
-    def largest_quantized(self) -> int:
-        """Of the largest 4-bit weight, which a pass dequantizes for a moment."""
-        return max(self._quantized, default=0)
+        head = module.get_output_embeddings() if use.head == "language" else None
+        weight = getattr(head, "weight", None)
+        self.trained_head = weight.numel() if weight is not None and weight.requires_grad else 0
+        self.is_tied = (
+            sum(p is weight for _, p in module.named_parameters(remove_duplicate=False)) > 1
+        )
 
-    @cached_property
-    def trained(self) -> int:
-        return _count(p for p in self.module.parameters() if p.requires_grad)
-
-    @cached_property
-    def largest_trained(self) -> int:
-        """Of the largest tensor that gets a gradient."""
-        return max((p.numel() for p in self.module.parameters() if p.requires_grad), default=0)
-
-    @cached_property
-    def largest_trained_in_block(self) -> int:
-        inside = (p for block in blocks(self.module) for p in block.parameters())
-        return max((p.numel() for p in inside if p.requires_grad), default=0)
-
-    @cached_property
-    def experts_by_block(self) -> list[int]:
-        """In the stacked weights of each block's experts, for the blocks with a backward pass."""
-        found: list[int] = []
-        for block in blocks(self.module):
-            if found or any(p.requires_grad for p in block.parameters()):
-                found.append(_count(p for p in block.parameters() if p.dim() == 3))
-        return found
-
-    @cached_property
-    def adapted_experts(self) -> int:
-        """The most elements in one block's expert stacks that have LoRA adapters."""
-        sizes = [0]
-        for block in blocks(self.module):
+        self.has_blocks = bool(blocks(module))  # gradient checkpointing needs them
+        self.largest_trained_in_block = 0
+        self.experts_by_block: list[int] = []  # stacked weights, in the blocks with a backward pass
+        self.adapted_experts = 0  # the most of those in one block that have LoRA adapters
+        for block in blocks(module):
             weights = dict(block.named_parameters())
-            sizes.append(_count(x for name, x in weights.items() if name + DOWN in weights))
-        return max(sizes)
-
-    @cached_property
-    def largest(self) -> int:
-        return max(self._tensors)
+            largest = max(_trained_sizes(block), default=0)
+            self.largest_trained_in_block = max(self.largest_trained_in_block, largest)
+            if self.largest_trained_in_block:
+                self.experts_by_block.append(_count(p for p in weights.values() if p.dim() == 3))
+            adapted = _count(p for name, p in weights.items() if name + DOWN in weights)
+            self.adapted_experts = max(self.adapted_experts, adapted)
 
     def parameters_below(self, elements: int) -> int:
         """In the tensors that have at most this many elements."""
         return sum(size * count for size, count in self._tensors.items() if size <= elements)
 
     @cached_property
-    def trained_head(self) -> int:
-        """Of the language head, or 0 if there is none or it is frozen."""
-        if self.use.head != "language":
-            return 0
-        weight = self.module.get_output_embeddings().weight
-        return weight.numel() if weight.requires_grad else 0
-
-    @cached_property
-    def is_tied(self) -> bool:
-        """Whether the language head and the embedding are one tensor."""
-        if self.use.head != "language":
-            return False
-        return (
-            self.module.get_output_embeddings().weight is self.module.get_input_embeddings().weight
-        )
-
-    @cached_property
-    def width(self) -> int:
-        return self.module.config.get_text_config().hidden_size
-
-    @cached_property
-    def has_soft_cap(self) -> bool:
-        return bool(getattr(self.module.config.get_text_config(), "final_logit_softcapping", None))
-
-    @cached_property
     def is_packed(self) -> bool:
         """Whether it is likely to run packed, and so to use the fast sampler. A run tests this."""
         kinds = set(getattr(self.module.config.get_text_config(), "layer_types", None) or ())
         is_plain = kinds <= {"full_attention", "sliding_attention"}
-        return is_plain and takes_our_attention(self.module, self.config)
-
-    @cached_property
-    def has_blocks(self) -> bool:
-        """Whether gradient checkpointing can be applied to it."""
-        return bool(blocks(self.module))
+        return is_plain and takes_our_attention(self.module, self._config)
 
     @cached_property
     def activations(self) -> Activations:
         return measure_activations(
-            self.module, self.use, self.config, self.dtype, self.row_tokens, self.pads_attention
+            self.module, self.use, self._config, self._dtype, self._row, self._pads
         )
-
-    @cached_property
-    def _quantized(self) -> list[int]:
-        """The sizes of the weights that a run keeps in 4 bits. Here they are ordinary ones."""
-        if not (self.config.model.quantize and self.use.trained):
-            return []
-        layers = map(self.module.get_submodule, layers_to_quantize(self.module))
-        return [layer.weight.numel() for layer in layers]
-
-    @cached_property
-    def _tensors(self) -> Counter[int]:
-        """How many tensors there are of each size."""
-        return Counter(p.numel() for p in self.module.parameters())
 
 
 def _skeleton(use: ModelUse, config: Config) -> Any:
@@ -177,6 +109,10 @@ def _skeleton(use: ModelUse, config: Config) -> Any:
         else:
             module.requires_grad_(False)
     return module.eval()
+
+
+def _trained_sizes(module: nn.Module) -> list[int]:
+    return [p.numel() for p in module.parameters() if p.requires_grad]
 
 
 def _count(parameters: Iterable[nn.Parameter]) -> int:

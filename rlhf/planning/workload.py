@@ -16,16 +16,16 @@ from rlhf.planning.sizes import ModelSize
 
 @dataclass(frozen=True)
 class Choices:
-    """What a plan decides. See `MemoryPlan` for the meanings."""
+    """What a plan decides. docs/memory.md gives the rule for each."""
 
-    deepspeed: DeepSpeedConfig
+    deepspeed: DeepSpeedConfig  # the user's, with the stage and both kinds of offload decided
     gradient_checkpointing: bool
-    micro_batch_tokens: int
-    accumulate_locally: bool
-    cache_bytes: int
-    gather_for_rollout: bool
-    keep_graphs: bool = False
-    inference_tokens: int | None = None
+    micro_batch_tokens: int  # a longer row still gets a pass of its own
+    accumulate_locally: bool  # at stage 2, sum whole fp32 gradients, and reduce them once a step
+    cache_bytes: int  # the budget of the sampler's KV cache and of its logits
+    gather_for_rollout: bool  # at stage 3, gather the policy's weights once per rollout
+    keep_graphs: bool = False  # between rollouts, with the KV cache and any gathered weights
+    inference_tokens: int | None = None  # for passes that need not round as training passes do
 
 
 @dataclass(frozen=True)
@@ -45,18 +45,13 @@ class Workload:
         uses: Sequence[ModelUse],
         dtype: torch.dtype,
         ranks: int,
-        row: int,
+        longest_row: int,
         device: torch.device | None = None,
     ) -> "Workload":
-        """
-        Args:
-            dtype: That of the models' bodies.
-            row: The longest row's tokens.
-            device: The GPU, if it is at hand. Any other is taken to have all fast paths.
-        """
+        """`device` is the GPU, if it is at hand. Any other is taken to have all fast paths."""
         pads = device is not None and pads_attention(device)
-        sizes = [ModelSize.of(x, config, dtype, row, pads) for x in uses]
-        return cls(config, sizes, dtype, ranks, row)
+        sizes = [ModelSize(x, config, dtype, longest_row, pads) for x in uses]
+        return cls(config, sizes, dtype, ranks, longest_row)
 
     @property
     def trained(self) -> list[ModelSize]:

@@ -23,11 +23,12 @@ from rlhf.rollout.play import Player, Start, make_task
 from rlhf.rollout.problems import ProblemLog
 from rlhf.runtime import Runtime
 from rlhf.sampler.graphs import CudaCapture, Graphs
-from rlhf.sampler.interface import RunPass, Sampler, run_directly
+from rlhf.sampler.interface import Sampler, run_directly
 from rlhf.sampler.lockstep import Lockstep
 from rlhf.sampler.padded import PaddedSampler
 from rlhf.sampler.paged import PagedSampler, why_paging_fails
 from rlhf.sampler.params import SamplingParams
+from rlhf.sampler.runner import ModelRunner
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +73,8 @@ class Collector:
     ) -> None:
         """With `gather_weights`, ZeRO-3 gathers the weights once per rollout, not in every pass."""
         self._spec, self._policy, self._ranks = spec, policy, policy.ranks
-        self._stays_sharded = policy.is_sharded and not gather_weights
+        self._lockstep = Lockstep(policy) if policy.is_sharded and not gather_weights else None
+        self._run_pass = self._lockstep.run_pass if self._lockstep else run_directly
         self._left_open: list[Session] | None = [] if leaves_environments_open else None
         self._problems = ProblemLog()
         policy.budget.rollout_rows = policy.budget.rollout_rows or spec.config.batch_size
@@ -82,8 +84,9 @@ class Collector:
                 raise NotExactError(f"for this model, {problem}")
             log.info("Sampling uses transformers' cache, which is slower: %s.", problem)
             self._is_paged = False
-        can_capture = policy.model.body.backend.has_graphs and not self._stays_sharded
-        self._graphs = Graphs(CudaCapture() if can_capture else None)
+        can_capture = policy.model.body.backend.has_graphs and not self._lockstep
+        graphs = Graphs(CudaCapture() if can_capture else None)
+        self._runner = ModelRunner(policy.model, spec.params, graphs, self._run_pass)
 
     @torch.no_grad()
     def collect(
@@ -103,19 +106,18 @@ class Collector:
         """
         starts = list(self._starts(prompts, seed, group_size, first_index))
 
-        def play(run_pass: RunPass, when_idle: Callable[[], float | None]) -> Played:
+        def play(when_idle: Callable[[], float | None]) -> Played:
             self._close_environments()
             plays = {x.id: self._spec.player.play(x, self._left_open) for x in starts}
-            with closing(self._make_sampler(run_pass)) as sampler:
+            with closing(self._make_sampler()) as sampler:
                 return play_all(plays, sampler, when_idle, on_end)
 
-        if self._stays_sharded:
-            lockstep = Lockstep(self._policy)
-            own = play(lockstep.run_pass, lockstep.when_idle)
-            lockstep.finish()
+        if self._lockstep:
+            own = play(self._lockstep.when_idle)
+            self._lockstep.finish()
         else:
             own = self._with_whole_weights(
-                lambda: play(run_directly, lambda: None),
+                lambda: play(lambda: None),
                 episodes_per_rank=-(-len(prompts) * group_size // self._ranks.size),
             )
         rollout = gather_episodes(own, self._ranks)
@@ -143,11 +145,12 @@ class Collector:
                 policy_version=self._policy.version,
             )
 
-    def _make_sampler(self, run_pass: RunPass) -> Sampler:
-        model, params, budget = self._policy.model, self._spec.params, self._policy.budget
+    def _make_sampler(self) -> Sampler:
+        budget = self._policy.budget
         if self._is_paged:
-            return PagedSampler(model, params, budget, self._graphs, run_pass)
-        return PaddedSampler(model, params, budget, run_pass)
+            budget.releases.add(self._runner.release)
+            return PagedSampler(self._runner, budget)
+        return PaddedSampler(self._policy.model, self._spec.params, budget, self._run_pass)
 
     def _close_environments(self) -> None:
         if self._left_open:

@@ -25,7 +25,7 @@ class ActiveRequest:
         self._num_candidates: list[int] = []
         self._stopped = False
         self._random = np.random.default_rng(request.seed)
-        self._unused_uniforms = np.empty(0, dtype=np.float32)
+        self._uniforms = np.empty(0, dtype=np.float32)
 
     @property
     def id(self) -> int:
@@ -58,10 +58,11 @@ class ActiveRequest:
 
     def uniforms(self, count: int) -> np.ndarray:
         """[count] the random numbers of the next tokens. The n-th token always gets the n-th."""
-        if len(self._unused_uniforms) < count:
-            more = self._random.random(max(count, 256), dtype=np.float32)
-            self._unused_uniforms = np.concatenate([self._unused_uniforms, more])
-        return self._unused_uniforms[:count]
+        start = len(self._ids)
+        if len(self._uniforms) < start + count:
+            more = self._random.random(max(count, start, 256), dtype=np.float32)
+            self._uniforms = np.concatenate([self._uniforms, more])
+        return self._uniforms[start : start + count]
 
     def extend(self, drawn: list[list[float]]) -> None:
         """Append tokens, each as [id, log-prob, num_candidates]. Any after the end are dropped."""
@@ -73,7 +74,6 @@ class ActiveRequest:
             self._logprobs.append(logprob)
             self._num_candidates.append(int(num_candidates))
             self._stopped = int(token) in self._params.stop_ids or not math.isfinite(logprob)
-        self._unused_uniforms = self._unused_uniforms[len(self._ids) - before :]
         if self._params.stop_strings:
             self._cut_at_stop_string(before)
         # The newest token has not been through the model yet, or was overwritten by a dropped one.

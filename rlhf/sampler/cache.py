@@ -51,10 +51,6 @@ class BlockAllocator:
         self.owners.update(blocks)
         return blocks
 
-    def share(self, blocks: Iterable[int]) -> None:
-        """Give each of these blocks one more owner."""
-        self.owners.update(blocks)
-
     def free(self, blocks: Iterable[int]) -> None:
         """Take one owner from each of these blocks."""
         for block in blocks:

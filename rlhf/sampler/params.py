@@ -29,11 +29,6 @@ class SamplingParams:
         decode = partial(chat.tokenizer.decode, clean_up_tokenization_spaces=False)
         return cls(stop_ids, decode, config.stop_strings, config.top_k, config.top_p)
 
-    @property
-    def truncates(self) -> bool:
-        """Whether top-k or top-p rules some tokens out."""
-        return self.top_k is not None or self.top_p is not None
-
 
 def _id_of(token: str, chat: Chat) -> int:
     vocabulary = chat.tokenizer.get_vocab()

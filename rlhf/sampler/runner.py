@@ -1,8 +1,8 @@
 """Run the model on a batch of requests: a prefill pass, or a few decode steps."""
 
 from contextlib import nullcontext
-from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,8 +18,7 @@ from rlhf.sampler.interface import RunPass, run_directly
 from rlhf.sampler.params import SamplingParams
 
 
-@dataclass(frozen=True)
-class DecodeState:
+class DecodeState(NamedTuple):
     """The tensors that a decode step reads and updates in place, for B rows and up to S steps."""
 
     tokens: Tensor  # [B] the newest token, which is not in the cache yet
@@ -30,25 +29,21 @@ class DecodeState:
     drawn: Tensor  # [S, B, 3] the results, as `Drawn.stacked` gives them
     step_index: Tensor  # [1] which of the S steps comes next
 
-    def tensors(self) -> list[Tensor]:
-        return list(vars(self).values())
-
 
 class ModelRunner:
-    """Runs the model for the sampler. `prefill` and `decode` append new tokens to requests."""
+    """Owns the KV cache and the graphs. `prefill` and `decode` append new tokens to requests."""
 
     def __init__(
         self,
         policy: Policy,
         params: SamplingParams,
-        cache: PagedCache,
         graphs: Graphs,
-        run_pass: RunPass,
+        run_pass: RunPass = run_directly,
     ) -> None:
-        self._policy, self.cache = policy, cache
+        self.policy, self.params, self.graphs, self._run_pass = policy, params, graphs, run_pass
         self._backend = backend = policy.body.backend
+        self.cache = PagedCache(backend.sizes.block_size, 1)
         self._draw = partial(backend.sample, top_k=params.top_k, top_p=params.top_p)
-        self._graphs, self._run_pass = graphs, run_pass
         self._decode_steps = backend.sizes.decode_steps
         self._device = policy.body.device
         self._recorded: dict[tuple[int, int], tuple[DecodeState, DecodeFn]] = {}  # by B and W
@@ -73,12 +68,11 @@ class ModelRunner:
 
         So a request that stops on the way is decoded further, and those tokens are dropped.
         """
-        if self._graphs.enabled:
+        if self.graphs.enabled:
             state, step = self._graph_for(requests)
         else:
             width = max(len(request.blocks) for request in requests)
-            inputs = self._inputs(requests, len(requests), width)
-            state = DecodeState(*(to_device(x, self._device) for x in inputs.tensors()))
+            state = self._inputs(requests, len(requests), width)
             step = partial(self._decode_step, state)
         steps = min(self._decode_steps, max(x.max_length - x.length for x in requests))
         # Inference mode makes each operation cheaper. ZeRO-3 can't gather weights inside it.
@@ -93,35 +87,39 @@ class ModelRunner:
     def begin_rollout(self) -> None:
         """Empty the cache. Earlier graphs stay, unless weights have moved or compiling began."""
         self.cache.clear()
-        module = self._policy.module
+        module = self.policy.module
         addresses = [x.data_ptr() for x in (*module.parameters(), *module.buffers())]
         now = [*addresses, self._backend.formulas.compiles_from]
         if now != self._captured_with:
-            self.forget_graphs()
+            self._recorded.clear()
         self._captured_with = now
 
-    def forget_graphs(self) -> None:
-        """Call this when the cache's tensors move or go."""
+    def grow_cache(self, total_blocks: int) -> None:
+        if total_blocks > self.cache.total_blocks:
+            self._recorded.clear()  # the cache's tensors move
+            self.cache.grow_to(total_blocks)
+
+    def release(self) -> None:
+        """Give the memory of the cache and the graphs back. Call it only between samplers."""
         self._recorded.clear()
+        self.cache = PagedCache(self.cache.block_size, 1)
 
     def _graph_for(self, requests: list[ActiveRequest]) -> tuple[DecodeState, DecodeFn]:
         """A graph has fixed shapes. Rounding them up to powers of two keeps the graphs few."""
         longest = max(request.max_length for request in requests)
         width = _next_power_of_two(-(-longest // self.cache.block_size))
         rows = _next_power_of_two(len(requests))
-        inputs = self._inputs(requests, rows, width).tensors()
+        inputs = self._inputs(requests, rows, width)
         if (rows, width) not in self._recorded:
-            state = DecodeState(*(to_device(x, self._device) for x in inputs))
-            step = self._graphs.record(partial(self._decode_step, state), state.tensors())
-            self._recorded[rows, width] = state, step
-            return state, step
-        state, step = self._recorded[rows, width]
-        for tensor, value in zip(state.tensors(), inputs, strict=True):
-            tensor.copy_(to_device(value, self._device))
-        return state, step
+            step = self.graphs.record(partial(self._decode_step, inputs), list(inputs))
+            self._recorded[rows, width] = inputs, step
+        else:
+            for tensor, value in zip(self._recorded[rows, width][0], inputs, strict=True):
+                tensor.copy_(value)
+        return self._recorded[rows, width]
 
     def _inputs(self, requests: list[ActiveRequest], rows: int, width: int) -> DecodeState:
-        """On the host. Rows beyond the requests are padding, and stay in the scratch block."""
+        """Rows beyond the requests are padding, and stay in the scratch block."""
         tokens, positions, last_positions = np.zeros((3, rows), dtype=np.int64)
         block_tables = np.full((rows, width), SCRATCH_BLOCK, dtype=np.int64)
         uniforms = np.zeros((self._decode_steps, rows), dtype=np.float32)
@@ -133,7 +131,7 @@ class ModelRunner:
         drawn = np.zeros((self._decode_steps, rows, 3), dtype=np.float32)
         step_index = np.zeros(1, dtype=np.int64)
         arrays = (tokens, positions, last_positions, block_tables, uniforms, drawn, step_index)
-        return DecodeState(*map(torch.from_numpy, arrays))
+        return DecodeState(*(to_device(torch.from_numpy(x), self._device) for x in arrays))
 
     def _decode_step(self, state: DecodeState) -> None:
         inputs = (state.tokens, state.positions, state.block_tables)
@@ -146,7 +144,7 @@ class ModelRunner:
         state.step_index.add_(1)
 
     def _logits(self, layout: AttentionLayout, tokens: Tensor | slice) -> Tensor:
-        return self._policy.logits(run_layout(self._policy.body.module, layout)[tokens])
+        return self.policy.logits(run_layout(self.policy.body.module, layout)[tokens])
 
 
 def _next_power_of_two(number: int) -> int:

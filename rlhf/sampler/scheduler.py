@@ -2,7 +2,6 @@
 
 import math
 from collections import Counter, deque
-from dataclasses import dataclass
 from itertools import takewhile
 
 import numpy as np
@@ -14,21 +13,6 @@ from rlhf.sampler.cache import BlockAllocator
 # A prefill pass copies a cached token's keys and values, one layer at a time. That takes about this
 # share of the memory of a token that it computes.
 _COST_OF_A_CACHED_TOKEN = 1 / 8
-
-
-@dataclass
-class SchedulerLimits:
-    """How much the scheduler starts at once.
-
-    Attributes:
-        max_running: Most requests that are decoded together.
-        prefill_tokens: A prefill pass takes requests until it has this many tokens.
-        decode_steps: Tokens decoded for each request before the scheduler is asked again.
-    """
-
-    max_running: int
-    prefill_tokens: int
-    decode_steps: int
 
 
 class Scheduler:
@@ -44,8 +28,11 @@ class Scheduler:
     Nothing writes to a block with several owners, apart from the prefill pass that fills it.
     """
 
-    def __init__(self, allocator: BlockAllocator, limits: SchedulerLimits) -> None:
-        self._allocator, self.limits = allocator, limits
+    def __init__(self, allocator: BlockAllocator, prefill_tokens: int, decode_steps: int) -> None:
+        self._allocator = allocator
+        self._prefill_tokens = prefill_tokens  # a prefill pass takes requests until it has so many
+        self._decode_steps = decode_steps  # tokens decoded before the scheduler is asked again
+        self.max_running = 0  # the sampler sets it, once the requests' lengths are known
         self.running: list[ActiveRequest] = []
         self._new: deque[ActiveRequest] = deque()  # waiting
         self._resuming: deque[ActiveRequest] = deque()  # waiting: preempted, or a further turn
@@ -92,12 +79,11 @@ class Scheduler:
         size = self._allocator.block_size
         # A spare block for each request that will grow keeps new ones from being preempted at once.
         spare = sum(map(self._will_grow, self.running)) if self._resuming or self._new else 0
-        most = self.limits.max_running
-        while (queue := self._resuming or self._new) and len(self.running) < most:
+        while (queue := self._resuming or self._new) and len(self.running) < self.max_running:
             request, ids = queue[0], queue[0].all_ids()
             # A repeated prompt is not computed again, so a full pass still takes it.
             repeats = bool(started) and np.array_equal(ids, started[-1].all_ids())
-            if tokens >= self.limits.prefill_tokens and not repeats:
+            if tokens >= self._prefill_tokens and not repeats:
                 break
             shared = self._share_prefix(request, ids, unfilled)
             if not self._grow(request, spare):
@@ -149,7 +135,7 @@ class Scheduler:
         blocks = allocator.find(ids[:-1])
         if len(blocks) * allocator.block_size <= request.num_cached:
             return 0
-        allocator.share(blocks)
+        allocator.owners.update(blocks)
         allocator.free(request.blocks)
         filled = list(takewhile(lambda block: block not in unfilled, blocks))
         request.blocks, request.num_cached = blocks, len(filled) * allocator.block_size
@@ -158,7 +144,7 @@ class Scheduler:
     def _grow(self, request: ActiveRequest, spare: int = 0) -> bool:
         """Give a request the blocks for its next tokens, if `spare` more could still be had."""
         allocator = self._allocator
-        tokens = min(request.length + self.limits.decode_steps, request.max_length)
+        tokens = min(request.length + self._decode_steps, request.max_length)
         missing = math.ceil(tokens / allocator.block_size) - len(request.blocks)
         if missing + spare > allocator.free_blocks:
             # In the order of eviction: a cache that will be used soon goes last.

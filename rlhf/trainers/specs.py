@@ -26,7 +26,10 @@ def policy_and_data(run: Run, temperature: float | None = None) -> tuple[ModelSp
     data = run.load_data(source)
     source = fit_to_data(run, source, data)
     build, samples = partial(Policy.load, source, temperature=temperature or 1.0), bool(temperature)
-    return ModelSpec("policy", source, "language", build, run.config.optimizer, samples), data
+    optimizer = run.config.optimizer
+    return ModelSpec(
+        "policy", source, "language", build, optimizer=optimizer, samples=samples
+    ), data
 
 
 def fit_to_data(run: Run, source: Source, data: Data) -> Source:

@@ -13,7 +13,6 @@ import pytest
 
 import rlhf
 from rlhf.cli import main
-from rlhf.doctor import machine
 from rlhf.rewards import LLMJudge
 from tests.cuda.observing import observe, on_tuned_path
 from tests.rewards.test_judge import save_judge
@@ -95,10 +94,7 @@ def test_an_encoder_trains_as_a_reward_model(world, tmp_path):
 
 
 def _doctor(*words):
-    """Timing matmuls of a GPU's size would take a CPU a minute, so a corner of each is timed."""
-    seconds = machine._seconds
-    with mock.patch.object(machine, "_seconds", lambda backend, x: seconds(backend, x[:64, :64])):
-        return json.loads(output_of("doctor", *words, "--json"))
+    return json.loads(output_of("doctor", *words, "--json"))
 
 
 def test_doctor_finds_the_card_in_order(world, tmp_path):

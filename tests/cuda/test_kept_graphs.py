@@ -71,17 +71,18 @@ def _with_mishaps(world, folder):
             return logprobs, counters.captures
 
         expected, _ = rollout(2)
-        for x in actor.runtime.budget.kept.values():
-            for stored in x.cache._layers.values():
-                stored[1].fill_(torch.nan)
+        runner = actor.collector._runner
+        assert runner.cache._layers
+        for stored in runner.cache._layers.values():
+            stored[1].fill_(torch.nan)
         assert torch.equal(rollout(2)[0], expected) and counters.captures == 0
         weight = next(actor.policy.model.module.parameters())
         weight.data = weight.data.clone()
         assert torch.equal(rollout(2)[0], expected) and counters.captures == 1
         # A program may ask for more than was planned. That larger cache is not kept.
-        assert rollout(9)[1] > 0 and not actor.runtime.budget.kept
+        assert rollout(9)[1] > 0 and not runner.cache._layers
         assert [rollout(2)[1] for _ in range(2)] == [1, 0]
-    assert not actor.runtime.budget.kept
+    assert not runner.cache._layers
 
 
 def test_running_out_of_memory_a_moved_weight_and_a_larger_rollout(world, tmp_path):

@@ -15,6 +15,7 @@ from rlhf.sampler.graphs import Graphs
 from rlhf.sampler.interface import Request
 from rlhf.sampler.paged import PagedSampler
 from rlhf.sampler.params import SamplingParams
+from rlhf.sampler.runner import ModelRunner
 from tests.support import families, tiny
 from tests.support.policies import ROWS, answered, stock_logprobs, wrap
 from tests.support.threads import threads
@@ -26,7 +27,9 @@ PROMPTS = [_LONG, _LONG[:59], [12], [5, 6], [5, 6], [5, 6, 7, 8, 9, 10, 11], _LO
 
 def sampler_of(policy, rows=None, top_k=None, top_p=None):
     params = SamplingParams([5, 6, 7], tiny.word_tokenizer().decode, (), top_k, top_p)
-    return PagedSampler(policy, params, MemoryBudget(1024, None, 2**28, rows), Graphs(None))
+    return PagedSampler(
+        ModelRunner(policy, params, Graphs(None)), MemoryBudget(1024, None, 2**28, rows)
+    )
 
 
 def complete(sampler, prompts, tokens=9, **options):

@@ -8,6 +8,7 @@ import torch
 import transformers
 
 import rlhf
+from rlhf.config.sections import LoRAConfig, OptimizerConfig
 from rlhf.models.install.options import BodyOptions
 from rlhf.models.libraries import import_bitsandbytes, import_peft
 from rlhf.models.loading.source import Source, find_model
@@ -51,7 +52,9 @@ def with_rounded_blocks(model):
 
 
 def quantized_policy(folder, dtype=torch.float32, targets=(), **options):
-    options = BodyOptions(CPU, tuning=Tuning(None, 2, None, targets, seed=0), **options)
+    options = BodyOptions(
+        CPU, tuning=Tuning(None, LoRAConfig(rank=2, targets=list(targets)), seed=0), **options
+    )
     policy = Policy.load(find_model("model.path", str(folder), False), options, dtype)
     quantize(policy.module, dtype, CPU)
     for parameter in policy.module.parameters():
@@ -119,8 +122,13 @@ def test_the_layers_take_under_a_third_of_their_bytes_as_the_plan_says(world, tm
         held = sum(x.nbytes for layer in layers for x in (*layer.parameters(), *layer.buffers()))
         assert len(layers) == 2 * 7
         assert held < sum(2 * x.in_features * x.out_features for x in layers) / 3
-        use = ModelUse("policy", find_model("", str(world.model()), False), True, "language")
-        size = ModelSize.of(use, rlhf.load_config("sft", settings), torch.bfloat16, 16)
+        use = ModelUse(
+            "policy",
+            find_model("", str(world.model()), False),
+            "language",
+            optimizer=OptimizerConfig(),
+        )
+        size = ModelSize(use, rlhf.load_config("sft", settings), torch.bfloat16, 16)
         assert size.weight_bytes == sum(x.nbytes for x in module.parameters())
 
 
@@ -129,7 +137,7 @@ def test_the_plan_suggests_it_and_then_never_shards_weights(tmp_path):
 
     def workload(*settings):
         config = rlhf.load_config("sft", ["model.path=m", "lora.rank=2", *settings])
-        uses = [ModelUse("policy", source, True, "language")]
+        uses = [ModelUse("policy", source, "language", optimizer=OptimizerConfig())]
         return Workload.of(config, uses, torch.bfloat16, 8, 128)
 
     plain, quantized = workload("deepspeed=zero2"), workload("model.quantize=nf4")

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from rlhf.batch import Sequences
+from rlhf.config.sections import LoRAConfig
 from rlhf.models.install.options import BodyOptions
 from rlhf.models.policy import Policy
 from rlhf.models.tuning.parts import Tuning
@@ -22,7 +23,7 @@ def test_each_row_has_the_loss_and_gradient_that_stock_gives_it_alone(packed):
     stock = moe()
     expected = torch.stack([stock(torch.tensor([row])).aux_loss for row in ROWS])
     expected.sum().backward()
-    tuning = Tuning(None, None, None, [], 0)
+    tuning = Tuning(None, LoRAConfig(), 0)
     options = BodyOptions(torch.device("cpu"), True, True, fast_paths=packed, tuning=tuning)
     policy = Policy(moe(), options)
     with torch.no_grad():

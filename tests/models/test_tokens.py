@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from rlhf.batch import Sequences
+from rlhf.config.sections import LoRAConfig
 from rlhf.models.install.options import BodyOptions
 from rlhf.models.loading.source import find_model
 from rlhf.models.loading.vocabulary import untrained_tokens
@@ -32,7 +33,7 @@ def test_token_rows_get_the_gradient_that_full_training_gives_them(tmp_path, fam
         "model.path", str(tiny.save_model(tmp_path, tiny.make_model(family))), False
     )
     source = source.with_vocab_size(NEW + 2)
-    options = BodyOptions(torch.device("cpu"), tuning=Tuning(1, None, None, [], 0))
+    options = BodyOptions(torch.device("cpu"), tuning=Tuning(1, LoRAConfig(), 0))
     policy = Policy.load(source, options, torch.float32)
     with torch.no_grad():
         policy.calibrate()

@@ -11,6 +11,7 @@ import torch
 import transformers
 
 import rlhf
+from rlhf.config.sections import OptimizerConfig
 from rlhf.engine.ranks import Ranks, join
 from rlhf.models.loading.source import Source, find_model
 from rlhf.planning import advice, estimate
@@ -38,9 +39,9 @@ def config_of(*settings):
 
 def ppo_models(source):
     return [
-        ModelUse("policy", source, True, "language", samples=True),
-        ModelUse("reference", source, False, "language"),
-        ModelUse("critic", source, True, "score"),
+        ModelUse("policy", source, "language", optimizer=OptimizerConfig(), samples=True),
+        ModelUse("reference", source, "language"),
+        ModelUse("critic", source, "score", optimizer=OptimizerConfig()),
     ]
 
 
@@ -165,7 +166,7 @@ def test_on_gpus_it_is_shown_kept_and_enforced(tmp_path):
 
 def _size_of(config, **use):
     source = Source("model.path", "m", config, False)
-    uses = [ModelUse("policy", source, True, "language", **use)]
+    uses = [ModelUse("policy", source, "language", optimizer=OptimizerConfig(), **use)]
     return Workload.of(config_of(), uses, torch.bfloat16, 1, 128)
 
 

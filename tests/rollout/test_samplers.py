@@ -30,9 +30,8 @@ def paged_sampler(policy, params, rows=None, capture=None, cache_bytes=2**31, de
         mock.patch.object(CPU_SIZES, "block_size", 4),
         mock.patch.object(CPU_SIZES, "decode_steps", decode_steps),
     ):
-        return PagedSampler(
-            policy, params, MemoryBudget(1024, None, cache_bytes, rows), Graphs(capture)
-        )
+        budget = MemoryBudget(1024, None, cache_bytes, rows)
+        return PagedSampler(runner.ModelRunner(policy, params, Graphs(capture)), budget)
 
 
 SAMPLERS = {
@@ -128,7 +127,8 @@ def test_a_response_depends_only_on_its_row_and_any_stop_token_ends_it(name):
 def test_sampling_and_scoring_use_one_distribution(params):
     policy = wrap(tiny.make_model("gemma2"), temperature=0.5)
     responses = sample(paged_sampler(policy, params), MANY, 9)
-    counts = [n for r in responses for n in r.num_candidates] if params.truncates else None
+    truncates = params.top_k is not None or params.top_p is not None
+    counts = [n for r in responses for n in r.num_candidates] if truncates else None
     rows = answered(MANY, [r.ids for r in responses], counts)
     sampled = torch.tensor([x for r in responses for x in r.logprobs])
     torch.testing.assert_close(policy.logprobs(rows)[rows.mask], sampled, atol=1e-4, rtol=0)

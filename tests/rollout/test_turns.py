@@ -16,6 +16,7 @@ from rlhf.sampler.interface import Request
 from rlhf.sampler.padded import PaddedSampler
 from rlhf.sampler.paged import PagedSampler
 from rlhf.sampler.params import SamplingParams
+from rlhf.sampler.runner import ModelRunner
 from tests.cuda.observing import on_tuned_path
 from tests.rollout.test_samplers import MANY, SAMPLERS, STOPS, decode, paged_sampler
 from tests.support import tiny
@@ -199,7 +200,8 @@ def _play_on_a_gpu():
     policy = Policy(module, BodyOptions(torch.device("cuda", 0)), 1.0)
     with torch.no_grad():
         policy.calibrate()
-    sampler = PagedSampler(policy, STOPS, MemoryBudget(1024, None, 2**24), Graphs(CudaCapture()))
+    runner = ModelRunner(policy, STOPS, Graphs(CudaCapture()))
+    sampler = PagedSampler(runner, MemoryBudget(1024, None, 2**24))
     step, waits = sampler.step, []
 
     def counting_step():

@@ -223,7 +223,6 @@ class Source:
         """Load the model. It stays in eval mode, also in training, so that it has no dropout.
 
         Args:
-            cls: The transformers class to load it as.
             dtype: The dtype of its weights, or "auto" for one that rounds none of them.
             fill_missing: Called with the model and the name of each weight that the checkpoint
                 lacks. It returns True if the caller provides that weight. Otherwise the model is
@@ -264,14 +263,7 @@ class Source:
 def find_model(
     setting: str, path: str, trust_remote_code: bool, revision: str | None = None
 ) -> Source:
-    """Read the config of a model or a LoRA adapter.
-
-    Args:
-        setting: The config key that named it, for messages.
-        path: A folder, or an id on the hub.
-        trust_remote_code: Whether Python code that comes with the model may run.
-        revision: For a model on the hub, a branch, tag or commit. None is the main branch.
-    """
+    """Read the config of a model or a LoRA adapter, in a folder or on the hub at `revision`."""
     path = _expanded(path)
     _check_folder(setting, path, revision)
     with reading(setting, path, "config"):

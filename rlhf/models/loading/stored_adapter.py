@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_utils import load_state_dict
 
+from rlhf.engine.memory import full_shape
 from rlhf.errors import RLHFError
 from rlhf.models.classes import (
     build_skeleton,
@@ -26,7 +27,7 @@ from rlhf.models.classes import (
 from rlhf.models.libraries import import_peft
 from rlhf.models.loading.hub import find_file
 from rlhf.models.loading.vocabulary import token_layers
-from rlhf.models.weights import full_shape, gathered
+from rlhf.models.weights import gathered
 
 ADAPTER = "default"  # peft's name for a model's only adapter
 PEFT_PREFIX = "base_model.model."  # of every name in an adapter's file

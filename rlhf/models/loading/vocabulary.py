@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlhf.models.weights import full_shape, gathered, substituted
+from rlhf.engine.memory import full_shape
+from rlhf.models.weights import gathered, substituted
 
 TOKEN_ROWS = "token_rows"  # the parameter's name, in the embedding and in the language head
 

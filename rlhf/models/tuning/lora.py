@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from rlhf.engine.memory import full_shape
 from rlhf.errors import RLHFError, first_line
 from rlhf.models.classes import is_skeleton, name_of
 from rlhf.models.libraries import import_peft
@@ -18,7 +19,6 @@ from rlhf.models.loading.source import Source
 from rlhf.models.loading.stored_adapter import ADAPTER
 from rlhf.models.loading.vocabulary import token_layers
 from rlhf.models.tuning.experts import adapt_experts, is_expert_stack
-from rlhf.models.weights import full_shape
 
 log = logging.getLogger(__name__)
 

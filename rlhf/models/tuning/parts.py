@@ -14,6 +14,7 @@ from typing import Any
 from torch import nn
 
 from rlhf.config.schema import Config
+from rlhf.config.sections import LoRAConfig
 from rlhf.errors import RLHFError
 from rlhf.models.classes import blocks, is_skeleton, text_body
 from rlhf.models.loading.source import Source
@@ -26,61 +27,33 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Tuning:
-    """What is trained of a model: its last `top_layers` blocks, LoRA adapters of `rank`, or all.
-
-    The fields are the settings of those names under `model` and `lora`, and the run's seed.
-    """
+    """What is trained of a model: its last `top_layers` blocks, LoRA adapters, or all."""
 
     top_layers: int | None
-    rank: int | None
-    alpha: float | None
-    targets: Sequence[str]
+    lora: LoRAConfig
     seed: int
-    untrained_tokens: bool = True
-    exports_adapter: bool = True
 
     @classmethod
     def of(cls, config: Config) -> "Tuning":
-        lora = config.lora
-        return cls(
-            config.model.top_layers,
-            lora.rank,
-            lora.alpha,
-            lora.targets,
-            config.seed,
-            lora.untrained_tokens,
-            exports_adapter=lora.export != "merged",
-        )
+        return cls(config.model.top_layers, config.lora, config.seed)
 
 
 @dataclass(frozen=True)
 class FrozenBase:
-    """The model that holds a run's frozen weights. `tune` stores it as `module.frozen_base`.
-
-    Attributes:
-        path: Its folder or hub id.
-        digest: Its `Source.weights_digest`.
-        trust_remote_code: Whether its own code may run.
-        commit: Its commit, if it is on the hub.
-        tokens: The tokens whose rows of the frozen embeddings are trained.
-        transposed_experts: Whether its expert stacks are [experts, inputs, outputs].
-    """
+    """The `Source` that holds a run's frozen weights. `tune` stores it as `module.frozen_base`."""
 
     path: str
-    digest: str
+    digest: str  # its `weights_digest`
     trust_remote_code: bool
     commit: str | None = None
-    tokens: Sequence[int] = ()
-    transposed_experts: bool = False
+    tokens: Sequence[int] = ()  # whose rows of the frozen embeddings are trained
+    transposed_experts: bool = False  # whether its expert stacks are [experts, inputs, outputs]
 
 
 def tune(module: Any, source: Source, tuning: Tuning | None, heads: Sequence[str] = ()) -> None:
-    """Freeze what is not trained, and add any adapters.
+    """Freeze what is not trained, and add any adapters. The score `heads` are trained whole.
 
-    Args:
-        module: The model, as `source` has loaded it.
-        tuning: None for a model that is not trained, which is left as it is.
-        heads: The names of score heads. They are trained whole.
+    Without `tuning`, the model is not trained, and is left as it is.
     """
     if tuning is None:
         return
@@ -91,7 +64,7 @@ def tune(module: Any, source: Source, tuning: Tuning | None, heads: Sequence[str
         )
     body = module if source.as_causal_lm else text_body(module)
     tokens: list[int] = []
-    if tuning.top_layers or tuning.rank:
+    if tuning.top_layers or tuning.lora.rank:
         module.requires_grad_(False)
         tokens = _tokens_to_train(module, source, tuning)
     elif module.config.get_text_config() is not module.config and not source.as_causal_lm:
@@ -101,7 +74,7 @@ def tune(module: Any, source: Source, tuning: Tuning | None, heads: Sequence[str
     if tuning.top_layers:
         for block in top_blocks(module, tuning.top_layers):
             block.requires_grad_(True)
-    elif tuning.rank:
+    elif tuning.lora.rank:
         _add_lora(module, body, source, tuning, heads, tokens)
     if tokens:
         train_token_rows(module, tokens)
@@ -180,15 +153,15 @@ def _add_lora(
     heads: Sequence[str],
     tokens: Sequence[int],
 ) -> None:
-    assert tuning.rank is not None
-    rank, alpha = tuning.rank, tuning.alpha or 2 * tuning.rank
+    assert tuning.lora.rank is not None
+    rank, alpha = tuning.lora.rank, tuning.lora.alpha or 2 * tuning.lora.rank
     weights = module.named_parameters(remove_duplicate=False)
     targets = [name for name, _ in weights if name in source.lora_weights]
-    targets = targets or choose_targets(module, blocks_of(body), tuning.targets)
+    targets = targets or choose_targets(module, blocks_of(body), tuning.lora.targets)
     export = describe_export(module, source, targets, rank, alpha, heads, tokens)
     export.config.base_model_name_or_path = absolute_path(source.stored)
     export.config.revision = source.stored.commit
-    if export.earlier is None and tuning.exports_adapter:
+    if export.earlier is None and tuning.lora.export != "merged":
         raise RLHFError(
             f"{source} is an adapter that cannot be joined with this run's into one: it uses DoRA, "
             "adapts the embeddings, or replaces a layer that this run adapts. Set "
@@ -209,7 +182,7 @@ def _tokens_to_train(module: Any, source: Source, tuning: Tuning) -> list[int]:
         # The exported adapter has to carry these rows on.
         tokens.update(token for ids, _ in source.adapter.token_rows.values() for token in ids)
     tokens.update(range(known, source.vocab_size))
-    if tuning.untrained_tokens:
+    if tuning.lora.untrained_tokens:
         candidates = [token for token in source.added_tokens if token < known]
         if untrained := untrained_tokens(module, set(candidates) - tokens):
             names = ", ".join(source.added_tokens[token] for token in untrained)

@@ -106,7 +106,7 @@ class ActorSpec:
             source,
             "language",
             partial(build, is_own_reference=is_own_reference, value_head=value_head),
-            config.optimizer,
+            optimizer=config.optimizer,
             samples=True,
             has_turns=environments is not None,
             is_own_reference=is_own_reference,

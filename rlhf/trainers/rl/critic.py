@@ -48,7 +48,7 @@ class CriticSpec:
         }
         build = partial(Scorer.load, source, new=NewHead(run.config.seed, role="critic"))
         optimizer = replace(run.config.optimizer, **overrides)
-        self.models.append(ModelSpec(name, source, "score", build, optimizer))
+        self.models.append(ModelSpec(name, source, "score", build, optimizer=optimizer))
 
     def load(self, actor: Actor, ppo: PPOUpdateConfig) -> "Critic":
         engine = actor.runtime.load_trained(self.models[0]) if self.models else None

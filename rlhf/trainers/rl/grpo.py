@@ -80,7 +80,8 @@ class GRPO(RLTrainer):
             advantages, logged = self._advantages(shaped, rollout, experience)
             experience = replace(experience, advantages=advantages)
         with clock("update"):
-            return learner.train(experience, minibatches, step).with_metrics(metrics | logged)
+            result = learner.train(experience, minibatches, step, self._oversized_score(scores))
+        return result.with_metrics(metrics | logged)
 
     def _note_per_token_rewards(self, rewards: Tensor, rollout: Rollout) -> None:
         if not self._has_noted_summing and _has_per_token_rewards(rewards, rollout):

@@ -130,12 +130,14 @@ class Learner:
         experience: Experience,
         minibatches: Minibatches,
         step: int,
+        likely_cause: str | None,
         critics: Sequence[tuple[Critic, Experience]] = (),
     ) -> TrainingResult:
         """Take an optimizer step of the policy and the critics for each minibatch.
 
         Args:
             experience: The rollout, with the policy's advantages filled in.
+            likely_cause: What to report if an optimizer step overflows.
             critics: Pairs of a critic and the experience that holds its values and returns. In
                 PPO-Lagrangian these differ between the two critics.
         """
@@ -156,7 +158,7 @@ class Learner:
                 for critic, critic_experience in critics
                 if critic.engine is not None
             ]
-            updates.append(self._actor.runtime.updater.step(*terms))
+            updates.append(self._actor.runtime.updater.step(*terms, likely_cause=likely_cause))
 
         stats = UpdateStats.merge(updates)
         policy_stats = stats.terms[0]

@@ -51,5 +51,6 @@ class PPO(RLTrainer):
                 advantages = whiten(advantages)
             experience = replace(experience, advantages=advantages, values=values, returns=returns)
         with clock("update"):
-            result = learner.train(experience, minibatches, step, critics=[(critic, experience)])
+            cause = self._oversized_score(scores)
+            result = learner.train(experience, minibatches, step, cause, [(critic, experience)])
         return result.with_metrics(metrics | critic.metrics(values, returns))

@@ -75,7 +75,8 @@ class PPOLag(RLTrainer):
             cost_experience = replace(experience, values=cost_values, returns=cost_returns)
         with clock("update"):
             critics = [(self.critic, experience), (self.cost_critic, cost_experience)]
-            result = learner.train(experience, minibatches, step, critics)
+            cause = self._oversized_score(scores)
+            result = learner.train(experience, minibatches, step, cause, critics)
         return result.with_metrics(
             shaped_reward_metric(shaped, rollout)
             | self.critic.metrics(values, returns)

@@ -80,7 +80,6 @@ class RLTrainer(ABC):
             rows = [row for row in range(len(rollout)) if row not in left_out]
             kept = rollout[rows]
             kept_scores = {name: signal.select(rows) for name, signal in scores.items()}
-        self.runtime.updater.known_cause = self._oversized_score(kept_scores)
         result = self.train_on_rollout(kept, kept_scores, step, clock)
         metrics = rollout_metrics(rollout, scores) | selection.metrics | result.metrics
         return StepResult(

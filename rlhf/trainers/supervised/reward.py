@@ -46,7 +46,7 @@ class RewardModelling:
             raise RLHFError(f"normalizer.kind is for one score per row, and these have {outputs}.")
         head = NewHead(config.seed, outputs, names if len(names) == outputs else [], self._role)
         build = partial(load_scorer, source, new=head)
-        spec = ModelSpec(self._role, source, "score", build, config.optimizer)
+        spec = ModelSpec(self._role, source, "score", build, optimizer=config.optimizer)
         self.runtime = run.make_runtime([spec], self.data.longest)
         self.scorer = self.runtime.load_trained(spec)
         self._normalizer = NormalizerTracker(config.normalizer, self.scorer.model.module.config)
