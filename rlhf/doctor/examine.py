@@ -32,10 +32,8 @@ def examine(
 ) -> dict[str, Any]:
     """All findings, as `rlhf doctor --json` prints them.
 
-    Args:
-        gpus: The number of GPUs to plan for. None means this machine's.
-        gib: The memory of each. None means this machine's.
-        texts: What precision is measured on. None means a few built-in sentences.
+    For `gpus` and `gib`, see `planned_hardware`. Without `texts`, precision is measured on a few
+    built-in sentences.
     """
     require_policy(source)
     skeleton = build_skeleton(source.language_model_class, source.config, source.trust_remote_code)

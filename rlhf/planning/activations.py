@@ -28,7 +28,7 @@ from rlhf.planning.tracing import ByteCounter, FusedKernels
 
 # The trace is of one row. Up to this length it also shows attention that is quadratic in memory.
 _LONGEST_TRACE = 2048
-_ATTENTION = {False: "rlhf_planning", True: "rlhf_planning_padded"}  # by `pads_attention`
+_ATTENTION = "rlhf_planning"
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,8 @@ def _set_up(
     if config.model.fast_paths:
         replace_formulas(body, backend, Changes())
     if takes_our_attention(body, config):
-        body.config._attn_implementation = _ATTENTION[pads_attention]
+        transformers.AttentionInterface.register(_ATTENTION, partial(_attention, pads_attention))
+        body.config._attn_implementation = _ATTENTION
 
 
 def _trace(body: Any, row: int, with_cache: bool) -> list[_Block]:
@@ -205,7 +206,3 @@ def _kernel_notes() -> Iterator[list[str]]:
     finally:
         logger.removeFilter(collect)
         logger.setLevel(level)
-
-
-for _pads, _name in _ATTENTION.items():
-    transformers.AttentionInterface.register(_name, partial(_attention, _pads))

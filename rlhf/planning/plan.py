@@ -85,10 +85,7 @@ def plan_run(
         choices = Choices(zero, **{name: saved[name] for name in _BUDGETS})
     else:
         choices = choose(workload, hardware) if on_gpu else choose_for_cpu(workload, hardware)
-    if on_gpu:
-        plan = _announce(workload, hardware, choices, ranks)
-    else:
-        plan = MemoryPlan(**vars(choices), made_for=made_for)
+    plan = _announce(workload, hardware, choices, ranks)
     return replace(plan, rollout_rows=rollout_rows or plan.rollout_rows)
 
 
@@ -116,8 +113,10 @@ def replan(
 
 
 def _announce(workload: Workload, hardware: Hardware, choices: Choices, ranks: Ranks) -> MemoryPlan:
-    """The plan of these choices for GPUs. It is logged, or refused if it clearly cannot fit."""
+    """The plan of these choices. On GPUs it is logged, or refused if it clearly cannot fit."""
     made_for = _made_for(workload, hardware, ranks.device.type)
+    if ranks.device.type != "cuda":
+        return MemoryPlan(**vars(choices), made_for=made_for)
     plan = replace(assess(workload, hardware, choices), made_for=made_for, hardware=hardware)
     plan = ranks.gather(plan)[0]  # hosts with other libraries installed might differ
     if workload.config.train.check_memory and advice.is_hopeless(workload, hardware, plan):

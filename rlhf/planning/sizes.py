@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -32,7 +32,10 @@ class ModelSize:
     ) -> None:
         """`dtype` is that of the model's body, and `row` the length of the longest row."""
         self.use, self.module = use, _skeleton(use, config)
-        self._config, self._dtype, self._row, self._pads = config, dtype, row, pads_attention
+        self._config = config
+        self._measure = partial(
+            measure_activations, self.module, use, config, dtype, row, pads_attention
+        )
         module, text = self.module, self.module.config.get_text_config()
         self.width: int = text.hidden_size
         self.has_soft_cap = bool(getattr(text, "final_logit_softcapping", None))
@@ -87,9 +90,7 @@ class ModelSize:
 
     @cached_property
     def activations(self) -> Activations:
-        return measure_activations(
-            self.module, self.use, self._config, self._dtype, self._row, self._pads
-        )
+        return self._measure()
 
 
 def _skeleton(use: ModelUse, config: Config) -> Any:

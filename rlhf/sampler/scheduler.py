@@ -154,19 +154,11 @@ class Scheduler:
             unused = {block for block, count in owners.items() if count == allocator.owners[block]}
             if missing + spare > allocator.free_blocks + len(unused):
                 return False
-            self._evict(idle, unused, missing)
+            for other in idle:  # a cache loses its last blocks, so the rest is still of use
+                while allocator.free_blocks < missing and unused.intersection(other.blocks[-1:]):
+                    self._truncate(other, (len(other.blocks) - 1) * allocator.block_size)
         request.blocks += allocator.allocate(missing)
         return True
-
-    def _evict(self, idle: list[ActiveRequest], unused: set[int], wanted: int) -> None:
-        """Free `wanted` blocks in all, out of the `unused` ones, which only `idle` requests own.
-
-        A cache loses its last blocks, so the rest is still of use.
-        """
-        allocator = self._allocator
-        for request in idle:
-            while allocator.free_blocks < wanted and unused.intersection(request.blocks[-1:]):
-                self._truncate(request, (len(request.blocks) - 1) * allocator.block_size)
 
     def _will_grow(self, request: ActiveRequest) -> bool:
         return len(request.blocks) * self._allocator.block_size < request.max_length

@@ -16,7 +16,7 @@ from rlhf.errors import RLHFError, first_line
 from rlhf.models.classes import is_skeleton, name_of
 from rlhf.models.libraries import import_peft
 from rlhf.models.loading.source import Source
-from rlhf.models.loading.stored_adapter import ADAPTER
+from rlhf.models.loading.stored_adapter import ADAPTER, StoredAdapter
 from rlhf.models.loading.vocabulary import token_layers
 from rlhf.models.tuning.experts import adapt_experts, is_expert_stack
 
@@ -126,14 +126,11 @@ def describe_export(
 ) -> AdapterExport:
     """Call this before `add_adapters`, which renames weights.
 
-    Args:
-        targets: The weights that get adapters of this `rank` and `alpha`.
-        heads: The modules that are trained whole.
-        tokens: The tokens whose rows are trained.
+    The modules `heads` are trained whole, and so are the rows of the `tokens`.
     """
     weights = [name for name, _ in module.named_parameters(remove_duplicate=False)]
     token_weights = [f"{name_of(module, layer)}.weight" for layer in token_layers(module)]
-    earlier = _earlier_tensors(module, source, heads) if source.adapter else {}
+    earlier = _earlier_tensors(module, source.adapter, heads) if source.adapter else {}
     adapted = {*targets, *(name.partition(":")[0] for name in earlier or () if ":" in name)}
     whole = [name for name in earlier or () if ":" not in name]
     saved_modules = [*heads, *dict.fromkeys(name.rpartition(".")[0] for name in whole)]
@@ -157,9 +154,9 @@ def describe_export(
     return AdapterExport(config, earlier)
 
 
-def _earlier_tensors(module: Any, source: Source, heads: Sequence[str]) -> dict[str, Tensor] | None:
-    adapter = source.adapter
-    assert adapter is not None
+def _earlier_tensors(
+    module: Any, adapter: StoredAdapter, heads: Sequence[str]
+) -> dict[str, Tensor] | None:
     factors = adapter.factors()
     if factors is None:
         return None
