@@ -1,8 +1,6 @@
 """Run a causal model's body over ragged rows: packed where the model allows it, else padded."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -28,7 +26,7 @@ class Body:
     def __init__(self, module: Any, options: BodyOptions) -> None:
         self.module, self.device, self._options = module, options.device, options
         self.installed = Installed(choose_backend(self.device, self.dtype, fast=False))
-        self._stock_attention = module.config._attn_implementation
+        self.stock_attention = module.config._attn_implementation  # it takes padded rows
         self.router_loss = None
         if options.tuning:
             self.router_loss = router_loss_of(module, options.router_loss_coef)
@@ -70,16 +68,6 @@ class Body:
         losses, self._router_losses = self._router_losses, None
         assert losses is not None
         return losses
-
-    @contextmanager
-    def stock_attention(self) -> Iterator[None]:
-        """Inside this context `module` uses transformers' own attention, and takes padded rows."""
-        config = self.module.config
-        ours, config._attn_implementation = config._attn_implementation, self._stock_attention
-        try:
-            yield
-        finally:
-            config._attn_implementation = ours
 
     def _run(self, sequences: Sequences, **options: Any) -> tuple[Any, Tensor]:
         """transformers' output, and [T] on the CPU, each token's position in it when flattened."""

@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from importlib import metadata
 from typing import Any
 
 from rlhf.config.schema import Config, SamplingConfig
 from rlhf.config.sections import DeepSpeedConfig
-from rlhf.models.tuning.quantize import why_not_quantizable
+from rlhf.errors import RLHFError
 from rlhf.planning.choose import TOKEN_BUDGETS, choose, fits, fits_host, peak
 from rlhf.planning.estimate import bytes_by_phase, host_bytes
 from rlhf.planning.hardware import GIB, Hardware
@@ -121,10 +122,12 @@ def remedies(workload: Workload, hardware: Hardware) -> list[str]:
             with_lora, [x for x in workload.models if x.use.name != "reference"]
         ):
             found.append(f"lora.rank={_LORA_RANK}")
-    if _can_quantize(workload):
+    refuses_4_bits = config.deepspeed.stage == 3 or config.numerics.exact is True
+    if config.lora.rank and not config.model.quantize and not refuses_4_bits:
         in_4_bits = replace(config, model=replace(config.model, quantize="nf4"))
-        if would_fit_if_rebuilt(in_4_bits, workload.models):
-            found.append("model.quantize=nf4")
+        with suppress(RLHFError):  # some models can't be quantized
+            if would_fit_if_rebuilt(in_4_bits, workload.models):
+                found.append("model.quantize=nf4")
     row = workload.longest_row // 2
     while row >= TOKEN_BUDGETS[0] and not would_fit(longest_row=row):
         row //= 2
@@ -136,14 +139,6 @@ def remedies(workload: Workload, hardware: Hardware) -> list[str]:
     if gpus <= _MOST_GPUS:
         found.append(f"{gpus} GPUs")
     return found
-
-
-def _can_quantize(workload: Workload) -> bool:
-    config = workload.config
-    is_refused = config.deepspeed.stage == 3 or config.numerics.exact is True
-    if is_refused or config.model.quantize or not config.lora.rank:
-        return False
-    return not any(why_not_quantizable(x.module, x.use.source) for x in workload.trained)
 
 
 def _relaxations(config: Config) -> Iterator[tuple[str, Config]]:

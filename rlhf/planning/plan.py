@@ -105,8 +105,7 @@ def replan(
     workload = Workload.of(
         config, models, dtype, ranks.size, plan.made_for["longest_row"], ranks.device
     )
-    before = Choices(**{x.name: getattr(plan, x.name) for x in fields(Choices)})
-    choices = choose_budgets(workload, plan.hardware, before)
+    choices = choose_budgets(workload, plan.hardware, plan)
     if plan.fits and not fits(workload, plan.hardware, choices):
         log.warning("Set numerics.fp32_attention=true, so that the plan allows for it in advance.")
     return _announce(workload, plan.hardware, choices, ranks)

@@ -2,8 +2,7 @@
 
 import inspect
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +13,7 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, sdpa_mask
 from rlhf.batch import Sequences, prefix_mask
 from rlhf.errors import first_line, is_out_of_memory
 from rlhf.models.body import Body
+from rlhf.models.install.changes import Changes
 from rlhf.models.install.probe import probe_rows
 from rlhf.precision.dtypes import to_device
 from rlhf.sampler.interface import RunPass
@@ -42,8 +42,14 @@ class CachedDecoder:
         if "position_ids" in self._accepted:
             positions = (self._mask.cumsum(1) - 1).clamp(min=0)
             inputs["position_ids"] = positions[:, -self._ids.shape[1] :]
-        masks = _masks_without_waiting() if self._mask.is_cuda and self._cache else nullcontext()
-        with self._body.stock_attention(), masks:
+        with Changes() as changes:
+            changes.set(
+                self._body.module.config, "_attn_implementation", self._body.stock_attention
+            )
+            if self._mask.is_cuda and self._cache:
+                ALL_MASK_ATTENTION_FUNCTIONS["sdpa"] = _always_a_mask
+                # The library's own entry lies below ours.
+                changes.callback(ALL_MASK_ATTENTION_FUNCTIONS.__delitem__, "sdpa")
             output = self._body.module(**inputs, use_cache=True)
         names = [name for name in _CACHE_NAMES if name in self._accepted and name in output]
         self._cache = {name: output[name] for name in names[:1]}
@@ -142,18 +148,9 @@ def find_decoding(body: Body, run_pass: RunPass) -> Decoding:
     return Decoding(CachedDecoder, why_it_fails([1, 2]) is None, row_bytes, token_bytes)
 
 
-@contextmanager
-def _masks_without_waiting() -> Iterator[None]:
+def _always_a_mask(*args: Any, **options: Any) -> Any:
     """transformers reads a mask to see whether it can be left out, which makes the host wait."""
-
-    def always_a_mask(*args: Any, **options: Any) -> Any:
-        return sdpa_mask(*args, **options | {"allow_is_causal_skip": False})
-
-    ALL_MASK_ATTENTION_FUNCTIONS["sdpa"] = always_a_mask
-    try:
-        yield
-    finally:
-        del ALL_MASK_ATTENTION_FUNCTIONS["sdpa"]  # the library's own entry lies below ours
+    return sdpa_mask(*args, **options | {"allow_is_causal_skip": False})
 
 
 def _bytes_in(value: Any, seen: set[int]) -> int:

@@ -40,7 +40,6 @@ class Source:
         setting: The config key that named the model, for messages.
         path: A folder, or an id on the Hugging Face hub. It holds a model or a LoRA adapter.
         config: transformers' config of the model, as `load` returns it.
-        trust_remote_code: Whether Python code that comes with the model may run.
         commit: For a model on the hub, the commit that all its files are read from.
         base: The model on disk, if `load` changes it: by merging an adapter, or by adding tokens.
         adapter: The adapter that is merged into `base`.
@@ -119,7 +118,7 @@ class Source:
         known = kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not self.config.is_encoder_decoder
         if remote or is_multimodal(self.config):
             return True
-        return known and kind not in MODEL_FOR_MASKED_LM_MAPPING_NAMES
+        return known and not self.is_encoder
 
     @property
     def language_model_class(self) -> Any:

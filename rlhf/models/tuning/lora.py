@@ -42,12 +42,9 @@ class AdapterExport:
 
 
 def choose_targets(module: Any, blocks: Sequence[nn.Module], wanted: Sequence[str]) -> list[str]:
-    """The names of the weights to adapt, in the model's order.
+    """The names of the weights in `blocks` to adapt, in the model's order.
 
-    Args:
-        module: The model.
-        blocks: Its blocks. Nothing outside them is adapted.
-        wanted: `lora.targets`. Each matches the end of a linear layer's or an expert stack's name.
+    Each of `wanted`, which is `lora.targets`, matches the end of a layer's or a stack's name.
     """
     inside = {part for block in blocks for part in block.modules()}
     uses = Counter(x for _, x in module.named_parameters(remove_duplicate=False))

@@ -62,20 +62,19 @@ def tune(module: Any, source: Source, tuning: Tuning | None, heads: Sequence[str
             f"{source} is stored in bitsandbytes' own layers, which are not trained here. Name the "
             "original model, and set model.quantize=nf4 and lora.rank."
         )
-    body = module if source.as_causal_lm else text_body(module)
     tokens: list[int] = []
     if tuning.top_layers or tuning.lora.rank:
         module.requires_grad_(False)
         tokens = _tokens_to_train(module, source, tuning)
     elif module.config.get_text_config() is not module.config and not source.as_causal_lm:
         module.requires_grad_(False)  # text gives the image and sound encoders no gradient
-        for part in filter(None, [body, module.get_output_embeddings()]):
+        for part in filter(None, [text_body(module), module.get_output_embeddings()]):
             part.requires_grad_(True)
     if tuning.top_layers:
         for block in top_blocks(module, tuning.top_layers):
             block.requires_grad_(True)
     elif tuning.lora.rank:
-        _add_lora(module, body, source, tuning, heads, tokens)
+        _add_lora(module, source, tuning, heads, tokens)
     if tokens:
         train_token_rows(module, tokens)
     for name in heads:
@@ -146,18 +145,13 @@ def blocks_of(body: Any) -> list[Any]:
 
 
 def _add_lora(
-    module: Any,
-    body: Any,
-    source: Source,
-    tuning: Tuning,
-    heads: Sequence[str],
-    tokens: Sequence[int],
+    module: Any, source: Source, tuning: Tuning, heads: Sequence[str], tokens: list[int]
 ) -> None:
     assert tuning.lora.rank is not None
     rank, alpha = tuning.lora.rank, tuning.lora.alpha or 2 * tuning.lora.rank
     weights = module.named_parameters(remove_duplicate=False)
     targets = [name for name, _ in weights if name in source.lora_weights]
-    targets = targets or choose_targets(module, blocks_of(body), tuning.lora.targets)
+    targets = targets or choose_targets(module, blocks_of(text_body(module)), tuning.lora.targets)
     export = describe_export(module, source, targets, rank, alpha, heads, tokens)
     export.config.base_model_name_or_path = absolute_path(source.stored)
     export.config.revision = source.stored.commit

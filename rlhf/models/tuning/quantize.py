@@ -25,11 +25,7 @@ BYTES_PER_WEIGHT = 1 / 2 + 4 / BLOCK_SIZE  # its 4 bits, and its share of an fp3
 
 
 class QuantizedLinear(nn.Module):
-    """A frozen linear layer with NF4 weights. It computes in the dtype of its input.
-
-    Attributes:
-        fp32_result: Compute in fp32, whatever the input's dtype.
-    """
+    """A frozen linear layer with NF4 weights."""
 
     def __init__(self, layer: Any, dtype: torch.dtype, device: torch.device) -> None:
         """`layer` is an `nn.Linear` or a `Conv1D`, and `dtype` that of the model's body."""
@@ -46,7 +42,7 @@ class QuantizedLinear(nn.Module):
         self.codes = nn.Parameter(codes, requires_grad=False)
         self.scales = nn.Parameter(state.absmax.view(torch.int32), requires_grad=False)
         self.bias = layer.bias
-        self.fp32_result = False
+        self.fp32_result = False  # otherwise it computes in the dtype of its input
 
     @property
     def weight(self) -> Tensor:
