@@ -131,8 +131,7 @@ class _Model:
     def while_inferring(self) -> float:
         budget = self.choices.inference_tokens or self.choices.micro_batch_tokens
         tokens = self.workload.pass_tokens(budget, training=False)
-        first, second = self._logit_chunks(tokens, training=False)
-        logits: float = first + second
+        logits: float = sum(self._logit_chunks(tokens, training=False))
         if isinstance(self.workload.config, DistillConfig):  # only the student's pass has logits
             logits = self._divergence(tokens, training=False) if self.size.use.trained else 0
         head = logits + 2 * FP32 * tokens * self.size.width

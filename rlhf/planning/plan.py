@@ -63,11 +63,7 @@ def plan_run(
 ) -> MemoryPlan:
     """Plan a job for the devices that it runs on. Collective: every rank gets the same plan.
 
-    Args:
-        config: The user's settings. What they decide is never changed.
-        models: Every model that will be in memory.
-        longest_row: The most tokens that one row can have: with its response, or with both sides.
-        saved: `to_json()` of the plan in the checkpoint that the job resumes, if it has one.
+    `saved` is `to_json()` of the plan in the checkpoint that the job resumes, if it has one.
 
     Raises:
         RLHFError: If the job clearly cannot fit, unless `train.check_memory` is false.

@@ -20,7 +20,7 @@ class ActiveRequest:
         self.blocks: list[int] = []  # of the paged cache, in the order of their tokens
         self.num_cached = 0  # how many of its first tokens those hold
         self.prefix_key = b""  # the ids in its first prompt's full blocks: equal keys share them
-        self._ids: list[int] = []
+        self.new_ids: list[int] = []
         self._logprobs: list[float] = []
         self._num_candidates: list[int] = []
         self._stopped = False
@@ -34,7 +34,7 @@ class ActiveRequest:
     @property
     def length(self) -> int:
         """The prompt's tokens plus the new ones."""
-        return len(self.request.prompt_ids) + len(self._ids)
+        return len(self.request.prompt_ids) + len(self.new_ids)
 
     @property
     def max_length(self) -> int:
@@ -49,16 +49,12 @@ class ActiveRequest:
     def has_ended(self) -> bool:
         return self._stopped or self.length == self.max_length
 
-    @property
-    def last_token(self) -> int:
-        return self._ids[-1]
-
     def all_ids(self) -> np.ndarray:
-        return np.concatenate([self.request.prompt_ids, np.array(self._ids, dtype=np.int64)])
+        return np.concatenate([self.request.prompt_ids, np.array(self.new_ids, dtype=np.int64)])
 
     def uniforms(self, count: int) -> np.ndarray:
         """[count] the random numbers of the next tokens. The n-th token always gets the n-th."""
-        start = len(self._ids)
+        start = len(self.new_ids)
         if len(self._uniforms) < start + count:
             more = self._random.random(max(count, start, 256), dtype=np.float32)
             self._uniforms = np.concatenate([self._uniforms, more])
@@ -66,11 +62,11 @@ class ActiveRequest:
 
     def extend(self, drawn: list[list[float]]) -> None:
         """Append tokens, each as [id, log-prob, num_candidates]. Any after the end are dropped."""
-        before = len(self._ids)
+        before = len(self.new_ids)
         for token, logprob, num_candidates in drawn[: self.max_length - self.length]:
             if self._stopped:
                 break
-            self._ids.append(int(token))
+            self.new_ids.append(int(token))
             self._logprobs.append(logprob)
             self._num_candidates.append(int(num_candidates))
             self._stopped = int(token) in self._params.stop_ids or not math.isfinite(logprob)
@@ -82,7 +78,7 @@ class ActiveRequest:
     def completion(self) -> Completion:
         return Completion(
             self.request,
-            np.array(self._ids, dtype=np.int64),
+            np.array(self.new_ids, dtype=np.int64),
             np.array(self._logprobs, dtype=np.float32),
             np.array(self._num_candidates, dtype=np.int32),
             self._stopped,
@@ -96,13 +92,13 @@ class ActiveRequest:
         start = max(checked - span - _DECODING_MARGIN, 0)
 
         def has_stop(start: int, end: int) -> bool:
-            text = self._params.decode(self._ids[start:end])
+            text = self._params.decode(self.new_ids[start:end])
             return any(stop in text for stop in stops)
 
-        if not has_stop(start, len(self._ids)):
+        if not has_stop(start, len(self.new_ids)):
             return
-        for end in range(checked + 1, len(self._ids) + 1):
+        for end in range(checked + 1, len(self.new_ids) + 1):
             if has_stop(start, end) and has_stop(0, end):
-                del self._ids[end:], self._logprobs[end:], self._num_candidates[end:]
+                del self.new_ids[end:], self._logprobs[end:], self._num_candidates[end:]
                 self._stopped = True
                 return

@@ -45,7 +45,6 @@ class ModelRunner:
         self.cache = PagedCache(backend.sizes.block_size, 1)
         self._draw = partial(backend.sample, top_k=params.top_k, top_p=params.top_p)
         self._decode_steps = backend.sizes.decode_steps
-        self._device = policy.body.device
         self._recorded: dict[tuple[int, int], tuple[DecodeState, DecodeFn]] = {}  # by B and W
         self._captured_with: list[int | None] = []  # see `begin_rollout`
 
@@ -58,7 +57,7 @@ class ModelRunner:
         layout = PrefillLayout(self.cache, rows, self._backend)
         uniforms = torch.from_numpy(np.concatenate([x.uniforms(1) for x in requests]))
         logits = self._run_pass(partial(self._logits, layout, layout.last_tokens))
-        drawn = self._draw(logits, to_device(uniforms, self._device)).stacked()
+        drawn = self._draw(logits, to_device(uniforms, self._backend.device)).stacked()
         for request, token in zip(requests, drawn.tolist(), strict=True):
             request.extend([token])
         return len(layout.ids)
@@ -124,14 +123,14 @@ class ModelRunner:
         block_tables = np.full((rows, width), SCRATCH_BLOCK, dtype=np.int64)
         uniforms = np.zeros((self._decode_steps, rows), dtype=np.float32)
         for row, request in enumerate(requests):
-            tokens[row], positions[row] = request.last_token, request.length - 1
+            tokens[row], positions[row] = request.new_ids[-1], request.length - 1
             last_positions[row] = request.max_length - 1
             block_tables[row, : len(request.blocks)] = request.blocks
             uniforms[:, row] = request.uniforms(self._decode_steps)
         drawn = np.zeros((self._decode_steps, rows, 3), dtype=np.float32)
         step_index = np.zeros(1, dtype=np.int64)
         arrays = (tokens, positions, last_positions, block_tables, uniforms, drawn, step_index)
-        return DecodeState(*(to_device(torch.from_numpy(x), self._device) for x in arrays))
+        return DecodeState(*(to_device(torch.from_numpy(x), self._backend.device) for x in arrays))
 
     def _decode_step(self, state: DecodeState) -> None:
         inputs = (state.tokens, state.positions, state.block_tables)
