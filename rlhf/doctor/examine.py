@@ -32,12 +32,8 @@ def examine(
 ) -> dict[str, Any]:
     """All findings, as `rlhf doctor --json` prints them.
 
-    Args:
-        source: The model.
-        config: The settings of the run whose memory is planned.
-        gpus: The number of GPUs to plan for. None means this machine's.
-        gib: The memory of each. None means this machine's.
-        texts: What precision is measured on. None means a few built-in sentences.
+    For `gpus` and `gib`, see `planned_hardware`. Without `texts`, precision is measured on a few
+    built-in sentences.
     """
     require_policy(source)
     skeleton = build_skeleton(source.language_model_class, source.config, source.trust_remote_code)
@@ -59,7 +55,7 @@ def examine(
         "parameters": parameters,
         **precision,
         **memory,
-        "machine": {name: asdict(check) for name, check in check_machine(gpu).items()},
+        "machine": check_machine(gpu),
     }
 
 

@@ -40,7 +40,6 @@ class Source:
         setting: The config key that named the model, for messages.
         path: A folder, or an id on the Hugging Face hub. It holds a model or a LoRA adapter.
         config: transformers' config of the model, as `load` returns it.
-        trust_remote_code: Whether Python code that comes with the model may run.
         commit: For a model on the hub, the commit that all its files are read from.
         base: The model on disk, if `load` changes it: by merging an adapter, or by adding tokens.
         adapter: The adapter that is merged into `base`.
@@ -119,7 +118,7 @@ class Source:
         known = kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not self.config.is_encoder_decoder
         if remote or is_multimodal(self.config):
             return True
-        return known and kind not in MODEL_FOR_MASKED_LM_MAPPING_NAMES
+        return known and not self.is_encoder
 
     @property
     def language_model_class(self) -> Any:
@@ -223,7 +222,6 @@ class Source:
         """Load the model. It stays in eval mode, also in training, so that it has no dropout.
 
         Args:
-            cls: The transformers class to load it as.
             dtype: The dtype of its weights, or "auto" for one that rounds none of them.
             fill_missing: Called with the model and the name of each weight that the checkpoint
                 lacks. It returns True if the caller provides that weight. Otherwise the model is
@@ -264,14 +262,7 @@ class Source:
 def find_model(
     setting: str, path: str, trust_remote_code: bool, revision: str | None = None
 ) -> Source:
-    """Read the config of a model or a LoRA adapter.
-
-    Args:
-        setting: The config key that named it, for messages.
-        path: A folder, or an id on the hub.
-        trust_remote_code: Whether Python code that comes with the model may run.
-        revision: For a model on the hub, a branch, tag or commit. None is the main branch.
-    """
+    """Read the config of a model or a LoRA adapter, in a folder or on the hub at `revision`."""
     path = _expanded(path)
     _check_folder(setting, path, revision)
     with reading(setting, path, "config"):

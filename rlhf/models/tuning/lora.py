@@ -11,14 +11,14 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from rlhf.engine.memory import full_shape
 from rlhf.errors import RLHFError, first_line
 from rlhf.models.classes import is_skeleton, name_of
 from rlhf.models.libraries import import_peft
 from rlhf.models.loading.source import Source
-from rlhf.models.loading.stored_adapter import ADAPTER
+from rlhf.models.loading.stored_adapter import ADAPTER, StoredAdapter
 from rlhf.models.loading.vocabulary import token_layers
 from rlhf.models.tuning.experts import adapt_experts, is_expert_stack
-from rlhf.models.weights import full_shape
 
 log = logging.getLogger(__name__)
 
@@ -42,12 +42,9 @@ class AdapterExport:
 
 
 def choose_targets(module: Any, blocks: Sequence[nn.Module], wanted: Sequence[str]) -> list[str]:
-    """The names of the weights to adapt, in the model's order.
+    """The names of the weights in `blocks` to adapt, in the model's order.
 
-    Args:
-        module: The model.
-        blocks: Its blocks. Nothing outside them is adapted.
-        wanted: `lora.targets`. Each matches the end of a linear layer's or an expert stack's name.
+    Each of `wanted`, which is `lora.targets`, matches the end of a layer's or a stack's name.
     """
     inside = {part for block in blocks for part in block.modules()}
     uses = Counter(x for _, x in module.named_parameters(remove_duplicate=False))
@@ -126,14 +123,11 @@ def describe_export(
 ) -> AdapterExport:
     """Call this before `add_adapters`, which renames weights.
 
-    Args:
-        targets: The weights that get adapters of this `rank` and `alpha`.
-        heads: The modules that are trained whole.
-        tokens: The tokens whose rows are trained.
+    The modules `heads` are trained whole, and so are the rows of the `tokens`.
     """
     weights = [name for name, _ in module.named_parameters(remove_duplicate=False)]
     token_weights = [f"{name_of(module, layer)}.weight" for layer in token_layers(module)]
-    earlier = _earlier_tensors(module, source, heads) if source.adapter else {}
+    earlier = _earlier_tensors(module, source.adapter, heads) if source.adapter else {}
     adapted = {*targets, *(name.partition(":")[0] for name in earlier or () if ":" in name)}
     whole = [name for name in earlier or () if ":" not in name]
     saved_modules = [*heads, *dict.fromkeys(name.rpartition(".")[0] for name in whole)]
@@ -157,9 +151,9 @@ def describe_export(
     return AdapterExport(config, earlier)
 
 
-def _earlier_tensors(module: Any, source: Source, heads: Sequence[str]) -> dict[str, Tensor] | None:
-    adapter = source.adapter
-    assert adapter is not None
+def _earlier_tensors(
+    module: Any, adapter: StoredAdapter, heads: Sequence[str]
+) -> dict[str, Tensor] | None:
     factors = adapter.factors()
     if factors is None:
         return None
