@@ -24,6 +24,7 @@ class Job:
         """With `keep_stdout_clear`, log messages go to stderr."""
         self.config, self.cleanup = without_secrets(config), cleanup
         self.user_files: UserFiles = {}
+        self._saved: dict[str, Any] = {}  # the state in the checkpoint that is resumed, by part
         self.ranks = join(config.train.timeout)
         show_notes(self.ranks.is_main, keep_stdout_clear)
         cleanup.enter_context(self.ranks.relay.collecting())
@@ -44,20 +45,15 @@ class Job:
             return find_model(setting, path, model.trust_remote_code, revision)
 
     def make_runtime(self, models: Sequence[ModelSpec[Any]], longest_row: int) -> Runtime:
-        """Plan the memory, and return the runtime that loads models by that plan.
+        """Plan the memory for all `models` at once, and return the runtime that loads them.
 
-        Args:
-            models: All that will be in memory at once.
-            longest_row: The most tokens in a row: with its response, or with both sides of a pair.
+        `longest_row` counts a row's tokens with its response, or with both sides of a pair.
         """
         if self.ranks.device.type == "cuda":
             gc.collect()  # an earlier job's engines are in cycles, and still hold GPU memory
         dtype = body_dtype(self.config.precision, self.ranks.device)
-        saved = self._saved("numerics")
+        saved = self._saved.get("numerics")
         numerics = NumericsChoices(self.config.numerics, dtype, models, self.ranks, saved)
-        plan = plan_run(self.config, numerics.models, self.ranks, longest_row, self._saved("plan"))
+        saved = self._saved.get("plan")
+        plan = plan_run(self.config, numerics.models, self.ranks, longest_row, saved)
         return Runtime(self.config, self.ranks, plan, numerics, self.cleanup)
-
-    def _saved(self, part: str) -> dict[str, Any] | None:
-        """A part of the resumed checkpoint's state. None without a checkpoint."""
-        return None

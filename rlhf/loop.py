@@ -1,9 +1,9 @@
 """The one training loop: steps, logging, evaluation, saving, resuming and export."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
@@ -19,9 +19,8 @@ from rlhf.objectives.kl import KLBudget
 from rlhf.results import EvalResult, StepResult
 from rlhf.run import Run
 from rlhf.runtime import Runtime
-from rlhf.tracking.callbacks import Callbacks, make_step_info
+from rlhf.tracking.callbacks import Listener, StepInfo, notify
 from rlhf.tracking.entries import LogEntry
-from rlhf.tracking.health import HealthMonitor
 from rlhf.tracking.tracker import Tracker
 from rlhf.user_code.randomness import seed_global_generators
 
@@ -63,9 +62,9 @@ class Interrupted(SystemExit):
 class Loop:
     """`fit` runs the whole loop. `Driver` takes the steps itself, through the other methods."""
 
-    def __init__(self, run: Run, trainer: Trainer, callbacks: Callbacks | None = None) -> None:
+    def __init__(self, run: Run, trainer: Trainer, callbacks: Sequence[Listener] = ()) -> None:
         self._run, self._trainer, self._config = run, trainer, run.config
-        self._callbacks = callbacks or Callbacks(())
+        self._callbacks = callbacks
         self._order, self.total = run.order(trainer.data), run.total_steps(trainer.data)
         self._kl_budget = KLBudget(
             run.config.kl.budget if isinstance(run.config, RLConfig) else None
@@ -74,12 +73,16 @@ class Loop:
         self._store = CheckpointStore(
             run.config, trainer.runtime, trainer.data.chat, state, run.inputs
         )
-        self._tracker = Tracker(run.ranks.together)
+        self._tracker = Tracker(run.config, run.folder, run.ranks.together)
         minutes = run.config.train.max_minutes
         self._stops = StopRequests(run.ranks, minutes and run.started + 60 * minutes)
         self.step, self._metrics = 0, dict[str, float]()  # of the last step that is complete
         self._last_saved_step, self._schedule_metrics = 0, dict[str, float]()
+        self._best_metric = (run.config.checkpoint.best or "").partition(":")[2]
         self._has_logged_best = False
+        self._eval_every = run.config.eval.every
+        if epochs := run.config.eval.epochs:
+            self._eval_every = max(round(epochs * self._order.steps_per_epoch), 1)
         self._is_complete = False  # a callback or kl.budget can complete a run before `total`
         self._early_stop: Stop | None = None  # by a signal or the time budget; it can be resumed
         self.result: RunResult | None = None
@@ -133,7 +136,7 @@ class Loop:
         self._is_complete = self._has_reached_end()
         self._call_back("on_step", entry)
         settings = self._config.checkpoint
-        ranked_by_eval = ":eval/" in (settings.best or "") and self._is_due(settings.every)
+        ranked_by_eval = self._best_metric.startswith("eval/") and self._is_due(settings.every)
         if self._trainer.data.eval and (self._is_due(self._eval_every) or ranked_by_eval):
             entry = self._evaluate(entry)
         self._tracker.write(self.step, entry)
@@ -167,8 +170,7 @@ class Loop:
         with run.ranks.together():
             if run.ranks.is_main:
                 set_aside_after(run.folder, self.step, will_train=not self._is_complete)
-                health = HealthMonitor(self._config, self._trainer.data.is_base_model)
-                self._tracker.open(self._config, run.folder, run.id, self.step, self.total, health)
+                self._tracker.open(run.id, self.step, self.total, self._trainer.data.is_base_model)
         if self.step == 0 and self._trainer.data.eval:
             self._tracker.write(0, self._evaluate(LogEntry()))
 
@@ -197,9 +199,8 @@ class Loop:
         self._seed_user_code(0)
         with (clock := Clock())("eval"):
             found = self._trainer.evaluate(self._trainer.data.eval)
-        entry |= LogEntry(
-            prefixed("eval", found.metrics) | clock.metrics(), eval_samples=found.samples
-        )
+        metrics = entry.metrics | prefixed("eval", found.metrics) | clock.metrics()
+        entry = replace(entry, metrics=metrics, eval_samples=found.samples)
         self._call_back("on_evaluate", entry)
         return entry
 
@@ -210,9 +211,10 @@ class Loop:
 
     def _call_back(self, event: str, entry: LogEntry, *more: Path) -> None:
         if self._callbacks:
-            ranks = self._run.ranks
-            info = make_step_info(entry, self.step, self.total, self._run.folder, ranks.is_main)
-            stops = self._callbacks.notify(event, info, *more)
+            ranks, folder = self._run.ranks, self._run.folder
+            samples = [sample.to_dict() for sample in entry.eval_samples or entry.samples]
+            info = StepInfo(self.step, self.total, entry.metrics, samples, folder, ranks.is_main)
+            stops = notify(self._callbacks, event, info, *more)
             self._is_complete |= any(ranks.gather(stops))
 
     def _has_reached_end(self) -> bool:
@@ -220,16 +222,6 @@ class Loop:
             kl = self._kl_budget.last_kl
             log.info("The KL is %.3g at step %d, over kl.budget. The run ends.", kl, self.step)
         return self.step == self.total or self._kl_budget.is_exceeded
-
-    @property
-    def _best_metric(self) -> str:
-        """The name of the metric that ranks checkpoints, or "" if none does."""
-        return (self._config.checkpoint.best or "").partition(":")[2]
-
-    @property
-    def _eval_every(self) -> int | None:
-        epochs, steps = self._config.eval.epochs, self._order.steps_per_epoch
-        return max(round(epochs * steps), 1) if epochs else self._config.eval.every
 
     def _is_due(self, every: int | None) -> bool:
         return self._is_complete or (every is not None and every > 0 and self.step % every == 0)

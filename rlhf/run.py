@@ -50,7 +50,8 @@ class Run(Job):
             self.checkpoint = resume.find_checkpoint(config.resume, self.folder, self.ranks)
         if self.checkpoint:
             resume.check_settings(self.checkpoint, self.config)
-        own = self._saved("run") or {"today": datetime.now().isoformat(), "sources": {}}
+            self._saved = self.checkpoint.state
+        own = self._saved.get("run") or {"today": datetime.now().isoformat(), "sources": {}}
         # What a chat template is told the time is: the same on every rank, and after a resume.
         self._today = self.ranks.gather(own["today"])[0]
         # By input, fields of its `Source` that the resumed checkpoint's weights depend on.
@@ -131,9 +132,6 @@ class Run(Job):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.id = state["id"]
-
-    def _saved(self, part: str) -> dict[str, Any] | None:
-        return self.checkpoint.state[part] if self.checkpoint else None
 
     def _record(self, setting: str, digest: str) -> None:
         self.inputs[setting] = digest

@@ -23,12 +23,9 @@ Weights = Iterable[tuple[str, Tensor]]  # each with its name in the model
 
 
 def with_frozen(trained: Weights, blueprint: Path, module: Any) -> Iterator[tuple[str, Tensor]]:
-    """The whole model's weights. Adapters are merged into the base's unrounded values, in fp32.
+    """The whole model's weights: the `trained` ones, and the rest from `load_base`'s `module`.
 
-    Args:
-        trained: The weights that the run has saved.
-        blueprint: The folder that describes them.
-        module: The model that the run started from, as `load_base` returns it.
+    Adapters are merged into the base's unrounded values, in fp32.
     """
     base = FrozenBase(**json.loads((blueprint / BASE).read_text()))
     changes, done = {}, set()

@@ -32,14 +32,7 @@ NOT_JOINABLE = "not_joinable"  # empty: it says that that adapter can't be joine
 def write_blueprint(
     folder: Path, module: Any, chat: Chat, shapes: Mapping[str, tuple[int, ...]], card: str
 ) -> None:
-    """Write the blueprint of a trained model.
-
-    Args:
-        module: transformers' model.
-        chat: Its tokenizer and stop tokens.
-        shapes: Of the weights that the run trains, by name.
-        card: The text of README.md.
-    """
+    """`shapes` are those of the weights that the run trains, and `card` is the README.md."""
     folder.mkdir(parents=True, exist_ok=True)
     config, tokenizer = copy.deepcopy(module.config), copy.deepcopy(chat.tokenizer)
     config.architectures = [type(module).__name__]

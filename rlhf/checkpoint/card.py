@@ -15,13 +15,7 @@ _RESULTS = ("accuracy", "reward/mean", "cost/mean", "kl", "precision/skipped_ste
 
 
 def model_card(config: Config, model: str, step: int, metrics: Mapping[str, float]) -> str:
-    """The README.md of an export. Text from the user appears only in code blocks.
-
-    Args:
-        model: Which of the run's models is exported, such as "policy" or "critic".
-        step: The step whose weights are exported.
-        metrics: That step's metrics.
-    """
+    """The README.md of the run's `model`, such as "critic". Users' text is only in code blocks."""
     about: dict[str, object] = {"library_name": "transformers", "tags": ["rlhf", config.trainer]}
     is_hub_id = not Path(config.model.path or "").expanduser().exists()
     if is_hub_id and not model.endswith("critic"):

@@ -13,8 +13,7 @@ from pathlib import Path
 from rlhf.checkpoint.manifest import NAME, checkpoints_in, exports_in, is_export_name
 from rlhf.checkpoint.upgrade import complete_record
 from rlhf.config.data import DataSource, list_sources
-from rlhf.config.rewards import RewardTermConfig, term_configs
-from rlhf.config.schema import Config, RLConfig, SamplingConfig, flatten
+from rlhf.config.schema import Config, SamplingConfig, flatten
 from rlhf.errors import RLHFError
 from rlhf.tracking.entries import LOGS
 from rlhf.tracking.ownership import CONFIG, FolderRecord
@@ -31,11 +30,7 @@ def named_folder(config: Config) -> Path | None:
 
 
 def check_folder(config: Config, folder: Path) -> FolderRecord:
-    """Raise `RLHFError` unless the run may write to `folder`. Nothing is changed.
-
-    Returns:
-        The record of the files that earlier runs wrote there.
-    """
+    """Raise `RLHFError` unless the run may write to `folder`. Returns its record, not yet saved."""
     if folder.exists() and not folder.is_dir():
         raise RLHFError(f"{folder} is a file. {_ADVICE}")
     for setting, name in named_models(config):
@@ -61,7 +56,9 @@ def check_folder(config: Config, folder: Path) -> FolderRecord:
                 f"{path} would be overwritten, and is not what a run wrote here. Move it, or "
                 "choose another output_dir."
             )
-    if _holds_a_run(folder) and not _continues(config, folder):
+    resume = config.resume
+    continues = resume == "auto" or (resume and _run_of(resume) == folder.resolve())
+    if _holds_a_run(folder) and not continues:
         raise RLHFError(
             f"{folder} already holds a run. Set resume=auto to continue it, or choose "
             "another output_dir."
@@ -77,21 +74,11 @@ def data_sources(config: Config) -> Iterator[tuple[str, DataSource]]:
             yield setting, source
 
 
-def _reward_terms(config: Config) -> Iterator[tuple[str, RewardTermConfig]]:
-    """Each term of the reward, the cost and `reward.metrics`, with its section's name."""
-    if isinstance(config, RLConfig):
-        for name, signal in config.signals.items():
-            for term in term_configs(signal):
-                yield name, term
-        for term in config.reward.metrics:
-            yield "reward.metrics", term
-
-
 def named_models(config: Config) -> list[tuple[str, str]]:
     """The folder or hub id of each model and tokenizer in the config, with its setting."""
     keys = ("model.path", "model.tokenizer", "teacher.path", "critic.init", "cost_critic.init")
     named = [(key, value) for key, value in flatten(config).items() if key in keys]
-    named += [(f"{name}.model", term.model) for name, term in _reward_terms(config)]
+    named += [(f"{name}.model", term.model) for name, term in config.reward_terms.items()]
     return [(setting, name) for setting, name in named if name]
 
 
@@ -162,12 +149,6 @@ def _run_of(resume: str) -> Path | None:
     if named.parent.name == "checkpoints" and named.exists():
         return named.parents[1]
     return named if checkpoints_in(named) else None
-
-
-def _continues(config: Config, folder: Path) -> bool:
-    if config.resume in (None, "auto"):
-        return config.resume == "auto"
-    return _run_of(str(config.resume)) == folder.resolve()
 
 
 def _holds_a_run(folder: Path) -> bool:

@@ -32,19 +32,10 @@ _PRIVATE = re.compile(r"value_head\.|.*\.reference_blocks\.")
 
 @dataclass(frozen=True)
 class ExportOptions:
-    """How an export is written.
-
-    Attributes:
-        dtype: That of the exported weights.
-        shard_mb: The size of the largest safetensors file, in megabytes.
-        as_adapter: Write a LoRA adapter for peft, in place of the whole model.
-        base: Where the model with the frozen weights is now, if it has moved.
-    """
-
     dtype: torch.dtype
-    shard_mb: float
-    as_adapter: bool = False
-    base: str | None = None
+    shard_mb: float  # the size of the largest safetensors file
+    as_adapter: bool = False  # write a LoRA adapter for peft, in place of the whole model
+    base: str | None = None  # where the model with the frozen weights is now, if it has moved
 
 
 def write_export(folder: Path, blueprint: Path, weights: Weights, options: ExportOptions) -> None:

@@ -68,10 +68,7 @@ def save_objects(
     """Save those that are not None into one folder under `run`, and return that.
 
     The folder is named after its content, so a resume finds it again and nothing is overwritten.
-
-    Args:
-        check: Is called with a digest of all the weights, and may refuse them.
-        cleanup: When it closes, a copy that no step has used is deleted.
+    `check` may refuse the weights by their digest. `cleanup` deletes a copy that no step has used.
     """
     draft = files.draft_of(run / FOLDER)
     try:

@@ -28,12 +28,9 @@ log = logging.getLogger(__name__)
 
 
 def export_saved(source: Path, folder: Path, form: ExportOptions, model: str | None) -> Path:
-    """Export saved weights, and return the folder that they were read from.
+    """Export a checkpoint, or a run's newest weights, and return the folder they were read from.
 
-    Args:
-        source: A checkpoint, or a run's folder to take its newest weights.
-        folder: Where to write. The caller has checked that it is new or empty.
-        model: Which of the run's trained models to export. None means the main one.
+    `folder` has to be new or empty. Without a `model`, the run's main one is exported.
     """
     folder = folder.resolve()
     if (source / NAME).exists():

@@ -53,13 +53,8 @@ class Checkpoint:
 def find_checkpoint(resume: str, run: Path, ranks: Ranks) -> Checkpoint | None:
     """Find the checkpoint to resume from, and verify its checksums. Collective.
 
-    Args:
-        resume: A checkpoint's folder; or a run's folder, to take its newest undamaged checkpoint;
-            or "auto", to look in `run`.
-        run: This run's output folder.
-
-    Returns:
-        None if `resume` is "auto" and there is no checkpoint yet.
+    `resume` is a checkpoint's folder, or a run's, to take its newest undamaged checkpoint. "auto"
+    looks in `run`, and gives None if there is no checkpoint yet.
     """
     named = run if resume == "auto" else Path(resume).expanduser()
     if (named / NAME).exists() or named.parent.name == "checkpoints":
@@ -92,12 +87,7 @@ def check_settings(checkpoint: Checkpoint, config: Config) -> None:
 
 
 def check_input(checkpoint: Checkpoint, name: str, digest: str) -> None:
-    """Refuse to resume if a model or the data has changed since the checkpoint.
-
-    Args:
-        name: The setting that names the input, such as "data.train".
-        digest: A digest of the input's content now.
-    """
+    """Refuse to resume if the model or data that the setting `name` gives has changed."""
     if checkpoint.manifest.inputs.get(name, digest) != digest:
         raise RLHFError(
             f"Cannot resume from {checkpoint.folder}: {name} is not what that run was started with "

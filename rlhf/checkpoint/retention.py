@@ -35,11 +35,7 @@ def prune(run: Path, keep: int, best: str | None) -> None:
 
 
 def set_aside_after(run: Path, step: int, will_train: bool) -> None:
-    """Rename what the run's folder holds from after `step`, where the run now starts.
-
-    Args:
-        will_train: Whether there are steps left, which will outdate the exports.
-    """
+    """Rename what the folder holds from after `step`, and exports that training will outdate."""
     stale = [folder for folder in checkpoints_in(run) if step_of(folder) > step]
     if will_train:
         stale += exports_in(run)
@@ -76,10 +72,7 @@ def _best(folders: list[Path], best: str) -> Path | None:
     direction, _, metric = best.partition(":")
     values = {}
     for folder in folders:
-        try:
-            value = read_manifest(folder).metrics.get(metric)
-        except Damaged:
-            continue
-        if value is not None:
+        with suppress(Damaged, KeyError):  # a step may lack the metric
+            value = read_manifest(folder).metrics[metric]
             values[folder] = value if direction == "max" else -value
     return max(values, key=values.__getitem__, default=None)

@@ -35,6 +35,8 @@ from rlhf.runtime import Runtime
 
 log = logging.getLogger(__name__)
 
+_EXPORTS = {"merged": ["hf"], "adapter": ["adapter"], "both": ["hf", "adapter"]}
+
 
 class Stateful(Protocol):
     """A part of a run that changes from step to step. Its state is plain JSON."""
@@ -55,15 +57,10 @@ class CheckpointStore:
         state: Mapping[str, Stateful],
         inputs: dict[str, str],
     ) -> None:
-        """
-        Args:
-            runtime: Holds the trained models and their optimizers.
-            chat: The tokenizer and chat template, which go into exports.
-            state: The other parts of the run to save, by name.
-            inputs: Digests of the run's models and data, by the setting that names each.
-        """
+        """`state` has the parts to save besides the engines, and `inputs` is `Run.inputs`."""
         self._config, self._chat, self._inputs = config, chat, inputs
         self._runtime, self._ranks, self._engines = runtime, runtime.ranks, runtime.trained
+        self._exports = _EXPORTS[config.lora.export if config.lora.rank else "merged"]
         self._state: dict[str, Stateful] = {
             **state,
             **{engine.name: engine for engine in runtime.trained},
@@ -131,11 +128,6 @@ class CheckpointStore:
             for name in reversed(self._exports):
                 self._export(folder / (f"{name}_{engine.name}" if index else name), engine, card)
         return folder / self._exports[0]
-
-    @property
-    def _exports(self) -> list[str]:
-        choice = self._config.lora.export if self._config.lora.rank else "merged"
-        return {"merged": ["hf"], "adapter": ["adapter"], "both": ["hf", "adapter"]}[choice]
 
     def _write_draft(self, folder: Path, step: int, metrics: Mapping[str, float]) -> None:
         cards = [model_card(self._config, engine.name, step, metrics) for engine in self._engines]

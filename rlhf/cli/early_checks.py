@@ -37,23 +37,21 @@ def check_training(config: Config) -> None:
             raise RLHFError(f"Cannot use {error.filename or folder}: {error.strerror}.") from None
 
 
-def check_files(config: Config) -> None:
-    """Raise `RLHFError` if a local model or data file in a trainer's config is missing."""
+def check_files(config: Config, data_flag: str | None = None) -> None:
+    """Raise `RLHFError` if a local model or data file in the config is missing."""
     for setting, name in named_models(config):
         check_model_folder(setting, name)
     for setting, source in data_sources(config):
-        require_local_files(setting, source)
+        require_local_files(data_flag or setting, source)
 
 
 def check_inference(config: Config, models: Sequence[str] = ()) -> None:
     """The same for `eval`, `generate` and `score`. `models` are the MODEL arguments."""
-    if _spans_nodes():
-        return
-    for setting, name in [*(("MODEL", model) for model in models), *named_models(config)]:
-        check_model_folder(setting, name)
-    for _, source in data_sources(config):
-        require_local_files("--data", source)
-    check_named_functions(config)
+    if not _spans_nodes():
+        for model in models:
+            check_model_folder("MODEL", model)
+        check_files(config, "--data")
+        check_named_functions(config)
 
 
 def check_model_folder(setting: str, name: str) -> None:

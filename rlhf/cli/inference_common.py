@@ -11,10 +11,11 @@ from rlhf.checkpoint.files import writing
 from rlhf.config import rules
 from rlhf.config.completeness import refuse_idle_env_settings
 from rlhf.config.load import load_config
+from rlhf.config.overrides import key_of, nearest_key
 from rlhf.config.rewards import RewardTermConfig, source_name
 from rlhf.config.rl import RolloutConfig
 from rlhf.config.schema import PPOConfig, RLConfig, flatten
-from rlhf.errors import RLHFError, did_you_mean
+from rlhf.errors import RLHFError
 
 if TYPE_CHECKING:
     from rlhf.job import Job
@@ -73,21 +74,17 @@ def split_settings(words: Sequence[str]) -> tuple[list[str], list[str]]:
 
 def require_honoured(settings: Sequence[str], honoured: Sequence[str], command: str) -> None:
     """Refuse a key=value setting that `command` would ignore: one with no `honoured` prefix."""
-    for key in map(_key_of, settings):
+    for key in map(key_of, settings):
         if not key.startswith(tuple(honoured)):
             known = [name for name in flatten(PPOConfig()) if name.startswith(tuple(honoured))]
-            full_names = [name for name in known if name.endswith(f".{key}")]
-            hint = f" Did you mean {full_names[0]}?" if full_names else did_you_mean(key, known)
-            raise RLHFError(f"{key} is not a setting of {command}.{hint or ' See its --help.'}")
+            hint = nearest_key(key, known) or " See its --help."
+            raise RLHFError(f"{key} is not a setting of {command}.{hint}")
 
 
 def make_config(own: Sequence[str], settings: Sequence[str], rewards: Sequence[str]) -> RLConfig:
-    """Build a PPO config, which has every setting that these commands use.
+    """A PPO config, which has every setting that these commands use.
 
-    Args:
-        own: The command's other arguments as key=value settings, such as `--data` as `data.eval`.
-        settings: The key=value settings that the user gave.
-        rewards: The rewards that the user named: models, functions or URLs.
+    `own` are the command's other arguments as key=value settings, such as `--data` as `data.eval`.
     """
     kinds = [(_kind_of(reward), reward) for reward in rewards]
     named = [f"reward.{kind}={reward}" for kind, reward in kinds] if len(rewards) == 1 else []
@@ -97,9 +94,8 @@ def make_config(own: Sequence[str], settings: Sequence[str], rewards: Sequence[s
     if len(rewards) > 1:
         config.reward.mix = [RewardTermConfig(**{kind: reward}) for kind, reward in kinds]  # type: ignore[arg-type]
         rules.check(config)
-    if not (config.env.tools or config.env.factory):
-        refuse_idle_env_settings(config)
-    for key in map(_key_of, settings):
+    refuse_idle_env_settings(config)
+    for key in map(key_of, settings):
         if key.startswith("reward.") and not has_reward(config):
             raise RLHFError(f"{key} has no effect without a reward.")
     return config
@@ -147,10 +143,6 @@ def write_rows(job: "Job", rows: Iterable[dict[str, Any]], path: Path | None) ->
         say("No row was left to write.", on_stderr=True)
     elif job.ranks.is_main and path:
         say(f"Wrote {written:,} rows to {path}.", on_stderr=True)
-
-
-def _key_of(setting: str) -> str:
-    return setting.partition("=")[0].lstrip("+")
 
 
 def _kind_of(reward: str) -> str:

@@ -25,10 +25,8 @@ def compose_file(
 ) -> dict[str, Any]:
     """The file's `content`, merged with all that its `defaults` name. `${...}` is left as it is.
 
-    Names are looked up beside the file, and then among the trainer's groups.
-
-    Args:
-        replaced: Those of our groups that the command line chooses anew. Here they add nothing.
+    Names are looked up beside the file, and then among the trainer's groups. Those that are
+    `replaced` on the command line add nothing.
     """
     entries = content["defaults"]
     if not isinstance(entries, list):

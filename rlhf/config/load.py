@@ -4,7 +4,7 @@ import copy
 import os
 import re
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from omegaconf.errors import OmegaConfBaseException
 from rlhf.config import rules
 from rlhf.config.defaults_list import compose_file, own_hydra
 from rlhf.config.methods import CONF_DIR, find_schema, group_folders
-from rlhf.config.overrides import Override, check_key, parse_override
+from rlhf.config.overrides import check_key, for_hydra, key_of
 from rlhf.config.schema import Config, flatten
 from rlhf.config.secrets import escape, protect_references, without_secrets
 from rlhf.errors import RLHFError, did_you_mean, first_line
@@ -52,8 +52,8 @@ def load_config(
     if isinstance(overrides, str):
         raise RLHFError("Give the overrides as a list of strings, such as ['train.steps=10'].")
     choices = groups(trainer)
-    parsed = [parse_override(text, schema, choices) for text in overrides]
-    given = {override.key for override in parsed}
+    parsed = [for_hydra(text, schema, choices) for text in overrides]
+    given = set(map(key_of, overrides))
     files = [file] if isinstance(file, str | os.PathLike) else list(file or ())
     saved: dict[str, Any] = {}
     for path in files:
@@ -68,23 +68,23 @@ def load_config(
     # sets in another way, such as train.epochs when it gives train.steps.
     first = []
     if isinstance(saved.get("deepspeed"), str) and "deepspeed" not in given:
-        first.append(parse_override(f"deepspeed={saved.pop('deepspeed')}", schema, choices))
+        first.append(for_hydra(f"deepspeed={saved.pop('deepspeed')}", schema, choices))
     if "deepspeed" in given:
         saved.pop("deepspeed", None)
     if "deepspeed.stage" in given:
-        first.append(Override("deepspeed.auto", "false"))
+        first.append("deepspeed.auto=false")
     for keys in rules.EXCLUSIVE:
-        if any(item.key in keys and item.value != "null" for item in parsed):
-            first += [Override(key, "null") for key in keys]
+        if any(key_of(x) in keys and x.partition("=")[2] != "null" for x in parsed):
+            first += [f"{key}=null" for key in keys]
     has_demo = (CONF_DIR / "demo" / f"{trainer}.yaml").exists()
     if is_demo := has_demo and not files and not given & _ENDS_DEMO:
-        first.append(Override("demo", trainer))
+        first.append(f"demo={trainer}")
         if "optimizer.schedule" in given:  # the demo's last rate belongs to its own schedule
-            first.append(Override("optimizer.min_lr_ratio", "0"))
+            first.append("optimizer.min_lr_ratio=0")
 
-    config = _build(schema, _compose(schema, saved, [*first, *parsed]))
+    config = _compose(schema, saved, [*first, *parsed])
     if defaults := config.implied_defaults:
-        config = _build(schema, _compose(schema, saved, [*first, *parsed], defaults))
+        config = _compose(schema, saved, [*first, *parsed], defaults)
     rules.check(config)
     without_secrets(config)  # from here on, messages hide the secrets that were typed
     if is_demo:
@@ -105,13 +105,13 @@ def end_demo(config: Config) -> None:
 
 def default_config(trainer: str) -> Config:
     """What a trainer uses for the settings that are not given, outside the demo."""
-    return _build(find_schema(trainer), _compose(find_schema(trainer), {}, []))
+    return _compose(find_schema(trainer), {}, [])
 
 
 def read_saved(trainer: str, path: Path) -> Config:
     """A config that a run stored. Settings that were added since then have their defaults."""
     schema = find_schema(trainer)
-    return _build(schema, _compose(schema, _read_file(path, schema), []))
+    return _compose(schema, _read_file(path, schema), [])
 
 
 def groups(trainer: str) -> dict[str, list[str]]:
@@ -121,18 +121,7 @@ def groups(trainer: str) -> dict[str, list[str]]:
 
 def to_yaml(config: Config) -> str:
     """Text that `load_config(file=...)` turns back into the same config, apart from secrets."""
-    return OmegaConf.to_yaml(_escaped(asdict(without_secrets(config))))
-
-
-def _escaped(value: Any) -> Any:
-    """A `${...}` in a resolved value is text, and must not be resolved on the next load."""
-    if isinstance(value, dict):
-        return {key: _escaped(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_escaped(item) for item in value]
-    if isinstance(value, str):
-        return escape(value)
-    return value
+    return OmegaConf.to_yaml(escape(asdict(without_secrets(config))))
 
 
 def _read_file(path: Path, schema: type[Config], replaced: Collection[str] = ()) -> dict[str, Any]:
@@ -183,28 +172,25 @@ def _overlaid(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
 def _compose(
     schema: type[Config],
     saved: dict[str, Any],
-    overrides: list[Override],
-    defaults: dict[str, Any] | None = None,
-) -> Any:
+    overrides: list[str],
+    defaults: Mapping[str, Any] = {},
+) -> Config:
     """`defaults`, by section.name, take the place of the schema's."""
     store, base = ConfigStore.instance(), asdict(schema())
-    for key, value in (defaults or {}).items():
+    for key, value in defaults.items():
         section, name = key.split(".")
         base[section][name] = value
     try:
         store.store("rlhf_schema", base)
         store.store("rlhf_file", saved)
         with own_hydra(CONF_DIR):
-            composed = compose(schema.trainer, [str(override) for override in overrides])
+            composed = compose(schema.trainer, overrides)
         written: Any = OmegaConf.to_container(composed)
         protected = OmegaConf.create(protect_references(written))
-        return OmegaConf.to_container(protected, resolve=True, throw_on_missing=True)
+        values: Any = OmegaConf.to_container(protected, resolve=True, throw_on_missing=True)
     except (HydraException, OmegaConfBaseException) as error:
         cause = f" ({first_line(error.__cause__)})" if error.__cause__ else ""
         raise RLHFError(f"Cannot apply the settings: {first_line(error)}{cause}") from None
-
-
-def _build(schema: type[Config], values: dict[str, Any]) -> Config:
     try:
         return schema(**values)
     except pydantic.ValidationError as error:

@@ -2,8 +2,7 @@
 
 import re
 import typing
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -21,30 +20,26 @@ _WHY_NOT = dict.fromkeys(
 )
 
 
-@dataclass(frozen=True)
-class Override:
-    key: str
-    value: str  # in Hydra's grammar
-
-    def __str__(self) -> str:
-        return f"{self.key}={self.value}"
+def key_of(override: str) -> str:
+    """Every key exists already, so Hydra's "+" for adding one is the same as setting it."""
+    return override.partition("=")[0].lstrip("+")
 
 
-def parse_override(text: str, schema: type[Config], groups: dict[str, list[str]]) -> Override:
-    key, equals, value = text.partition("=")
-    if not equals:
+def for_hydra(text: str, schema: type[Config], groups: dict[str, list[str]]) -> str:
+    """A user's `key=value` in Hydra's grammar."""
+    if "=" not in text:
         raise RLHFError(f"Cannot read {text!r}: write settings as key=value.")
-    key = key.lstrip("+")  # every key exists already, so Hydra's "add" is the same as "set"
+    key, value = key_of(text), text.partition("=")[2]
     if key in groups:
         if value not in groups[key]:
             choices = ", ".join(groups[key])
             problem = f"choose from {choices}" if choices else f"{schema.trainer} has none"
             raise RLHFError(f"{text}: {problem}.")
-        return Override(key, f"{schema.trainer}/{value}" if key == "recipe" else value)
+        return f"recipe={schema.trainer}/{value}" if key == "recipe" else f"{key}={value}"
     is_free_form = key.startswith(("reward.args.", "cost.args.", "data.template_args."))
     if is_free_form and _knows(schema, key.partition(".")[0]):
         is_plain = re.fullmatch(r"true|false|null|-?(0|[1-9]\d*)(\.\d+)?(e-?\d+)?", value)
-        return Override(f"++{key}", value if is_plain else _as_text(value))
+        return f"++{key}={value if is_plain else _as_text(value)}"
     check_key(key, schema)
     field = _fields(schema).get(key)
     holds = set(_types(field.type)) if field else set()
@@ -61,7 +56,7 @@ def parse_override(text: str, schema: type[Config], groups: dict[str, list[str]]
             f"{key}: a list needs brackets, as in {key}=[{shown}]. A sweep needs --multirun."
         )
     # Without "++", Hydra refuses to put new names into a mapping.
-    return Override(f"++{key}" if dict in holds else key, value)
+    return f"++{key}={value}" if dict in holds else f"{key}={value}"
 
 
 def _as_text(value: str) -> str:
@@ -75,12 +70,16 @@ def check_key(key: str, schema: type[Config]) -> None:
         return
     if others := [name for name, other in SCHEMAS.items() if _knows(other, key)]:
         raise RLHFError(f"{key} is a setting of {', '.join(others)}, not of {schema.trainer}.")
-    name = key.rpartition(".")[2]
-    same_name = [known for known in _fields(schema) if known.rpartition(".")[2] == name]
-    hint = _WHY_NOT.get(name) or did_you_mean(key, _fields(schema))
-    if not hint and same_name:
-        hint = f" Did you mean {same_name[0]}?"
+    hint = _WHY_NOT.get(key.rpartition(".")[2]) or nearest_key(key, _fields(schema))
     raise RLHFError(f"Unknown setting {key}.{hint or ' --help lists the settings.'}")
+
+
+def nearest_key(key: str, known: Collection[str]) -> str:
+    """A sentence that offers a key of a similar spelling, or of that name in another section."""
+    same_name = [x for x in known if x.rpartition(".")[2] == key.rpartition(".")[2]]
+    if same_name and ("." not in key or not did_you_mean(key, known)):
+        return f" Did you mean {same_name[0]}?"
+    return did_you_mean(key, known)
 
 
 def _fields(schema: type[Config]) -> dict[str, Any]:

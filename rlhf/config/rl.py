@@ -1,4 +1,4 @@
-"""The sections of the RL trainers, besides `reward` and `cost`."""
+"""The sections of the methods that train on their own samples, besides `reward` and `cost`."""
 
 from dataclasses import field
 from typing import Annotated, Literal
@@ -200,3 +200,17 @@ class PtxConfig:
     """Rows of ptx.data in an optimizer step. Default: as many as a minibatch has responses."""
     max_length: Count | None = None
     """Token limit of a row of ptx.data. Default: the model's context length, up to 2048."""
+
+
+@section
+class TeacherConfig:
+    path: Text | None = None
+    """Hub id or folder of the model to learn from. It must have the student's vocabulary."""
+
+
+@section
+class DivergenceConfig:
+    divergence: Literal["reverse_kl", "forward_kl", "jsd"] = "reverse_kl"
+    """reverse_kl is KL(student, teacher), forward_kl the opposite, and jsd lies between them."""
+    beta: Annotated[float, Field(gt=0, lt=1)] = 0.5
+    """The teacher's share of the mixture in jsd. Near 0 it is like forward_kl."""

@@ -5,12 +5,7 @@ import re
 from dataclasses import asdict
 from urllib.parse import parse_qsl, urlsplit
 
-from rlhf.config.rewards import (
-    RewardTermConfig,
-    SignalConfig,
-    own_term,
-    source_name,
-)
+from rlhf.config.rewards import RewardTermConfig, own_term
 from rlhf.config.schema import (
     Config,
     DistillConfig,
@@ -69,6 +64,9 @@ def check(config: Config) -> None:
         raise RLHFError("ZeRO stage 3 can't shard the weights of model.quantize. Use stage 2.")
     if config.model.quantize and config.numerics.exact is True:
         raise RLHFError("numerics.exact has no kernels for the weights of model.quantize.")
+    only_samples = isinstance(config, SamplingConfig) and not values.get("ptx.coef")
+    if only_samples and not config.data.truncate_response:
+        raise RLHFError("data.truncate_response has no effect here: see rollout.max_new_tokens.")
     if isinstance(config, RLConfig):
         _check_rl(config)
     if isinstance(config, DistillConfig):
@@ -96,18 +94,11 @@ def _check_rl(config: RLConfig) -> None:
             "ppo.clip has no effect with ppo.loss=cispo, which only caps the ratio from above, at "
             "1 + ppo.clip_high."
         )
-    if not config.data.truncate_response and not config.ptx.coef:
-        raise RLHFError("data.truncate_response has no effect in RL: see rollout.max_new_tokens.")
-    if (
-        isinstance(config, GRPOConfig)
-        and config.samples == 1
-        and config.grpo.advantage in ("grpo", "dr_grpo", "rloo")
-    ):
-        raise RLHFError(
-            f"{config.grpo.advantage} compares a prompt's responses: raise grpo.samples."
-        )
-    if isinstance(config, GRPOConfig) and config.grpo.drop_flat_groups and config.samples == 1:
-        raise RLHFError("grpo.drop_flat_groups would drop every group of one: raise grpo.samples.")
+    if isinstance(config, GRPOConfig) and config.samples == 1:
+        if (advantage := config.grpo.advantage) in ("grpo", "dr_grpo", "rloo"):
+            raise RLHFError(f"{advantage} compares a prompt's responses: raise grpo.samples.")
+        if config.grpo.drop_flat_groups:
+            raise RLHFError("grpo.drop_flat_groups would drop every group: raise grpo.samples.")
     if (config.env.max_turn_tokens or 0) > config.rollout.max_new_tokens:
         raise RLHFError(
             f"env.max_turn_tokens={config.env.max_turn_tokens} has no effect, since "
@@ -117,17 +108,15 @@ def _check_rl(config: RLConfig) -> None:
     if lagrange and lagrange.init > (lagrange.max or math.inf):
         raise RLHFError("lagrange.init is above lagrange.max.")
     for name, signal in config.signals.items():
-        _check_signal(name, signal)
-    _check_list("reward.metrics", config.reward.metrics)
+        if signal.mix and own_term(signal) != RewardTermConfig():
+            raise RLHFError(f"With {name}.mix, each one's keys go into its own entry of the list.")
+    for key, term in config.reward_terms.items():
+        _check_reward(key, term)
     if any(spec.weight != 1 for spec in config.reward.metrics):
         raise RLHFError("A weight has no effect in reward.metrics, which are only logged.")
 
 
 def _check_distillation(config: DistillConfig) -> None:
-    if not config.data.truncate_response:
-        raise RLHFError(
-            "data.truncate_response has no effect in distillation: see rollout.max_new_tokens."
-        )
     if config.rollout.ahead:
         raise RLHFError("rollout.ahead has no effect in distillation, which waits for no reward.")
     if config.numerics.exact is True:
@@ -137,23 +126,11 @@ def _check_distillation(config: DistillConfig) -> None:
         )
 
 
-def _check_signal(key: str, signal: SignalConfig) -> None:
-    if signal.mix and own_term(signal) != RewardTermConfig():
-        raise RLHFError(f"With {key}.mix, each one's keys go into its own entry of the list.")
-    _check_reward(key, own_term(signal))
-    _check_list(f"{key}.mix", signal.mix)
-
-
-def _check_list(key: str, specs: list[RewardTermConfig]) -> None:
-    for index, spec in enumerate(specs):
-        if not source_name(spec):
-            raise RLHFError(f"{key}[{index}] needs a model, a fn or a url.")
-        _check_reward(f"{key}[{index}]", spec)
-
-
 def _check_reward(key: str, spec: RewardTermConfig) -> None:
     values, defaults = asdict(spec), asdict(RewardTermConfig())
     kinds = [kind for kind in ("model", "fn", "url") if values[kind]]
+    if not kinds and key.endswith("]"):
+        raise RLHFError(f"{key} needs a model, a fn or a url.")
     if len(kinds) > 1:
         raise RLHFError(f"Set {key}.{kinds[0]} or {key}.{kinds[1]}. To use both, see reward.mix.")
     kind = kinds[0] if kinds else "fn"  # a program may pass the function itself

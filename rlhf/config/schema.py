@@ -9,14 +9,14 @@ from dataclasses import Field, dataclass, field, fields, is_dataclass
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from rlhf.config.data import DataConfig
-from rlhf.config.distillation import DivergenceConfig, TeacherConfig
 from rlhf.config.fields import OneOrMany, Size, Text, section
-from rlhf.config.rewards import RewardsConfig, SignalConfig
+from rlhf.config.rewards import RewardsConfig, RewardTermConfig, SignalConfig
 from rlhf.config.rl import (
     GSPO_CLIP,
     ClippedUpdateConfig,
     CostCriticConfig,
     CriticConfig,
+    DivergenceConfig,
     EnvConfig,
     GroupConfig,
     KLConfig,
@@ -24,6 +24,7 @@ from rlhf.config.rl import (
     PPOUpdateConfig,
     PtxConfig,
     RolloutConfig,
+    TeacherConfig,
 )
 from rlhf.config.sections import (
     CheckpointConfig,
@@ -114,6 +115,11 @@ class Config:
         """By key, the defaults that another setting's value changes. `load_config` applies them."""
         return {}
 
+    @property
+    def reward_terms(self) -> dict[str, RewardTermConfig]:
+        """All that can name a reward, by its key, such as "cost" or "reward.mix[0]"."""
+        return {}
+
 
 @register(
     "sft", "rlhf.trainers.supervised.sft:SFT", data="sft", description="supervised fine-tuning"
@@ -192,6 +198,13 @@ class RLConfig(Config):
     def signals(self) -> dict[str, SignalConfig]:
         """What responses are scored by, by the name of its section."""
         return {"reward": self.reward}
+
+    @property
+    def reward_terms(self) -> dict[str, RewardTermConfig]:
+        lists = {f"{name}.mix": signal.mix for name, signal in self.signals.items()}
+        lists["reward.metrics"] = self.reward.metrics
+        listed = {f"{key}[{i}]": x for key, terms in lists.items() for i, x in enumerate(terms)}
+        return {**self.signals, **listed}
 
     @property
     def implied_defaults(self) -> dict[str, Any]:

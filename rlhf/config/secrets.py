@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from rlhf.config.schema import Config, RLConfig
+from rlhf.config.schema import Config
 from rlhf.errors import RLHFError
 from rlhf.redaction import names_a_secret, remember_secret
 
@@ -35,8 +35,7 @@ _typed: dict[str, str | float] = {}
 def protect_references(settings: dict[str, Any]) -> dict[str, Any]:
     """Escape the environment references in rewards' `args` and `url`, so that Hydra keeps them.
 
-    Raises:
-        RLHFError: If any other setting reads a variable that holds a secret.
+    Any other setting that reads a variable with a secret is refused.
     """
 
     def protect(path: tuple[str, ...], text: str) -> str:
@@ -74,7 +73,8 @@ def without_secrets(config: _C) -> _C:
         return reference
 
     config = copy.deepcopy(config)
-    for path, reward in _rewards(config):
+    for key, reward in config.reward_terms.items():
+        path = re.findall(r"\w+", key)
         reward.args = _map_texts(reward.args, hide, (*path, "args"), numbers=True)
         reward.url = _map_texts(reward.url, hide, (*path, "url"))
     return config
@@ -100,9 +100,9 @@ def without_references(text: str) -> str:
     return _replace_references(text, lambda _: "")
 
 
-def escape(text: str) -> str:
-    """`text` as OmegaConf has to be given it, so that it interpolates nothing in it."""
-    return re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + r"\${", text)
+def escape(value: Any) -> Any:
+    """`value` as OmegaConf has to be given it, so that it interpolates nothing in its texts."""
+    return _map_texts(value, lambda _, text: re.sub(r"(\\*)\$\{", r"\1\1\\${", text))
 
 
 def _resolve_reference(reference: str) -> Any:
@@ -137,15 +137,6 @@ def _is_typed_secret(path: tuple[str, ...], text: str) -> bool:
 def _may_be_secret(name: str, number: str) -> bool:
     """A count or a token's id is shorter than a secret, but a password may have any length."""
     return bool(re.search(r"(?i)passw(or)?d$", name) or re.fullmatch(r"-?\d{7,}", number))
-
-
-def _rewards(config: Config) -> Iterator[tuple[tuple[str, ...], Any]]:
-    """Each reward's settings, with their path."""
-    for name, signal in config.signals.items() if isinstance(config, RLConfig) else ():
-        yield (name,), signal
-        for key in ("mix", "metrics"):
-            for index, reward in enumerate(getattr(signal, key, ())):
-                yield (name, key, str(index)), reward
 
 
 def _references(text: str) -> Iterator[str]:

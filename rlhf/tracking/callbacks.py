@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from rlhf.errors import RLHFError
-from rlhf.tracking.entries import LogEntry
 
 
 @dataclass
@@ -46,37 +45,26 @@ class Callback:
 Listener = Callback | Callable[[StepInfo], object]
 
 
-class Callbacks:
-    def __init__(self, listeners: Sequence[Listener]) -> None:
-        is_list = isinstance(listeners, list | tuple)
-        if not is_list or not all(map(_is_listener, listeners)):
-            raise RLHFError("callbacks takes a list of functions, or of rlhf.Callback instances.")
-        self._listeners = list(listeners)
-
-    def __bool__(self) -> bool:
-        return bool(self._listeners)
-
-    def notify(self, event: str, info: StepInfo, *more: Path) -> bool:
-        """Call the method named `event` on each callback. Returns whether any asked to stop."""
-        for listener in self._listeners:
-            if isinstance(listener, Callback):
-                getattr(listener, event)(info, *more)
-            elif event == "on_step":
-                listener(info)
-        for name, value in info.metrics.items():
-            number = value.item() if getattr(value, "ndim", None) == 0 else value  # type: ignore[attr-defined]
-            if not isinstance(name, str) or name == "step" or not isinstance(number, Real):
-                raise RLHFError(
-                    f"A callback set the metric {name!r} to {value!r:.60}: it can't be logged."
-                )
-            info.metrics[name] = number  # type: ignore[assignment]
-        return info._stop_requested
+def check_listeners(listeners: object) -> None:
+    if not isinstance(listeners, list | tuple) or not all(map(_is_listener, listeners)):
+        raise RLHFError("callbacks takes a list of functions, or of rlhf.Callback instances.")
 
 
-def make_step_info(entry: LogEntry, step: int, total: int, folder: Path, is_main: bool) -> StepInfo:
-    """What callbacks are given for a log entry, at `step` of `total` in the run's `folder`."""
-    samples = [sample.to_dict() for sample in entry.eval_samples or entry.samples]
-    return StepInfo(step, total, entry.metrics, samples, folder, is_main)
+def notify(listeners: Sequence[Listener], event: str, info: StepInfo, *more: Path) -> bool:
+    """Call the method named `event` on each callback. Returns whether any asked to stop."""
+    for listener in listeners:
+        if isinstance(listener, Callback):
+            getattr(listener, event)(info, *more)
+        elif event == "on_step":
+            listener(info)
+    for name, value in info.metrics.items():
+        number = value.item() if getattr(value, "ndim", None) == 0 else value  # type: ignore[attr-defined]
+        if not isinstance(name, str) or name == "step" or not isinstance(number, Real):
+            raise RLHFError(
+                f"A callback set the metric {name!r} to {value!r:.60}: it can't be logged."
+            )
+        info.metrics[name] = number  # type: ignore[assignment]
+    return info._stop_requested
 
 
 def _is_listener(thing: object) -> bool:

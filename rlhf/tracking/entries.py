@@ -29,14 +29,6 @@ class LogEntry:
     eval_samples: list[Sample] = field(default_factory=list)
     warnings: list[Alert] = field(default_factory=list)
 
-    def __or__(self, other: "LogEntry") -> "LogEntry":
-        return LogEntry(
-            self.metrics | other.metrics,
-            self.samples + other.samples,
-            self.eval_samples + other.eval_samples,
-            self.warnings + other.warnings,
-        )
-
 
 class Sink(Protocol):
     """A destination for log entries. `close` is told whether the run ended with an error."""

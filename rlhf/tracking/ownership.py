@@ -27,22 +27,15 @@ _START = b'{"step": '
 
 
 class FolderRecord:
-    """The record of one output folder. Only the rank that holds the folder's lock may change it.
-
-    Attributes:
-        files: The logs and the config that runs wrote here, by name. The value is the config's
-            SHA-256 as it was written, and None for a log.
-        run_id: The id under which this folder's run is logged to W&B.
-        path: Where the folder was when it got that id.
-        was_stored: Whether the folder had a record that could be read.
-    """
+    """The record of one output folder. Only the rank that holds the folder's lock may change it."""
 
     def __init__(self, folder: Path) -> None:
         """Read the record, or start one if there is none."""
         self.folder = folder
+        # What runs wrote here, by name: the config with its SHA-256, and the logs with None.
         self.files: dict[str, str | None] = {}
-        self.run_id: str | None = None
-        self.path: str | None = None
+        self.run_id: str | None = None  # under which this folder's run is logged to W&B
+        self.path: str | None = None  # where the folder was when it got that id
         self.was_stored = False
         with suppress(OSError, ValueError, KeyError, TypeError):
             saved = json.loads((folder / RECORD).read_text(encoding="utf-8"))
@@ -73,13 +66,12 @@ class FolderRecord:
         _write_atomically(path, content)
 
 
-def set_aside(path: Path) -> Path:
-    """Rename a file or folder to NAME.superseded-K, with a K above all that exist. Returns that."""
+def set_aside(path: Path) -> None:
+    """Rename a file or folder to NAME.superseded-K, with a K above all that exist."""
     pattern = re.compile(rf"{re.escape(path.name)}\.superseded-(\d+)")
     numbers = [int(found[1]) for x in path.parent.iterdir() if (found := pattern.fullmatch(x.name))]
     renamed = path.rename(path.with_name(f"{path.name}.superseded-{max(numbers, default=0) + 1}"))
     log.info("The earlier %s is now %s.", path.name, renamed)
-    return renamed
 
 
 def has_own_form(path: Path) -> bool:

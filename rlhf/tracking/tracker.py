@@ -5,10 +5,11 @@ import os
 import uuid
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
 
 from rlhf.config.load import to_yaml
-from rlhf.config.schema import Config
+from rlhf.config.schema import Config, RLConfig
 from rlhf.errors import RLHFError, first_line
 from rlhf.reporting.page import write_page
 from rlhf.reporting.runs import read_log
@@ -22,45 +23,21 @@ from rlhf.tracking.services import TensorBoard, Wandb
 log = logging.getLogger(__name__)
 
 
-class Page:
-    """Writes report.html from the logs when the run ends, also if it has failed."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-
-    def write(self, step: int, entry: LogEntry) -> None:
-        """Nothing to do: the report is made from the JSONL logs."""
-
-    def close(self, failed: bool) -> None:
-        if not (self._folder / "metrics.jsonl").exists():
-            return
-        try:
-            write_page([self._folder], self._folder / "report.html")
-        except OSError:
-            if not failed:  # a run that a full disk has ended already reports that
-                raise
-
-
 class Tracker:
     """Every rank calls `write`, but only the main rank calls `open` and so has any sinks."""
 
-    def __init__(self, together: Callable[[], AbstractContextManager[None]]) -> None:
+    def __init__(
+        self, config: Config, folder: Path, together: Callable[[], AbstractContextManager[None]]
+    ) -> None:
         """`together` is `Ranks.together`, which fails all ranks if the main one can't write."""
-        self._together = together
+        self._config, self._folder, self._together = config, folder, together
         self._own: list[Sink] = []
         self._services: list[Sink] = []
         self._health: HealthMonitor | None = None
 
-    def open(
-        self,
-        config: Config,
-        folder: Path,
-        run_id: str,
-        done: int,
-        total: int,
-        health: HealthMonitor,
-    ) -> None:
-        """Start logging to `folder`, for a run that has already taken `done` of `total` steps."""
+    def open(self, run_id: str, done: int, total: int, is_base_model: bool) -> None:
+        """Start logging, for a run that has already taken `done` of `total` steps."""
+        config, folder = self._config, self._folder
         first_step = done + 1 if done else 0
         record = FolderRecord(folder)
         record.run_id = _run_id(record, run_id, is_resumed=done > 0)
@@ -75,18 +52,19 @@ class Tracker:
                 log.warning("%s The run goes on without it.", error)
         if "tensorboard" in config.logger:
             self._services.append(TensorBoard(folder, first_step))
-        self._own = [Jsonl(record, first_step), Console(config.trainer, done, total), Page(folder)]
-        self._health = health
-        # Replay the earlier steps, so that a resumed run doesn't repeat its warnings.
-        for line in read_log(folder / "metrics.jsonl"):
-            health.check({name: x for name, x in line.items() if x is not None})
+        self._own = [Jsonl(record, first_step), Console(config.trainer, done, total)]
+        if isinstance(config, RLConfig):
+            self._health = HealthMonitor(config, is_base_model)
+            # Replay the earlier steps, so that a resumed run doesn't repeat its warnings.
+            for line in read_log(folder / "metrics.jsonl"):
+                self._health.check({name: x for name, x in line.items() if x is not None})
 
     def write(self, step: int, entry: LogEntry) -> None:
         """Log one step, with any warnings that its metrics cause. Collective."""
         alerts = self._health.check(entry.metrics) if self._health else []
         for alert in alerts:
             log.warning("%s", alert.message)
-            entry |= LogEntry(warnings=[alert])
+        entry = replace(entry, warnings=alerts)
         with self._together():
             for sink in self._own:
                 sink.write(step, entry)
@@ -95,15 +73,22 @@ class Tracker:
                 sink.write(step, entry)
             except Exception as error:  # a failing dashboard must not end the run
                 self._services.remove(sink)
-                _warn(sink, error)
+                _warn(type(sink).__name__, error)
                 _close(sink, failed=True)
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        """Close the sinks, and write report.html from the logs, also if the run has failed."""
         for sink in (*self._own, *self._services):
             _close(sink, failed=kind is not None)
+        if self._own and (self._folder / "metrics.jsonl").exists():
+            try:
+                write_page([self._folder], self._folder / "report.html")
+            except Exception as error:
+                if not (kind and isinstance(error, OSError)):  # the run reports a full disk
+                    _warn("The report", error)
 
 
 def _run_id(record: FolderRecord, given: str, is_resumed: bool) -> str:
@@ -129,9 +114,8 @@ def _close(sink: Sink, failed: bool) -> None:
     try:
         sink.close(failed)
     except Exception as error:
-        _warn(sink, error)
+        _warn(type(sink).__name__, error)
 
 
-def _warn(sink: Sink, error: Exception) -> None:
-    name = type(sink).__name__
+def _warn(name: str, error: Exception) -> None:
     log.warning("%s failed (%s). metrics.jsonl is still complete.", name, first_line(error))

@@ -3,6 +3,7 @@
 import pkgutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import KW_ONLY, InitVar, dataclass, fields
 from typing import Any, ClassVar
 
 from rlhf.checkpoint.given import check_objects
@@ -14,7 +15,7 @@ from rlhf.engine.recovery import explaining_out_of_memory
 from rlhf.errors import RLHFError
 from rlhf.loop import Loop, RunResult, Trainer
 from rlhf.run import Run
-from rlhf.tracking.callbacks import Callbacks, Listener
+from rlhf.tracking.callbacks import Listener, check_listeners
 from rlhf.trainers.rl.driver import Driver
 
 
@@ -27,76 +28,63 @@ def build_trainer(run: Run, **given: Any) -> Trainer:
     return (pkgutil.resolve_name(trainer) if isinstance(trainer, str) else trainer)(run, **given)
 
 
+@dataclass(eq=False, repr=False)
 class AnyTrainer:
     """Trains by the method that the config is for. The public classes each insist on their own."""
 
     _name: ClassVar[str | None] = None
 
-    def __init__(
-        self,
-        config: Config,
-        *,
-        model: Any = None,
-        tokenizer: Any = None,
-        train_data: Any = None,
-        eval_data: Any = None,
-        callbacks: Sequence[Listener] = (),
-    ) -> None:
-        """
-        Args:
-            model: A transformers model, in place of `model.path`. The run trains a copy, so this
-                object never changes. The trained model is in the result's `export_dir`.
-            tokenizer: In place of `model.tokenizer`. Default: the one that came with the model.
-            train_data: A `Dataset`, a DataFrame or a list of rows, in place of `data.train`.
-            eval_data: The same, in place of `data.eval`.
-            callbacks: `rlhf.Callback` instances, or functions that are called after each step.
-        """
-        self._set_up(config, {"train": train_data, "eval": eval_data}, callbacks, model, tokenizer)
+    config: Config
+    _: KW_ONLY
+    model: InitVar[Any] = None  # not kept under this name, where it would pass for the trained one
+    """A transformers model, in place of `model.path`. The run trains a copy, so this object never
+    changes. The trained model is in the result's `export_dir`."""
+    tokenizer: InitVar[Any] = None
+    """In place of `model.tokenizer`. Default: the one that came with the model."""
+    train_data: Any = None
+    """A `Dataset`, a DataFrame or a list of rows, in place of `data.train`."""
+    eval_data: Any = None
+    """The same, in place of `data.eval`."""
+    callbacks: Sequence[Listener] = ()
+    """`rlhf.Callback` instances, or functions that are called after each step."""
+
+    def __post_init__(self, model: Any, tokenizer: Any) -> None:
+        if not isinstance(self.config, Config) or self._name not in (None, self.config.trainer):
+            raise RLHFError(
+                f"{type(self).__name__} takes the result of load_config({self._name!r}, ...)."
+            )
+        if model is not None:
+            end_demo(self.config)
+        self._objects = {"model": model, "tokenizer": tokenizer}
+        self._check(optional=("reward",))  # `drive` needs none
 
     def fit(self) -> RunResult:
         """Load the models, train, and export. Under a launcher, every rank calls this."""
         with self._opened() as (_, loop):
             return loop.fit()
 
-    def _set_up(
-        self,
-        config: Config,
-        rows: dict[str, Any],
-        callbacks: Sequence[Listener],
-        model: Any,
-        tokenizer: Any,
-        **given: Any,
-    ) -> None:
-        if not isinstance(config, Config) or self._name not in (None, config.trainer):
-            raise RLHFError(
-                f"{type(self).__name__} takes the result of load_config({self._name!r}, ...)."
-            )
-        if model is not None:
-            end_demo(config)
-        self.config, self._rows, self._given = config, rows, given
-        self._model, self._tokenizer = model, tokenizer
-        self._callbacks = Callbacks(callbacks)
-        self._check(optional=("reward",))  # `drive` needs none
-
     @contextmanager
     def _opened(self, is_driven: bool = False) -> Iterator[tuple[Any, Loop]]:
         self._check(("reward",) if is_driven else ())  # `config` may have been changed since
-        rows, given = self._rows, self._given | ({"is_driven": True} if is_driven else {})
-        if rows["train"] is None and not self.config.data.train:
-            rows = rows | {"train": placeholder_rows(self.config)}
+        rows = {"train": self.train_data, "eval": self.eval_data}
+        if self.train_data is None and not self.config.data.train:
+            rows["train"] = placeholder_rows(self.config)
+        common = {item.name for item in fields(AnyTrainer)}
+        given = {x.name: getattr(self, x.name) for x in fields(self) if x.name not in common}
+        if is_driven:
+            given["is_driven"] = True
         with explaining_out_of_memory(), ExitStack() as cleanup:
             run = Run(self.config, cleanup, rows)
-            if self._model is not None or self._tokenizer is not None:
-                run.start_from(self._model, self._tokenizer)
+            if any(x is not None for x in self._objects.values()):
+                run.start_from(**self._objects)
             trainer = build_trainer(run, **given)
-            yield trainer, Loop(run, trainer, self._callbacks)
+            yield trainer, Loop(run, trainer, self.callbacks)
 
     def _check(self, optional: Sequence[str]) -> None:
+        check_listeners(self.callbacks)
         rules.check(self.config)
-        rows = self._rows["train"], self._rows["eval"]
-        objects = {"model": self._model, "tokenizer": self._tokenizer}
-        check_inputs(self.config, *rows, optional=optional, **self._given | objects)
-        check_objects(self.config.model, **objects)
+        check_inputs(self.config, vars(self) | self._objects, optional)
+        check_objects(self.config.model, **self._objects)
 
 
 class SFTTrainer(AnyTrainer):
@@ -135,37 +123,21 @@ class DistillTrainer(AnyTrainer):
     _name = "distill"
 
 
+@dataclass(eq=False, repr=False)
 class _RLTrainer(AnyTrainer):
-    def __init__(
-        self,
-        config: Config,
-        reward: Any = None,
-        *,
-        metrics: Any = None,
-        tools: Sequence[Callable[..., Any]] | None = None,
-        environment: Callable[..., Any] | None = None,
-        policy_loss: Callable[..., Any] | None = None,
-        model: Any = None,
-        tokenizer: Any = None,
-        train_data: Any = None,
-        eval_data: Any = None,
-        callbacks: Sequence[Listener] = (),
-    ) -> None:
-        """The other arguments are those of `SFTTrainer`.
-
-        Args:
-            reward: In place of `reward.fn` or `reward.model`: a function, a `RewardModel`, a pair
-                of either with its weight, or a list of those, or a dict of them by name.
-            metrics: Rewards in the same forms, which are only logged, and only at evaluation.
-            tools: In place of `env.tools`: functions that the model can call.
-            environment: In place of `env.factory`: a class or a function that makes one
-                environment for each episode. Its rewards are added to `reward`, if there is one.
-            policy_loss: In place of `ppo.loss`: a function that returns a loss for each token.
-        """
-        rows = {"train": train_data, "eval": eval_data}
-        given = {"metrics": metrics, "tools": tools, "environment": environment}
-        given |= {"reward": reward, "policy_loss": policy_loss}
-        self._set_up(config, rows, callbacks, model, tokenizer, **given)
+    reward: Any = None
+    """In place of `reward.fn` or `reward.model`: a function, a `RewardModel`, a pair of either with
+    its weight, or a list of those, or a dict of them by name."""
+    _: KW_ONLY
+    metrics: Any = None
+    """Rewards in the same forms, which are only logged, and only at evaluation."""
+    tools: Sequence[Callable[..., Any]] | None = None
+    """In place of `env.tools`: functions that the model can call."""
+    environment: Callable[..., Any] | None = None
+    """In place of `env.factory`: a class or a function that makes one environment for each episode.
+    Its rewards are added to `reward`, if there is one."""
+    policy_loss: Callable[..., Any] | None = None
+    """In place of `ppo.loss`: a function that returns a loss for each token."""
 
     @contextmanager
     def drive(self) -> Iterator[Driver]:
@@ -185,62 +157,21 @@ class PPOTrainer(_RLTrainer):
     _name = "ppo"
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class GRPOTrainer(_RLTrainer):
     """Trains a language model against a reward, by comparing several responses to each prompt."""
 
     _name = "grpo"
 
-    def __init__(
-        self,
-        config: Config,
-        reward: Any = None,
-        *,
-        metrics: Any = None,
-        tools: Sequence[Callable[..., Any]] | None = None,
-        environment: Callable[..., Any] | None = None,
-        policy_loss: Callable[..., Any] | None = None,
-        advantage: Callable[..., Any] | None = None,
-        model: Any = None,
-        tokenizer: Any = None,
-        train_data: Any = None,
-        eval_data: Any = None,
-        callbacks: Sequence[Listener] = (),
-    ) -> None:
-        """The other arguments are those of `PPOTrainer`.
-
-        Args:
-            advantage: In place of `grpo.advantage`: a function from one group's rewards to their
-                advantages.
-        """
-        rows = {"train": train_data, "eval": eval_data}
-        given = {"metrics": metrics, "tools": tools, "environment": environment}
-        given |= {"reward": reward, "policy_loss": policy_loss, "advantage": advantage}
-        self._set_up(config, rows, callbacks, model, tokenizer, **given)
+    advantage: Callable[..., Any] | None = None
+    """In place of `grpo.advantage`: a function from one group's rewards to their advantages."""
 
 
+@dataclass(eq=False, repr=False)
 class PPOLagTrainer(_RLTrainer):
     """Trains a language model against a reward, while its cost stays under a threshold."""
 
     _name = "ppo_lag"
 
-    def __init__(
-        self,
-        config: Config,
-        reward: Any = None,
-        cost: Any = None,
-        *,
-        metrics: Any = None,
-        tools: Sequence[Callable[..., Any]] | None = None,
-        environment: Callable[..., Any] | None = None,
-        policy_loss: Callable[..., Any] | None = None,
-        model: Any = None,
-        tokenizer: Any = None,
-        train_data: Any = None,
-        eval_data: Any = None,
-        callbacks: Sequence[Listener] = (),
-    ) -> None:
-        """`cost` takes the forms that `reward` does. The rest is as for `PPOTrainer`."""
-        rows = {"train": train_data, "eval": eval_data}
-        given = {"metrics": metrics, "tools": tools, "environment": environment}
-        given |= {"reward": reward, "cost": cost, "policy_loss": policy_loss}
-        self._set_up(config, rows, callbacks, model, tokenizer, **given)
+    cost: Any = None
+    """In the forms that `reward` takes."""

@@ -16,11 +16,7 @@ log = logging.getLogger(__name__)
 
 
 def policy_and_data(run: Run, temperature: float | None = None) -> tuple[ModelSpec[Policy], Data]:
-    """The language model at `model.path`, and the data that it is trained on.
-
-    Args:
-        temperature: What the policy samples at, if the trainer samples.
-    """
+    """The language model at `model.path`, and its data. Give a `temperature` if it samples."""
     source = run.find_model("model.path", run.config.model.path)
     require_policy(source)
     data = run.load_data(source)

@@ -56,19 +56,12 @@ class ActorSpec:
         self.config, self.has_reference = config, with_reference
         source = run.find_model("model.path", config.model.path)
         require_policy(source)
+        find = partial(find_terms, find_model=run.find_model, files=run.user_files)
         terms = {
-            name: find_terms(
-                name, term_configs(signal), from_program.get(name), run.find_model, run.user_files
-            )
+            name: find(name, term_configs(signal), from_program.get(name))
             for name, signal in config.signals.items()
         }
-        metric_terms = find_terms(
-            "reward",
-            config.reward.metrics,
-            from_program.get("metrics"),
-            run.find_model,
-            run.user_files,
-        )
+        metric_terms = find("reward", config.reward.metrics, from_program.get("metrics"))
         environments = find_environments(
             run, config.env, from_program.get("tools"), from_program.get("environment")
         )
@@ -146,12 +139,9 @@ class Actor:
     def rollout(
         self, prompts: Prompts, step: int, earlier_rollouts: int = 0, on_end: OnEnd | None = None
     ) -> Rollout:
-        """Sample a group of episodes for each prompt.
+        """Sample a group of episodes for each prompt. `on_end` gets each episode of this rank.
 
-        Args:
-            earlier_rollouts: How many rollouts this step has had. Each gets different random
-                numbers.
-            on_end: Called for each episode of this rank.
+        A rollout's random numbers differ from those of the step's `earlier_rollouts`.
         """
         purpose = (_FURTHER_TRAIN, step, earlier_rollouts) if earlier_rollouts else (_TRAIN, step)
         seed = (self.config.seed, *purpose)

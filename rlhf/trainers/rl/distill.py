@@ -10,7 +10,7 @@ import torch
 
 from rlhf.batch import Sequences
 from rlhf.checkpoint.store import Stateful
-from rlhf.config.distillation import DivergenceConfig
+from rlhf.config.rl import DivergenceConfig
 from rlhf.config.schema import DistillConfig
 from rlhf.data.examples import Examples
 from rlhf.engine.update import LossTerm
@@ -24,7 +24,7 @@ from rlhf.results import EvalResult, Sample, StepResult
 from rlhf.rollout.collector import CollectorSpec
 from rlhf.run import Run
 from rlhf.trainers.rl.summaries import episode_statistics
-from rlhf.trainers.rl.teacher import TeacherSpec
+from rlhf.trainers.rl.teacher import Teacher, teacher_spec
 from rlhf.trainers.specs import policy_and_data
 
 # Part of a rollout's seed, so that training and evaluation get different random numbers.
@@ -39,9 +39,9 @@ class Distillation:
         student, self.data = policy_and_data(run, config.rollout.temperature)
         collector = CollectorSpec(config, self.data, None)
         tokenizer, longest_row = self.data.chat.tokenizer, collector.longest_row
-        teacher = TeacherSpec(run, config, student.source, tokenizer, longest_row)
-        self.runtime = run.make_runtime([student, teacher.model], longest_row)
-        self._teacher = teacher.load(self.runtime)
+        teacher = teacher_spec(run, config, student.source, tokenizer, longest_row)
+        self.runtime = run.make_runtime([student, teacher], longest_row)
+        self._teacher = Teacher(teacher, self.runtime)
         self.policy = self.runtime.load_trained(student)
         self.collector = collector.load(self.runtime, self.policy)
         self.state: dict[str, Stateful] = {}

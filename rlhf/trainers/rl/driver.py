@@ -70,11 +70,7 @@ class Driver:
         return self._loop.result
 
     def rollout(self, prompts: Sequence[Prompt] | None = None) -> Responses:
-        """Sample from the policy, for these prompts or for the next step's of the training data.
-
-        Args:
-            prompts: Each is a text or a list of messages.
-        """
+        """Sample for these prompts (texts or lists of messages), or the next step's of the data."""
         self._require_running()
         own = None if prompts is None else self._encode_prompts(prompts)
         if not self._rollouts:
@@ -94,8 +90,7 @@ class Driver:
 
     def score(self, rollout: Responses) -> list[float | None]:
         """Score each response with the trainer's reward. None where no reward applies."""
-        self._require_running()
-        self._require_unchanged(rollout, "score")
+        self._require_usable(rollout, "score")
         return self._scores_from_signal(rollout, "reward").tolist()
 
     def update(self, rollout: Responses, scores: Any = None) -> dict[str, float]:
@@ -105,8 +100,7 @@ class Driver:
             scores: Whatever a reward function may return. A response whose score is None is left
                 out. Default: the scores of the trainer's own reward.
         """
-        self._require_running()
-        self._require_unchanged(rollout, "update")
+        self._require_usable(rollout, "update")
         if rollout._step != self.step:
             raise RLHFError("That rollout is from before the last update. Sample a new one.")
         signals = {} if scores is None else {"reward": self._scores_from_program(rollout, scores)}
@@ -166,7 +160,8 @@ class Driver:
         if self.done:
             raise RLHFError(f"The run has ended, after step {self.step}. Loop `while not done`.")
 
-    def _require_unchanged(self, rollout: Any, method: str) -> None:
+    def _require_usable(self, rollout: Any, method: str) -> None:
+        self._require_running()
         if not isinstance(rollout, Responses):
             raise RLHFError(
                 f"{method}() first takes one result of rollout(), and got a "
@@ -183,10 +178,8 @@ class Driver:
                     "were sampled. Edit a copy and pass its scores to update(). A score of None "
                     "leaves a response out."
                 )
-        columns = rollout.columns
-        if len(columns) != len(rollout._rollout) or not all(
-            isinstance(x, Mapping) for x in columns
-        ):
+        are_dicts = all(isinstance(x, Mapping) for x in rollout.columns)
+        if not are_dicts or len(rollout.columns) != len(rollout._rollout):
             raise RLHFError("rollout.columns needs one dict for each response.")
 
 

@@ -5,6 +5,7 @@ In a flat group all scores are equal, so it gives no advantage. Further prompts 
 
 import logging
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from rlhf.config.schema import GRPOConfig
@@ -27,8 +28,11 @@ class DynamicSampling:
         self, rollout: Rollout, scores: SignalScores, step: int, wanted: int, clock: Clock
     ) -> Selection:
         """Sample until `wanted` groups are not flat, or the limit is reached. Collective."""
-        count = 1
-        while len(varied := _varied_groups(rollout, scores)) < wanted and count < self._limit:
+        for count in range(1, self._limit + 1):
+            distinct = distinct_scores(rollout, scores["reward"].tolist())
+            varied = [group for group, totals in distinct.items() if len(totals) > 1]
+            if len(varied) >= wanted or count == self._limit:
+                break
             sampled = len(rollout.groups.unique())
             needed = math.ceil((wanted - len(varied)) * sampled / max(len(varied), 1))
             rows = self._order.batch((step - 1) * (self._limit - 1) + count)[:needed]
@@ -36,7 +40,7 @@ class DynamicSampling:
             with clock("reward"):
                 more_scores = scoring.result()
             scores = {name: x + more_scores[name] for name, x in scores.items()}
-            rollout, count = rollout + more, count + 1
+            rollout = rollout + more
         if len(varied) < wanted and not self._has_warned:
             self._has_warned = True
             log.warning(
@@ -48,7 +52,7 @@ class DynamicSampling:
         groups = rollout.groups.unique().tolist()
         reasons = dict.fromkeys(groups, "flat group")
         reasons |= dict.fromkeys(varied[wanted:], "batch was full")
-        for group in (varied or list(_distinct_scores(rollout, scores)))[:wanted]:
+        for group in (varied or list(distinct))[:wanted]:
             del reasons[group]
         left_out = {row: reasons[x.group] for row, x in enumerate(rollout) if x.group in reasons}
         dropped = sum(reason == "flat group" for reason in reasons.values())
@@ -56,15 +60,10 @@ class DynamicSampling:
         return Selection(rollout, scores, left_out, metrics)
 
 
-def _varied_groups(rollout: Rollout, scores: SignalScores) -> list[int]:
-    """The groups with at least two different scores, in the order of sampling."""
-    return [group for group, x in _distinct_scores(rollout, scores).items() if len(x) > 1]
-
-
-def _distinct_scores(rollout: Rollout, scores: SignalScores) -> dict[int, set[float]]:
-    """Those of each group that has any."""
+def distinct_scores(rollout: Rollout, totals: Sequence[float | None]) -> dict[int, set[float]]:
+    """Those of each group that has any, in the order of sampling. A flat group has only one."""
     distinct: dict[int, set[float]] = {}
-    for episode, total in zip(rollout, scores["reward"].tolist(), strict=True):
+    for episode, total in zip(rollout, totals, strict=True):
         if total is not None:
             distinct.setdefault(episode.group, set()).add(total)
     return distinct

@@ -40,26 +40,12 @@ class Experience:
     lag: float = 0.0
 
 
-@dataclass(frozen=True)
-class PaddedExperience:
-    """One micro-batch of an `Experience`, on the device. The tensors are [B, R].
+@dataclass(frozen=True, kw_only=True)
+class PaddedExperience(Experience):
+    """One micro-batch of an `Experience`, on the device. The tensors are [B, R]."""
 
-    Attributes:
-        mask: True for a response token, and False for padding.
-        weights: [B, 1] the weight of each episode's tokens in the policy's loss.
-    """
-
-    sequences: Sequences
-    mask: Tensor
-    weights: Tensor
-    sampler_logprobs: Tensor
-    old_logprobs: Tensor | None
-    reference_logprobs: Tensor | None
-    advantages: Tensor
-    values: Tensor | None
-    returns: Tensor | None
-    old_from_sampler: bool = False
-    lag: float = 0.0
+    mask: Tensor  # True for a response token, and False for padding
+    weights: Tensor  # [B, 1] the weight of each episode's tokens in the policy's loss
 
     @property
     def count(self) -> int:
@@ -89,7 +75,7 @@ class ExperienceRows:
 
         tensors = {k: padded(x) for k, x in vars(self.experience).items() if k != "sequences"}
         mask, weights = (to_device(x, device) for x in (sequences.mask, self.weights[:, None]))
-        return PaddedExperience(sequences, mask, weights, **tensors)
+        return PaddedExperience(sequences, **tensors, mask=mask, weights=weights)
 
     @property
     def sizes(self) -> list[int]:

@@ -42,12 +42,7 @@ class GroupAdvantage:
     def __call__(
         self, rollout: Rollout, rewards: Tensor, kl_penalty: Tensor | None
     ) -> tuple[Tensor, dict[str, float]]:
-        """Each episode's advantage [B], and the metrics that the function logged. Collective.
-
-        Args:
-            rewards: [B] each episode's total.
-            kl_penalty: [B] each episode's total, if the function takes it.
-        """
+        """Each episode's advantage [B], from its totals [B], and the logged metrics. Collective."""
         lengths, finished = rollout.response_lengths.float(), rollout.finished
         offered = {"rewards": rewards, "lengths": lengths, "finished": finished}
         if kl_penalty is not None:

@@ -18,7 +18,7 @@ from rlhf.objectives.advantages import rewards_to_go, whiten
 from rlhf.rewards.totals import SignalScores
 from rlhf.run import Run
 from rlhf.trainers.rl.actor import ActorSpec
-from rlhf.trainers.rl.dynamic_sampling import DynamicSampling
+from rlhf.trainers.rl.dynamic_sampling import DynamicSampling, distinct_scores
 from rlhf.trainers.rl.experience import Experience
 from rlhf.trainers.rl.group_advantage import GroupAdvantage
 from rlhf.trainers.rl.learner import Learner, TrainingResult
@@ -71,7 +71,8 @@ class GRPO(RLTrainer):
         shaped = learner.shaped_scores(rollout, scores["reward"])
         metrics = shaped_reward_metric(shaped, rollout)
         if self._by_group:
-            metrics["grpo/flat_groups"] = _share_of_flat_groups(shaped, rollout)
+            groups = distinct_scores(rollout, sum_by_row(shaped, rollout.response_lengths).tolist())
+            metrics["grpo/flat_groups"] = sum(len(x) == 1 for x in groups.values()) / len(groups)
             self._note_per_token_rewards(scores["reward"].by_token, rollout)
         with clock("experience"):
             experience = learner.old_and_reference_logprobs(
@@ -116,13 +117,3 @@ def _has_per_token_rewards(rewards: Tensor, rollout: Rollout) -> bool:
         if early.any():
             return True
     return False
-
-
-def _share_of_flat_groups(rewards: Tensor, rollout: Rollout) -> float:
-    """In a flat group, all episodes have the same total reward."""
-    totals: dict[int, set[float]] = {}
-    for episode, total in zip(
-        rollout, sum_by_row(rewards, rollout.response_lengths).tolist(), strict=True
-    ):
-        totals.setdefault(episode.group, set()).add(total)
-    return sum(len(distinct) == 1 for distinct in totals.values()) / len(totals)

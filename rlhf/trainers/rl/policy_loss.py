@@ -58,11 +58,7 @@ class PolicyLoss:
         """The weighted mean of the function's losses on one micro-batch. Tensors are [B, R].
 
         A mistake in the function is returned in `errors`, and not raised: the other ranks may be
-        waiting for this one's backward pass.
-
-        Args:
-            tensors: By name, the per-token numbers that the function may take.
-            count: How many tokens `mask` selects.
+        waiting for this one's backward pass. `count` is the number of tokens that `mask` selects.
         """
         taken = {name: x for name, x in tensors.items() if self.takes(name) and x is not None}
         # These are copies, through which no gradient flows back from the padding.

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from rlhf.data.order import Order
 from rlhf.episodes import Rollout
 from rlhf.metrics import Clock
 from rlhf.rewards.totals import SignalScores
@@ -18,21 +17,19 @@ class RolloutQueue:
     that. A checkpoint holds the rollouts that are ahead, so a resumed run is the same.
     """
 
-    def __init__(self, actor: Actor, order: Order, ahead: int) -> None:
-        """`order` gives the rows of the `ahead` steps after the current one."""
-        self._actor, self._order, self._ahead = actor, order, ahead
+    def __init__(self, actor: Actor) -> None:
+        self._actor = actor
         self._started: dict[int, tuple[Rollout, RolloutScoring]] = {}  # by the step that trains
         self._stored: dict[str, Any] = {}  # the same from a checkpoint, until the first step
 
-    def take(
-        self, rows: list[int], step: int, total_steps: int, clock: Clock
-    ) -> tuple[Rollout, SignalScores]:
+    def take(self, rows: list[int], step: int, clock: Clock) -> tuple[Rollout, SignalScores]:
         """The step's rollout, of these rows of the training data, and its scores. Collective."""
         self._restore(step, clock)
-        last = min(step + self._ahead, total_steps)
+        _, total_steps = self._actor.runtime.progress
+        last = min(step + self._actor.config.rollout.ahead, total_steps)
         for later in (step, *range(step + 1, last + 1)):
             if later not in self._started:
-                own_rows = rows if later == step else self._order.batch(later)
+                own_rows = rows if later == step else self._actor.order.batch(later)
                 self._started[later] = self._actor.sample_and_score(own_rows, later, clock)
         rollout, scoring = self._started.pop(step)
         with clock("reward"):

@@ -17,31 +17,22 @@ from rlhf.run import Run
 from rlhf.runtime import ModelSpec, Runtime
 
 
-class TeacherSpec:
-    """Validates the teacher against the student, without loading weights."""
-
-    def __init__(
-        self, run: Run, config: DistillConfig, student: Source, tokenizer: Any, longest_row: int
-    ) -> None:
-        """`tokenizer` is the student's, and `longest_row` counts a prompt with its response."""
-        source = run.find_model("teacher.path", config.teacher.path)
-        require_policy(source)
-        with run.ranks.together():
-            _require_same_vocabulary(
-                source,
-                _vocabulary(source, _tokenizer_of(source, config.model.tokenizer)),
-                _vocabulary(student, tokenizer),
-            )
-        if source.context and source.context < longest_row:
-            raise RLHFError(
-                f"{source} holds {source.context} tokens, and a prompt with its response may have "
-                f"{longest_row}. Lower data.max_length or rollout.max_new_tokens."
-            )
-        build = partial(Policy.load, source, temperature=config.rollout.temperature)
-        self.model = ModelSpec("teacher", source, "language", build)
-
-    def load(self, runtime: Runtime) -> "Teacher":
-        return Teacher(self.model, runtime)
+def teacher_spec(
+    run: Run, config: DistillConfig, student: Source, tokenizer: Any, longest_row: int
+) -> ModelSpec[Policy]:
+    """Validate the teacher against the student and its `tokenizer`, without loading weights."""
+    source = run.find_model("teacher.path", config.teacher.path)
+    require_policy(source)
+    with run.ranks.together():
+        own = _vocabulary(source, _tokenizer_of(source, config.model.tokenizer))
+        _require_same_vocabulary(source, own, _vocabulary(student, tokenizer))
+    if source.context and source.context < longest_row:
+        raise RLHFError(
+            f"{source} holds {source.context} tokens, and a prompt with its response may have "
+            f"{longest_row}. Lower data.max_length or rollout.max_new_tokens."
+        )
+    build = partial(Policy.load, source, temperature=config.rollout.temperature)
+    return ModelSpec("teacher", source, "language", build)
 
 
 class Teacher:

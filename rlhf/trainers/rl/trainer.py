@@ -29,15 +29,11 @@ _SUSPICIOUS_SCORE = 1e6
 
 @dataclass(frozen=True)
 class Selection:
-    """All that a step has sampled, and the part that it trains on.
-
-    Attributes:
-        left_out: For each episode that is not trained on, by its row, the reason.
-    """
+    """All that a step has sampled, and the part that it trains on."""
 
     rollout: Rollout
     scores: SignalScores
-    left_out: dict[int, str] = field(default_factory=dict)
+    left_out: dict[int, str] = field(default_factory=dict)  # by row, why it is not trained on
     metrics: dict[str, float] = field(default_factory=dict)
 
 
@@ -46,7 +42,7 @@ class RLTrainer(ABC):
 
     def __init__(self, actor: Actor, state: Mapping[str, Stateful]) -> None:
         """`state` is what a checkpoint has to hold besides the models."""
-        self._rollouts = RolloutQueue(actor, actor.order, actor.config.rollout.ahead)
+        self._rollouts = RolloutQueue(actor)
         self.state = {**state, "rollouts_ahead": self._rollouts}
         self.actor, self.data, self.runtime = actor, actor.data, actor.runtime
         self._has_noted_unscored = False
@@ -68,8 +64,7 @@ class RLTrainer(ABC):
 
     def sample(self, rows: list[int], step: int, clock: Clock) -> Selection:
         """The step's scored rollout. A method may sample more, and choose what to train on."""
-        _, total_steps = self.runtime.progress
-        return Selection(*self._rollouts.take(rows, step, total_steps, clock))
+        return Selection(*self._rollouts.take(rows, step, clock))
 
     def finish_step(self, selection: Selection, step: int, clock: Clock) -> StepResult:
         """The rest of `step`, once there is a scored rollout. All that was sampled is logged."""

@@ -45,9 +45,7 @@ def reference_logprobs(
     Call this before a checkpoint is loaded. It uses the first epoch's own batches, so that the
     first step's log ratios are exactly 0, also in 16 bits.
 
-    Args:
-        compute: Gives the policy's two log-probs [B, 2] for each of B examples.
-        depends_on: Whatever changes its results, besides the model and the examples.
+    `compute` gives a batch's [B, 2], and `depends_on` is what else changes its results.
     """
     order, held_out = run.order(data), data.eval or data.train
     steps = range(1, min(run.total_steps(data), order.steps_per_epoch) + 1)
