@@ -36,7 +36,9 @@ def surface():
             made_for_you = ("RLHFError", "Stats", "RewardModel", "Driver", "Responses", "StepInfo")
             calls |= {} if name in made_for_you else {"": thing}
             properties = inspect.getmembers(thing, lambda x: isinstance(x, property))
-            fields = [*getattr(thing, "__dataclass_fields__", ()), *dict(properties)]
+            fields = list(dict(properties))
+            if not name.endswith("Trainer"):  # a trainer's fields are promised only as arguments
+                fields += getattr(thing, "__dataclass_fields__", ())
             yield from (f"{module.__name__}.{name} has {x}" for x in fields if x[0] != "_")
             for suffix, call in calls.items():
                 for place, parameter in enumerate(inspect.signature(call).parameters.values()):

@@ -63,7 +63,9 @@ def write_export(folder: Path, blueprint: Path, weights: Weights, options: Expor
             if model is not None and is_multimodal(base.config):
                 model = base  # only a loaded model knows how its checkpoint named the image encoder
         weights = ((name, converted(name, x, options.dtype)) for name, x in weights)
-        write_weights(draft, _as_published(weights, model), options.dtype, options.shard_mb)
+        if model is not None:
+            weights = _as_published(weights, model)
+        write_weights(draft, weights, options.dtype, options.shard_mb)
 
 
 def write_weights(folder: Path, weights: Weights, dtype: torch.dtype, shard_mb: float) -> None:
@@ -141,10 +143,7 @@ def _as_published(weights: Weights, model: Any) -> Iterator[tuple[str, Tensor]]:
     """transformers renames and fuses some weights on loading. Other tools need that undone."""
     # Weights that are converted together lie in one layer, and follow each other.
     for _, group in itertools.groupby(weights, lambda item: re.sub(r"(\.\d+)\..*", r"\1", item[0])):
-        if model is None:
-            yield from group
-        else:
-            yield from revert_weight_conversion(model, dict(group)).items()
+        yield from revert_weight_conversion(model, dict(group)).items()
 
 
 def _skeleton(blueprint: Path) -> Any:

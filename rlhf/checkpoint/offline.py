@@ -48,16 +48,11 @@ def export_saved(source: Path, folder: Path, form: ExportOptions, model: str | N
     exported = source / ("hf" if is_main else f"hf_{model}")
     if form.as_adapter or form.base:
         raise RLHFError(f"--adapter and --base need a checkpoint, and {source} holds none.")
-    if main and not exported.is_dir():
-        raise RLHFError(
-            f"{source} holds no checkpoint, and has no export of a {model} model. Its main model "
-            f"is the {main} model."
-        )
     if not exported.is_dir():
-        raise RLHFError(
-            f"{source} holds no checkpoint and no export. Name a run, or one of its "
-            "checkpoints/step-N."
-        )
+        problem = " and no export. Name a run, or one of its checkpoints/step-N"
+        if main:
+            problem = f", and has no export of a {model} model. Its main model is the {main} model"
+        raise RLHFError(f"{source} holds no checkpoint{problem}.")
     with publishing(folder) as draft:
         others = shutil.ignore_patterns("*.safetensors", "*.safetensors.index.json")
         shutil.copytree(exported, draft, ignore=others, dirs_exist_ok=True)

@@ -67,10 +67,10 @@ def load_config(
     # These overrides go first. They clear what a file or the demo has set and the command line
     # sets in another way, such as train.epochs when it gives train.steps.
     first = []
-    if isinstance(saved.get("deepspeed"), str) and "deepspeed" not in given:
-        first.append(for_hydra(f"deepspeed={saved.pop('deepspeed')}", schema, choices))
     if "deepspeed" in given:
         saved.pop("deepspeed", None)
+    elif isinstance(saved.get("deepspeed"), str):
+        first.append(for_hydra(f"deepspeed={saved.pop('deepspeed')}", schema, choices))
     if "deepspeed.stage" in given:
         first.append("deepspeed.auto=false")
     for keys in rules.EXCLUSIVE:

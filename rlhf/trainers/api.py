@@ -76,7 +76,7 @@ class AnyTrainer:
         with explaining_out_of_memory(), ExitStack() as cleanup:
             run = Run(self.config, cleanup, rows)
             if any(x is not None for x in self._objects.values()):
-                run.start_from(**self._objects)
+                run.start_from(self._objects["model"], self._objects["tokenizer"])
             trainer = build_trainer(run, **given)
             yield trainer, Loop(run, trainer, self.callbacks)
 

@@ -21,13 +21,13 @@ from rlhf.models.score_head import NewHead
 from rlhf.objectives.kl import kl_estimate
 from rlhf.results import EvalResult
 from rlhf.rewards.mixture import Mixture, MixtureSpec
+from rlhf.rewards.scoring import Scoring
 from rlhf.rewards.terms import find_terms, term_configs
 from rlhf.rewards.totals import SignalScores, logged_means
 from rlhf.rollout.collector import CollectorSpec
 from rlhf.rollout.interleave import OnEnd
 from rlhf.run import Run
 from rlhf.runtime import ModelSpec, Runtime
-from rlhf.trainers.rl.scoring import RolloutScoring
 from rlhf.trainers.rl.summaries import episode_statistics, samples_to_log, term_metrics
 from rlhf.trainers.specs import fit_to_data
 
@@ -149,7 +149,7 @@ class Actor:
 
     def sample_and_score(
         self, rows: list[int], step: int, clock: Clock, earlier_rollouts: int = 0
-    ) -> tuple[Rollout, RolloutScoring]:
+    ) -> tuple[Rollout, Scoring]:
         """A rollout of these rows of the training data, and its scoring, which may be running."""
         scoring, prompts = self.scoring(step), self.data.train.prompts(rows)
         with clock("rollout"):
@@ -158,10 +158,9 @@ class Actor:
             scoring.start(rollout)
         return rollout, scoring
 
-    def scoring(self, step: int, signals: Mapping[str, Mixture] | None = None) -> RolloutScoring:
+    def scoring(self, step: int, signals: Mapping[str, Mixture] | None = None) -> Scoring:
         """A new scoring, for a rollout that `step` will train on. By default, of all signals."""
-        progress = step, self.runtime.progress[1]
-        return RolloutScoring(signals or self.signals, progress)
+        return Scoring(signals or self.signals, (step, self.runtime.progress[1]))
 
     def score(self, rollout: Rollout, signals: Mapping[str, Mixture] | None = None) -> SignalScores:
         """The scores of a rollout of this step. "reward" also includes each `Turn.reward`."""
@@ -192,7 +191,7 @@ class Actor:
         for start in rows[::size]:
             prompts = examples.prompts(rows[start : start + size])
             seed = (self.config.seed, _EVAL, start)
-            scoring = RolloutScoring(signals, self.runtime.progress)
+            scoring = Scoring(signals, self.runtime.progress)
             rollout = self.collector.collect(
                 prompts, seed, may_be_empty=start > 0, on_end=scoring.start_episode
             )

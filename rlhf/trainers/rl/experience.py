@@ -15,29 +15,18 @@ from rlhf.precision.dtypes import to_device
 
 @dataclass(frozen=True)
 class Experience:
-    """What training needs of a rollout. Tensors are flat, [N]: one number per response token.
-
-    Attributes:
-        sampler_logprobs: The log-probs that the sampler reported as it drew the tokens.
-        old_logprobs: The denominator of PPO's ratio: from the sampler, or from a pass before
-            training on this rollout. None if the training pass's own log-probs are used.
-        reference_logprobs: None in a run without a reference model.
-        advantages: None until the method has computed them.
-        values: The critic's estimates before training. None without a critic.
-        returns: The targets that the critic is trained towards. None without a critic.
-        old_from_sampler: Whether `old_logprobs` are the sampler's, and not from a pass of training.
-        lag: The mean number of optimizer steps that the policy took after writing an episode.
-    """
+    """What training needs of a rollout. Tensors are flat, [N]: one number per response token."""
 
     sequences: Sequences
-    sampler_logprobs: Tensor
+    sampler_logprobs: Tensor  # as the sampler reported them while it drew the tokens
+    # The denominator of PPO's ratio. None if the training pass's own log-probs are used.
     old_logprobs: Tensor | None
-    reference_logprobs: Tensor | None
-    advantages: Tensor | None = None
-    values: Tensor | None = None
-    returns: Tensor | None = None
-    old_from_sampler: bool = False
-    lag: float = 0.0
+    reference_logprobs: Tensor | None  # None in a run without a reference model
+    advantages: Tensor | None = None  # None until the method has computed them
+    values: Tensor | None = None  # the critic's estimates before training, if there is a critic
+    returns: Tensor | None = None  # the targets that the critic is trained towards
+    old_from_sampler: bool = False  # and not from a pass before training
+    lag: float = 0.0  # the mean number of optimizer steps since an episode was sampled
 
 
 @dataclass(frozen=True, kw_only=True)

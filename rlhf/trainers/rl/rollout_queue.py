@@ -4,9 +4,9 @@ from typing import Any
 
 from rlhf.episodes import Rollout
 from rlhf.metrics import Clock
+from rlhf.rewards.scoring import Scoring
 from rlhf.rewards.totals import SignalScores
 from rlhf.trainers.rl.actor import Actor
-from rlhf.trainers.rl.scoring import RolloutScoring
 from rlhf.trainers.rl.stored_rollouts import restore_rollout, store_rollout
 
 
@@ -19,7 +19,7 @@ class RolloutQueue:
 
     def __init__(self, actor: Actor) -> None:
         self._actor = actor
-        self._started: dict[int, tuple[Rollout, RolloutScoring]] = {}  # by the step that trains
+        self._started: dict[int, tuple[Rollout, Scoring]] = {}  # by the step that trains
         self._stored: dict[str, Any] = {}  # the same from a checkpoint, until the first step
 
     def take(self, rows: list[int], step: int, clock: Clock) -> tuple[Rollout, SignalScores]:
@@ -51,7 +51,7 @@ class RolloutQueue:
             if step < first_step:  # a program's own loop has passed it
                 continue
             scoring = self._actor.scoring(step)
-            scoring.restore(known)
+            scoring.known = known
             with clock("reward"):
                 scoring.start(rollout, was_streamed=False)
             self._started[step] = rollout, scoring

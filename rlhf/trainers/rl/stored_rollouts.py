@@ -11,7 +11,7 @@ from torch import Tensor
 from rlhf.data.stored import restore, store
 from rlhf.episodes import TOKEN_FIELDS, EndReason, Episode, FailedEpisode, Rollout, Turn
 from rlhf.rewards.scores import Score
-from rlhf.trainers.rl.scoring import KnownScores
+from rlhf.rewards.scoring import KnownScores
 
 
 def store_rollout(rollout: Rollout, known: KnownScores) -> dict[str, Any]:

@@ -8,43 +8,30 @@ from dataclasses import replace
 from torch import Tensor
 
 from rlhf.batch import Pairs
-from rlhf.checkpoint.store import Stateful
 from rlhf.config.schema import DPOConfig
 from rlhf.data.examples import Examples
-from rlhf.engine.update import LossTerm
-from rlhf.metrics import LossOutput, means, measure
+from rlhf.engine.engine import Loss
+from rlhf.metrics import LossOutput, measure
 from rlhf.models.policy import Policy
 from rlhf.objectives.preferences import dpo_loss, ipo_loss
 from rlhf.precision.dtypes import to_device
-from rlhf.results import EvalResult, StepResult
 from rlhf.run import Run
-from rlhf.trainers.specs import policy_and_data
 from rlhf.trainers.supervised.references import reference_logprobs, summed_logprobs
+from rlhf.trainers.supervised.sft import SFT
 
 
-class DPO:
+class DPO(SFT):
     def __init__(self, run: Run) -> None:
         assert isinstance(run.config, DPOConfig)
-        spec, self.data = policy_and_data(run)
+        super().__init__(run)
         self._settings = run.config.dpo
-        self.runtime = run.make_runtime([spec], self.data.longest)
-        self.policy = self.runtime.load_trained(spec)
         references = reference_logprobs(run, self.policy, self.data, self._logprobs)
         self._train_references, self._eval_references = references
-        self.state: dict[str, Stateful] = {}
 
-    def step(self, rows: list[int], step: int) -> StepResult:
-        # A side's label is its log-prob under the reference model.
-        batch = replace(self.data.train.pairs(rows), labels=self._train_references[rows].flatten())
-        stats = self.runtime.updater.step(LossTerm(self.policy, batch, self._loss))
-        return StepResult(sum(batch.sizes), stats.loss, metrics=stats.metrics())
-
-    def evaluate(self, examples: Examples) -> EvalResult:
-        batch = replace(
-            examples.pairs(range(len(examples))), labels=self._eval_references.flatten()
-        )
-        stats = self.policy.evaluate(batch, self._loss)
-        return EvalResult({"loss": stats.mean_loss} | means(stats.metrics))
+    def _batch_and_loss(self, examples: Examples, rows: list[int]) -> tuple[Pairs, Loss[Policy]]:
+        """A side's label is its log-prob under the reference model."""
+        table = self._train_references if examples is self.data.train else self._eval_references
+        return replace(examples.pairs(rows), labels=table[rows].flatten()), self._loss
 
     def _logprobs(self, examples: Examples, rows: list[int]) -> Tensor:
         """[B, 2] the log-prob of each pair's chosen and rejected response."""

@@ -4,7 +4,6 @@ import hashlib
 import logging
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
@@ -56,8 +55,9 @@ def reference_logprobs(
     # What the numbers depend on, besides rounding.
     weights = run.inputs["model.path"] + (run.config.model.quantize or "")
     model = (weights, policy.dtype, run.config.numerics.fp32_residual)
-    stored = _read(run.folder / _FILE)
-    tables = {}
+    stored, tables = {}, {}
+    with suppress(OSError, SafetensorError):
+        stored = load((run.folder / _FILE).read_bytes())
     for split, (examples, batches) in enumerate(splits):
         inputs = (split, model, examples.identity, *depends_on)
         key = hashlib.sha256(repr(inputs).encode()).hexdigest()
@@ -76,9 +76,3 @@ def reference_logprobs(
             (run.folder / f".{_FILE}").replace(run.folder / _FILE)
     train, evaluation = tables.values()
     return train, evaluation
-
-
-def _read(path: Path) -> dict[str, Tensor]:
-    with suppress(OSError, SafetensorError):
-        return load(path.read_bytes())
-    return {}

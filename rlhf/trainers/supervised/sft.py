@@ -1,10 +1,13 @@
 """Supervised fine-tuning: the mean negative log-likelihood of the response tokens."""
 
+from typing import Any
+
 from rlhf.batch import Sequences
 from rlhf.checkpoint.store import Stateful
 from rlhf.data.examples import Examples
+from rlhf.engine.engine import Loss
 from rlhf.engine.update import LossTerm
-from rlhf.metrics import LossOutput
+from rlhf.metrics import LossOutput, means
 from rlhf.models.policy import Policy
 from rlhf.precision import masked_mean
 from rlhf.results import EvalResult, StepResult
@@ -13,6 +16,8 @@ from rlhf.trainers.specs import policy_and_data
 
 
 class SFT:
+    """One optimizer step on each batch. A subclass may have other batches, and another loss."""
+
     def __init__(self, run: Run) -> None:
         spec, self.data = policy_and_data(run)
         self.runtime = run.make_runtime([spec], self.data.longest)
@@ -20,13 +25,16 @@ class SFT:
         self.state: dict[str, Stateful] = {}
 
     def step(self, rows: list[int], step: int) -> StepResult:
-        batch = self.data.train.sequences(rows)
+        batch, loss = self._batch_and_loss(self.data.train, rows)
         stats = self.runtime.updater.step(LossTerm(self.policy, batch, loss))
         return StepResult(sum(batch.sizes), stats.loss, metrics=stats.metrics())
 
     def evaluate(self, examples: Examples) -> EvalResult:
-        batch = examples.sequences(range(len(examples)))
-        return EvalResult({"loss": self.policy.evaluate(batch, loss).mean_loss})
+        stats = self.policy.evaluate(*self._batch_and_loss(examples, list(range(len(examples)))))
+        return EvalResult({"loss": stats.mean_loss} | means(stats.metrics))
+
+    def _batch_and_loss(self, examples: Examples, rows: list[int]) -> tuple[Any, Loss[Policy]]:
+        return examples.sequences(rows), loss
 
 
 def loss(policy: Policy, batch: Sequences) -> LossOutput:
