@@ -66,7 +66,10 @@ def check(config: Config) -> None:
         raise RLHFError("numerics.exact has no kernels for the weights of model.quantize.")
     only_samples = isinstance(config, SamplingConfig) and not values.get("ptx.coef")
     if only_samples and not config.data.truncate_response:
-        raise RLHFError("data.truncate_response has no effect here: see rollout.max_new_tokens.")
+        method = "RL" if isinstance(config, RLConfig) else "distillation"
+        raise RLHFError(
+            f"data.truncate_response has no effect in {method}: see rollout.max_new_tokens."
+        )
     if isinstance(config, RLConfig):
         _check_rl(config)
     if isinstance(config, DistillConfig):
