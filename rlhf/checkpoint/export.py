@@ -32,19 +32,10 @@ _PRIVATE = re.compile(r"value_head\.|.*\.reference_blocks\.")
 
 @dataclass(frozen=True)
 class ExportOptions:
-    """How an export is written.
-
-    Attributes:
-        dtype: That of the exported weights.
-        shard_mb: The size of the largest safetensors file, in megabytes.
-        as_adapter: Write a LoRA adapter for peft, in place of the whole model.
-        base: Where the model with the frozen weights is now, if it has moved.
-    """
-
     dtype: torch.dtype
-    shard_mb: float
-    as_adapter: bool = False
-    base: str | None = None
+    shard_mb: float  # the size of the largest safetensors file
+    as_adapter: bool = False  # write a LoRA adapter for peft, in place of the whole model
+    base: str | None = None  # where the model with the frozen weights is now, if it has moved
 
 
 def write_export(folder: Path, blueprint: Path, weights: Weights, options: ExportOptions) -> None:
@@ -72,7 +63,9 @@ def write_export(folder: Path, blueprint: Path, weights: Weights, options: Expor
             if model is not None and is_multimodal(base.config):
                 model = base  # only a loaded model knows how its checkpoint named the image encoder
         weights = ((name, converted(name, x, options.dtype)) for name, x in weights)
-        write_weights(draft, _as_published(weights, model), options.dtype, options.shard_mb)
+        if model is not None:
+            weights = _as_published(weights, model)
+        write_weights(draft, weights, options.dtype, options.shard_mb)
 
 
 def write_weights(folder: Path, weights: Weights, dtype: torch.dtype, shard_mb: float) -> None:
@@ -150,10 +143,7 @@ def _as_published(weights: Weights, model: Any) -> Iterator[tuple[str, Tensor]]:
     """transformers renames and fuses some weights on loading. Other tools need that undone."""
     # Weights that are converted together lie in one layer, and follow each other.
     for _, group in itertools.groupby(weights, lambda item: re.sub(r"(\.\d+)\..*", r"\1", item[0])):
-        if model is None:
-            yield from group
-        else:
-            yield from revert_weight_conversion(model, dict(group)).items()
+        yield from revert_weight_conversion(model, dict(group)).items()
 
 
 def _skeleton(blueprint: Path) -> Any:

@@ -28,12 +28,9 @@ log = logging.getLogger(__name__)
 
 
 def export_saved(source: Path, folder: Path, form: ExportOptions, model: str | None) -> Path:
-    """Export saved weights, and return the folder that they were read from.
+    """Export a checkpoint, or a run's newest weights, and return the folder they were read from.
 
-    Args:
-        source: A checkpoint, or a run's folder to take its newest weights.
-        folder: Where to write. The caller has checked that it is new or empty.
-        model: Which of the run's trained models to export. None means the main one.
+    `folder` has to be new or empty. Without a `model`, the run's main one is exported.
     """
     folder = folder.resolve()
     if (source / NAME).exists():
@@ -51,16 +48,11 @@ def export_saved(source: Path, folder: Path, form: ExportOptions, model: str | N
     exported = source / ("hf" if is_main else f"hf_{model}")
     if form.as_adapter or form.base:
         raise RLHFError(f"--adapter and --base need a checkpoint, and {source} holds none.")
-    if main and not exported.is_dir():
-        raise RLHFError(
-            f"{source} holds no checkpoint, and has no export of a {model} model. Its main model "
-            f"is the {main} model."
-        )
     if not exported.is_dir():
-        raise RLHFError(
-            f"{source} holds no checkpoint and no export. Name a run, or one of its "
-            "checkpoints/step-N."
-        )
+        problem = " and no export. Name a run, or one of its checkpoints/step-N"
+        if main:
+            problem = f", and has no export of a {model} model. Its main model is the {main} model"
+        raise RLHFError(f"{source} holds no checkpoint{problem}.")
     with publishing(folder) as draft:
         others = shutil.ignore_patterns("*.safetensors", "*.safetensors.index.json")
         shutil.copytree(exported, draft, ignore=others, dirs_exist_ok=True)
