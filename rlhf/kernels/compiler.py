@@ -1,8 +1,8 @@
 """Fuse a formula, or its backward pass, with `torch.compile`: once for any number of rows.
 
 Inductor shapes its loops by the first call that it sees, and another shape of loop adds up in
-another order. So only a call with `_EXAMPLE_ROWS` ever compiles, and a resumed run gets the code that
-an unbroken one has. A call that this code can't serve runs eagerly. torch keeps the code on disk.
+another order. So only a call with `_EXAMPLE_ROWS` ever compiles, and a resumed run gets the same
+code as an unbroken one. A call that this code can't serve runs eagerly. torch keeps it on disk.
 """
 
 import logging

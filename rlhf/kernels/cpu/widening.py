@@ -12,10 +12,9 @@ from torch.overrides import TorchFunctionMode
 
 from rlhf.kernels.formulas import with_gradients_of
 
-_MATMULS = frozenset(
-    {"linear", "matmul", "__matmul__", "mm", "addmm", "bmm", "baddbmm", "einsum"}
-    | {"_grouped_mm", "scaled_dot_product_attention"}
-)
+_OF_EXPERTS = {"_grouped_mm", "grouped_mm_fallback"}  # torch's, and transformers' own
+_MATMULS = {"linear", "matmul", "__matmul__", "mm", "addmm", "bmm", "baddbmm", "einsum"}
+_MATMULS |= {"scaled_dot_product_attention", *_OF_EXPERTS}
 
 
 class WidenedMatmuls(TorchFunctionMode):
@@ -38,7 +37,7 @@ class WidenedMatmuls(TorchFunctionMode):
             wide = {name: self._widen(x) for name, x in options.items()}
             return func(*map(self._widen, operands), **wide).to(self._dtype)
 
-        if func.__name__ == "_grouped_mm":  # or autograd would keep an fp32 copy of all experts
+        if func.__name__ in _OF_EXPERTS:  # or autograd would keep an fp32 copy of all experts
             return with_gradients_of(widened, widened, *args)
         return widened(*args)
 

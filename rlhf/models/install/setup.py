@@ -3,7 +3,7 @@
 import logging
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -84,7 +84,8 @@ def install_in_encoder(module: Any, options: BodyOptions) -> Installed:
     backend = choose_backend(options.device, dtype_of(module), fast=options.fast_paths)
     if options.fp32_attention is True:  # `auto` measures only causal models
         choose_fp32_attention(module.base_model, True, False, backend)
-    _replace_matmuls(module, backend, Changes())
+    replace_linear_layers(module, backend, Changes())
+    _widen_own_matmuls(module, backend, Changes())
     if options.gradient_checkpointing:
         _recompute_blocks(module)
     return Installed(backend, why_padded="it is an encoder")
@@ -115,32 +116,36 @@ def _install_backend(
     body: Any, backend: Backend, options: BodyOptions, expected: Tensor, changes: Changes
 ) -> Installed:
     """`expected` are the model's `padded_states` as it is."""
-    _replace_matmuls(body, backend, changes)
+    replace_linear_layers(body, backend, changes)
+    widening, fusing = changes.enter_context(Changes()), changes.enter_context(Changes())
+    _widen_own_matmuls(body, backend, widening)
     if not options.fast_paths:
         return Installed(backend)
-    states = partial(padded_states, body, backend.device)
-    fusing = changes.enter_context(Changes())
     formulas = replace_formulas(body, backend, fusing)
+    states = cache(partial(padded_states, body, backend.device))
     # A model that overflows has no results to compare. The run goes on to say in which layer.
     if expected.isfinite().all() and (problem := why_it_differs(states, expected, dtype_of(body))):
         log.warning("This model keeps its own layers, which is slower: ours %s.", problem)
         fusing.close()
         formulas = []
-    elif options.fp32_residual and dtype_of(body) != torch.float32:
-        _round_inside_norms(body, backend.device)
-    why_padded, cache_bytes = _start_packing(body, backend, changes)
+    else:
+        expected = states()
+        if options.fp32_residual and dtype_of(body) != torch.float32:
+            _round_inside_norms(body, backend.device, expected)
+    why_padded, cache_bytes = _start_packing(body, backend, expected, changes)
+    if not why_padded and not any("Expert" in type(x).__name__ for x in body.modules()):
+        widening.close()  # the backend does all its matmuls
     return Installed(backend, tuple(formulas), why_padded, cache_bytes)
 
 
-def _replace_matmuls(body: nn.Module, backend: Backend, changes: Changes) -> None:
-    replace_linear_layers(body, backend, changes)
+def _widen_own_matmuls(body: nn.Module, backend: Backend, changes: Changes) -> None:
+    """On a CPU that lacks the dtype. In each block, since checkpointing reruns one by itself."""
     if not backend.is_exact and (mode := backend.function_mode()):
-        # In each block, since gradient checkpointing runs a block again by itself.
         for module in blocks(body) or [body]:
             changes.set(module, "forward", partial(layers.in_mode, mode, module.forward))
 
 
-def _round_inside_norms(body: nn.Module, device: torch.device) -> None:
+def _round_inside_norms(body: nn.Module, device: torch.device, before: Tensor) -> None:
     """With an fp32 residual stream, have the blocks' norms give 16 bits.
 
     Attention and the MLP round their inputs anyway, so this saves work and changes no bit. If the
@@ -148,7 +153,6 @@ def _round_inside_norms(body: nn.Module, device: torch.device) -> None:
     """
     forwards = [child.forward for block in blocks(body) for child in block.children()]
     if norms := [x for x in forwards if isinstance(x, layers.RMSNorm)]:
-        before = padded_states(body, device)
         for norm in norms:
             norm.rounds = True
         is_unchanged = torch.equal(padded_states(body, device), before)
@@ -156,7 +160,9 @@ def _round_inside_norms(body: nn.Module, device: torch.device) -> None:
             norm.rounds = is_unchanged
 
 
-def _start_packing(body: Any, backend: Backend, changes: Changes) -> tuple[str | None, int]:
+def _start_packing(
+    body: Any, backend: Backend, expected: Tensor, changes: Changes
+) -> tuple[str | None, int]:
     """Switch to packed rows if the model can take them. Returns why not, and the cache's bytes."""
     config = body.config.get_text_config()
     kinds = set(getattr(config, "layer_types", None) or ())
@@ -172,7 +178,6 @@ def _start_packing(body: Any, backend: Backend, changes: Changes) -> tuple[str |
         windows.add(spec.window)
         sizes.append(k[0].nbytes + v[0].nbytes)
 
-    expected = padded_states(body, backend.device)
     layout = PackedLayout(probe_rows(body, PROBES), backend, observe)
     packing = changes.enter_context(Changes())
     packing.set(body.config, "_attn_implementation", IMPLEMENTATION)
