@@ -233,16 +233,28 @@ class Backend:
     def _attend_to_cache(
         self, q: Tensor, keys: Tensor, values: Tensor, tables: BlockTables, spec: AttentionSpec
     ) -> Tensor:
-        """Copies each row's blocks out of the cache, for a few rows at a time."""
         most_blocks = min(self.sizes.gathered_elements // keys[0].numel(), len(keys))
         groups, order = tables.derive(self._group_rows, spec.window, most_blocks)
         # The query heads that share a key head become one short sequence, so keys are read once.
-        folded, outputs = q.unflatten(1, (keys.shape[2], -1)), []
-        for group in groups:
-            operands = self._attention_operands(folded[group.rows], *group.gather(keys, values))
-            outputs.append(self._attend_padded(*operands, group.bias, spec))
+        folded = q.unflatten(1, (keys.shape[2], -1))
+        outputs = [
+            self._attend_to_group(folded[x.rows], keys, values, tables, x, spec) for x in groups
+        ]
         out = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
         return (out if order is None else out[order]).flatten(1, 2).to(values.dtype)
+
+    def _attend_to_group(
+        self,
+        q: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        tables: BlockTables,
+        group: padding.CachedRows,
+        spec: AttentionSpec,
+    ) -> Tensor:
+        """Copies these rows' blocks out of the cache."""
+        operands = self._attention_operands(q, *group.gather(keys, values))
+        return self._attend_padded(*operands, group.bias, spec)
 
     _attend_padded = staticmethod(padding.attend)
     _group_rows = staticmethod(padding.split_tables)

@@ -4,7 +4,8 @@ Padding all rows to the longest would make every row cost as much as that one.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -27,21 +28,39 @@ _LONG_ROW = 1024  # tokens, from which torch's causal attention saves work on an
 
 def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, spec: "AttentionSpec") -> Tensor:
     """All are [G, heads, tokens, D]. Without a `bias` [G or 1, 1, queries, keys], it is causal."""
-    bias, cap = None if bias is None else bias.to(q.dtype), spec.softcap
-    if cap is None:
+    bias = None if bias is None else bias.to(q.dtype)
+    if spec.softcap is None:
         options = {"is_causal": bias is None, "enable_gqa": q.shape[1] != k.shape[1]}
         return scaled_dot_product_attention(q, k, v, bias, scale=spec.scale, **options)
-
-    def capped(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        assert bias is not None
-        wide = at_least_fp32(q.dtype)
-        scores = q.to(wide).unflatten(1, (k.shape[1], -1)) @ k.to(wide).mT[:, :, None]
-        scores = (scores * (spec.scale / cap)).tanh() * cap + bias[:, None]
-        return (scores.softmax(-1).to(v.dtype) @ v[:, :, None]).flatten(1, 2)
-
     # No fused kernel has a soft cap. The scores are computed again in the backward pass, because
     # keeping every layer's would take more memory than all other activations.
+    capped = partial(attend_by_matmuls, bias=bias, spec=spec)
     return with_gradients_of(capped, capped, q, k, v)
+
+
+def attend_by_matmuls(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | None,
+    spec: "AttentionSpec",
+    matmul: Callable[[Tensor, Tensor], Tensor] = torch.matmul,
+) -> Tensor:
+    """`attend`, step by step. It holds all the scores."""
+    wide, by_head = at_least_fp32(q.dtype), (*q.shape[:3], -1)
+    if bias is None:
+        bias = bias_for(torch.arange(q.shape[2], device=q.device)[None], k.shape[2], None)
+    folded = (*k.shape[:2], q.shape[1] // k.shape[1] * q.shape[2], -1)  # each key head's queries
+    dots = matmul(q.to(wide).reshape(folded), k.to(wide).mT)
+    weights = weights_of(dots.view(by_head), bias, spec).to(v.dtype)
+    return matmul(weights.view(folded), v).view(by_head)
+
+
+def weights_of(dots: Tensor, bias: Tensor, spec: "AttentionSpec") -> Tensor:
+    """Attention's weights, from the dot products of queries and keys."""
+    if spec.softcap:
+        return ((dots * (spec.scale / spec.softcap)).tanh() * spec.softcap + bias).softmax(-1)
+    return torch.add(bias, dots, alpha=spec.scale).softmax(-1)
 
 
 def bias_for(positions: Tensor, keys: int, window: int | None) -> Tensor:
@@ -128,7 +147,7 @@ class PaddedRows:
         )
         outputs = []
         for group, *inputs in zip(self._groups, queries, keys, values, strict=True):
-            bias = None if group.is_causal and not spec.softcap else group.bias(q.dtype)
+            bias = None if group.is_causal else group.bias(q.dtype)
             outputs.append(attend(inputs[0], inputs[1], inputs[2], bias, spec).transpose(1, 2))
         flat = [x.flatten(0, 1) for x in outputs]
         return self._unpad(torch.cat(flat) if len(flat) > 1 else flat[0])
@@ -154,7 +173,8 @@ def group_similar_rows(
     return [sorted(group) for group in groups]
 
 
-class CachedRows(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class CachedRows:
     """G rows of a decode step, each with W blocks of the cache."""
 
     rows: Tensor | slice

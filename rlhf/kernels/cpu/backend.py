@@ -1,16 +1,16 @@
 """A CPU's matmuls go to the library that is fastest on it. Its host can read any tensor at once."""
 
 from collections.abc import Callable
+from typing import Any
 
-import numpy as np
 import psutil
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from rlhf.kernels import logits, padding
-from rlhf.kernels.backend import Backend, BlockTables
-from rlhf.kernels.cpu import processor
+from rlhf.kernels.backend import AttentionSpec, Backend
+from rlhf.kernels.cpu import decoding, processor
 from rlhf.kernels.cpu.widening import WidenedMatmuls
 from rlhf.kernels.logits import Candidates
 
@@ -21,7 +21,8 @@ _TILE_ELEMENTS = 2**20  # of a weight: an fp32 copy of this many stays in the pr
 _SMALLEST_FOR_ONEDNN = 2**15
 # For packed weights. It is of all memory, not of what is free, so that a resumed run does the same.
 _SHARE_OF_MEMORY = 1 / 6
-_MOST_PADDING_BLOCKS = 64  # of a decode step's group: they cost as much as one more call does
+# For attention by oneDNN's matmuls. The backward pass keeps the scores, which limits the keys.
+_FEWEST_SCORES, _MOST_KEYS = 2**17, 384
 _TOP_P_TRIES = (128, 2048, 16384)  # how many of the largest logits to sort, until they are enough
 
 
@@ -32,6 +33,7 @@ class CpuBackend(Backend):
         self._dtype, self._packs = dtype, fast and processor.has_onednn()
         self._natives = {x for x in (torch.bfloat16, torch.float16) if processor.has_native(x)}
         self._prefers_onednn = {x: processor.prefers_onednn(x) for x in (False, True)}
+        self._has_bmm = fast and processor.prefers_onednn_bmm()
         is_widened = self.operand_dtype(dtype) != dtype
         gains = fast and dtype == torch.float32 and self._prefers_onednn[True]
         self.has_own_linear = is_widened or gains
@@ -83,22 +85,17 @@ class CpuBackend(Backend):
         tries = [count for count in _TOP_P_TRIES if 4 * count < x.shape[1]]
         return _nucleus(x, x.softmax(-1), top_p, tries)
 
-    @staticmethod
-    def _group_rows(
-        tables: BlockTables, window: int | None, most_blocks: int
-    ) -> tuple[list[padding.CachedRows], Tensor | None]:
-        """Groups of rows of similar length, and the index that puts their results back in order."""
-        widths = -(-tables.lengths.numpy() // tables.block_size)
-        waiting, members = np.argsort(-widths, kind="stable"), []
-        while len(waiting):
-            width = widths[waiting[0]]
-            similar = ((width - widths[waiting]).cumsum() <= _MOST_PADDING_BLOCKS).sum()
-            group, waiting = np.split(waiting, [max(min(similar, most_blocks // width), 1)])
-            members.append((torch.from_numpy(group), int(width)))
-        if len(members) == 1:
-            return [padding.CachedRows.of(tables, slice(None), members[0][1], window)], None
-        order = torch.cat([rows for rows, _ in members]).argsort()
-        return [padding.CachedRows.of(tables, *group, window) for group in members], order
+    _group_rows = staticmethod(decoding.group_rows)
+    _attend_to_group = staticmethod(decoding.attend)
+
+    def _attend_padded(  # type: ignore[override]
+        self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, spec: AttentionSpec
+    ) -> Tensor:
+        """torch's fused attention multiplies with MKL, so two matmuls of oneDNN's can beat it."""
+        is_large = q.shape[:3].numel() * k.shape[2] >= _FEWEST_SCORES
+        if self._has_bmm and is_large and k.shape[2] <= _MOST_KEYS and not spec.softcap:
+            return padding.attend_by_matmuls(q, k, v, bias, spec, _OneDnnBmm.apply)
+        return super()._attend_padded(q, k, v, bias, spec)
 
     def _fp32_matmul(self, left: Tensor, right: Tensor) -> Tensor:
         if len(left) <= _FEW_ROWS < right.shape[1] and right.T.is_contiguous():
@@ -108,11 +105,29 @@ class CpuBackend(Backend):
         is_large = (
             max(left.numel(), right.numel()) >= _SMALLEST_FOR_ONEDNN and min(right.shape) >= 8
         )
-        # It first copies a left operand that is stored by columns, as in a weight's gradient.
+        # Its linear layer first copies a left operand that is stored by columns, as in a weight's
+        # gradient. Its batched matmul doesn't.
+        if is_dense and is_large and self._has_bmm and not left.is_contiguous():
+            with processor.onednn_bmm():
+                return torch.mm(left, right)
         is_thin = min(len(left), right.shape[1]) < _THIN and left.is_contiguous()
         if is_dense and is_large and self._prefers_onednn[is_thin]:
             return onednn_linear(left, right.T, None)
         return torch.mm(left, right)
+
+
+class _OneDnnBmm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, left: Tensor, right: Tensor) -> Tensor:
+        ctx.save_for_backward(left, right)
+        with processor.onednn_bmm():
+            return left @ right
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor]:
+        left, right = ctx.saved_tensors
+        with processor.onednn_bmm():
+            return upstream @ right.mT, left.mT @ upstream
 
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -1,6 +1,8 @@
 """What this processor and this build of torch can do."""
 
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 
 import torch
@@ -23,6 +25,31 @@ def prefers_onednn(is_thin: bool) -> bool:
     found = torch.cpu.get_capabilities()
     is_faster = is_thin or bool(found.get("avx512_f"))
     return has_onednn() and "Intel" not in found["cpu_name"] and is_faster
+
+
+@contextmanager
+def onednn_bmm() -> Iterator[None]:
+    """Inside this context, torch sends batched fp32 matmuls to oneDNN. Ask `prefers_onednn_bmm`."""
+    matmuls = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    before, matmuls.fp32_precision = matmuls.fp32_precision, "bf16"
+    try:
+        yield
+    finally:
+        matmuls.fp32_precision = before
+
+
+@cache
+def prefers_onednn_bmm() -> bool:
+    """Whether `onednn_bmm` is faster, and still fp32.
+
+    Its setting is the only way there, and allows oneDNN to round the operands to bf16. oneDNN does
+    that only with AMX, which this rules out twice: by the processor's flags, and by trying it.
+    """
+    if not prefers_onednn(False) or torch.cpu.get_capabilities().get("amx_bf16"):
+        return False
+    x = torch.full((2, 256, 256), 1 + 2**-12)
+    with onednn_bmm():
+        return bool((x @ torch.ones_like(x) == 256 + 2**-4).all())
 
 
 @cache

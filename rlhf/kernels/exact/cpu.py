@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rlhf.kernels import padding
-from rlhf.kernels.backend import AttentionSpec
+from rlhf.kernels.backend import AttentionSpec, Backend
 from rlhf.kernels.cpu.backend import CpuBackend
 from rlhf.kernels.exact import cpu_attention, cpu_elementwise, cpu_matmul
 from rlhf.kernels.exact.functions import ELEMENTWISE, Call, ExactBackend, is_unary
@@ -18,6 +18,7 @@ from rlhf.kernels.formulas import with_gradients_of
 
 class ExactCpuBackend(ExactBackend, CpuBackend):
     operand_dtype = CpuBackend.operand_dtype
+    _attend_to_group = Backend._attend_to_group  # type: ignore[assignment]
     elementwise = staticmethod(cpu_elementwise.elementwise)
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
