@@ -110,7 +110,7 @@ class LanguageHead(nn.Module):
             the logits [..., V], which have no gradient.
         """
         flat, transform = hidden.flatten(0, -2).to(self.weight.dtype), transform or LogitTransform()
-        rows = self.token_rows
+        rows: Tensor | None = self.token_rows
         if rows is not None and not self.is_adapted:
             rows = self.weight[self.token_ids]  # by the same matmul, so that the first KL is 0
         own = Predictions(

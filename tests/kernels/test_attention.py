@@ -5,6 +5,7 @@ import torch
 
 from rlhf.kernels import padding
 from rlhf.kernels.backend import AttentionSpec, Backend, BlockTables, RowLengths
+from rlhf.kernels.cpu import decoding
 from rlhf.kernels.cpu.backend import CpuBackend
 from rlhf.kernels.exact.cpu import ExactCpuBackend
 from rlhf.kernels.sizes import GPU_SIZES
@@ -113,8 +114,18 @@ def test_a_long_row_does_not_make_the_short_ones_long(padded_sizes):
     lengths = [20] * 30 + [2000] + [19] * 30
     rows = RowLengths(torch.tensor(lengths), CPU)
     BACKENDS["cpu"].attention(*random(*[(sum(lengths), 1)] * 3), rows, PARAMS[0])
-    decode(BACKENDS["cpu"], *paged(lengths), PARAMS[0])
-    assert [rows * keys for rows, _, keys in padded_sizes] == [2000, 60 * 20, 2000, 60 * 32]
+    assert [rows * keys for rows, _, keys in padded_sizes] == [2000, 60 * 20]
+    groups, _ = decoding.group_rows(paged(lengths)[-1], None, most_blocks=10**6)
+    assert [16 * len(group.blocks) for group in groups] == [2000, 60 * 32]
+
+
+def test_onednns_batched_matmul_leaves_torchs_setting_as_it_was():
+    before = torch.backends.mkldnn.matmul.fp32_precision
+    q, k, v = (x.requires_grad_() for x in random(*[(300, 4)] * 3))
+    BACKENDS["cpu"].attention(
+        q, k, v, RowLengths(torch.tensor([300]), CPU), PARAMS[0]
+    ).sum().backward()
+    assert torch.backends.mkldnn.matmul.fp32_precision == before
 
 
 def test_with_a_window_the_cost_is_linear_in_a_rows_length(padded_sizes):

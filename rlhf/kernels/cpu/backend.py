@@ -88,7 +88,7 @@ class CpuBackend(Backend):
     _group_rows = staticmethod(decoding.group_rows)
     _attend_to_group = staticmethod(decoding.attend)
 
-    def _attend_padded(  # type: ignore[override]
+    def _attend_padded(
         self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, spec: AttentionSpec
     ) -> Tensor:
         """torch's fused attention multiplies with MKL, so two matmuls of oneDNN's can beat it."""

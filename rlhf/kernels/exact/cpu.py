@@ -18,7 +18,7 @@ from rlhf.kernels.formulas import with_gradients_of
 
 class ExactCpuBackend(ExactBackend, CpuBackend):
     operand_dtype = CpuBackend.operand_dtype
-    _attend_to_group = Backend._attend_to_group  # type: ignore[assignment]
+    _attend_to_group = Backend._attend_to_group
     elementwise = staticmethod(cpu_elementwise.elementwise)
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
