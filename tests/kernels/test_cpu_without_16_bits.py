@@ -13,6 +13,8 @@ DTYPES = [torch.bfloat16, torch.float16]
 @pytest.fixture(autouse=True)
 def cpu_without_16_bits(monkeypatch):
     monkeypatch.setattr(processor, "has_native", lambda dtype: dtype not in DTYPES)
+    # An earlier test's ZeRO-3 run leaves its own function here, with a backward pass of its own.
+    monkeypatch.setattr(torch.nn.functional, "linear", torch._C._nn.linear)
 
 
 def in_a_models_code(operation, *inputs):
