@@ -170,11 +170,14 @@ class Engine(Generic[M]):
 
         While the budget keeps CUDA graphs, the weights are at the same addresses each time.
         """
-        if self.is_sharded and self.budget.kept_cache_tokens:
-            self.budget.releases.add(self._whole_weights.clear)
-            patches.gather_into(self._whole_weights, self.model.module)
+        sharded = list(filter(patches.is_sharded, self.model.module.parameters()))
+        if self.budget.kept_cache_tokens:
+            patches.gather_into(self._whole_weights, sharded)
         with self._backend.gathered():
             yield
+            if self.budget.kept_cache_tokens:  # only now, since a first rollout may move them
+                self.budget.releases.add(self._whole_weights.clear)
+                self._whole_weights.update((x, x.data) for x in sharded)
 
     def close(self) -> None:
         self.budget.release_kept()

@@ -42,6 +42,8 @@ def start(verbose: bool) -> None:
     bf16_optimizer.see_memory_usage = see_memory_usage if verbose else lambda *_, **__: None
     # torch would repeat this for each of ZeRO-3's collectives, and only DeepSpeed can act on it.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
+    # Its barriers name no device, so torch takes the current one, which is this rank's.
+    warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")
     if get_accelerator().device_name() == "cpu":
         # Start-up would compile a shared-memory op: minutes, and a crash without a compiler.
         # As an attribute, `deepspeed.comm.torch` is torch itself, and not this module.
@@ -173,18 +175,18 @@ def deferred_write_errors(ds_engine: Any) -> Iterator[list[Exception]]:
         del writer.save
 
 
-def gather_into(copies: dict[nn.Parameter, Tensor], model: nn.Module) -> None:
-    """Before `gathered`: put the whole weights into `copies`, and have the model use those.
+def gather_into(copies: dict[nn.Parameter, Tensor], parameters: list[Any]) -> None:
+    """Before `gathered`: have the parameters use the memory in `copies`, which is emptied.
 
     DeepSpeed gathers into new memory each time. Going one tensor at a time avoids holding two
-    whole models. `gathered` finds nothing left to gather, and lets go of the copies at its end.
+    whole models. `gathered` finds nothing left to gather, and lets go of that memory at its end.
     """
-    parameter: Any
-    for parameter in filter(is_sharded, model.parameters()):
+    for parameter in parameters:
         parameter.all_gather()
-        if parameter not in copies:
-            copies[parameter] = torch.empty_like(parameter.data)
-        parameter.data = copies[parameter].copy_(parameter.data)
+        whole = parameter.data
+        parameter.data = (
+            copies.pop(parameter).copy_(whole) if parameter in copies else whole.clone()
+        )
 
 
 @contextmanager

@@ -88,7 +88,7 @@ class Backend:
         formulas: Runs the norm, the rotary embedding and the gate, eagerly or compiled.
         has_own_linear: Whether `linear` should take the place of torch's in a model's layers.
         has_graphs: Whether a decode step can be captured as a CUDA graph.
-        joins_layers: Whether `pack` may be given the weights of several layers as one.
+        joins_layers: Whether a rollout may multiply by the weights of several layers at once.
     """
 
     name = "plain torch"

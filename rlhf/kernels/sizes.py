@@ -58,6 +58,6 @@ GPU_SIZES = Sizes(
     gathered_elements=2**26,
     attention_call_cost=2**19,
     skips_hidden_keys=True,
-    compile_after=5e10,
+    compile_after=1.5e10,
     fewest_compiled_rows=2,  # torch would compile again for one row
 )

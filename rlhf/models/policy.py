@@ -129,7 +129,8 @@ class Policy:
 
     def sampling(self, ranks: int) -> AbstractContextManager[None]:
         """A context for a rollout, in which the weights are whole and don't change."""
-        return packed_weights(self.body.module, self._head, self.body.backend, ranks)
+        body = self.body
+        return packed_weights(body.module, self._head, body.backend, ranks, body.installed.joins)
 
     def _hidden(self, sequences: Sequences) -> Tensor:
         return self.body.hidden(sequences, sequences.predictors)

@@ -13,8 +13,10 @@ from rlhf.planning.hardware import GIB, Hardware
 from rlhf.planning.workload import Choices, Workload
 
 # Powers of two, so that a little more or less free memory seldom changes a run's rounding.
-# Beyond the largest, a pass gets no faster.
-TOKEN_BUDGETS = (256, 512, 1024, 2048, 4096, 8192, 16384)
+TOKEN_BUDGETS = (256, 512, 1024, 2048, 4096, 8192, 16384, 32768, 65536)
+# A narrow model needs more tokens before its kernels take longer than Python takes to launch them.
+# A pass with both this many tokens and this many tokens × hidden size gets no faster.
+_FULL_TOKENS, _FULL_ELEMENTS = 16384, 2**26
 # From this size on, a pass computes for long enough to be worth sending weights or gradients for.
 EFFICIENT_TOKENS = 4096
 CPU_TOKENS, CPU_CACHE_BYTES = 1024, 2 * GIB
@@ -96,7 +98,9 @@ def fits_host(workload: Workload, hardware: Hardware, zero: DeepSpeedConfig) -> 
 
 def enlarge(workload: Workload, hardware: Hardware, choices: Choices) -> Choices:
     """Spend the memory that `choices` leave free on speed, the most rewarding use first."""
-    budgets = () if workload.config.train.micro_batch_tokens else TOKEN_BUDGETS
+    width = min((model.width for model in workload.models), default=1)
+    useful = [x for x in TOKEN_BUDGETS if x <= max(_FULL_TOKENS, _FULL_ELEMENTS // width)]
+    budgets = [] if workload.config.train.micro_batch_tokens else useful
 
     def attempt(**changes: int) -> None:
         nonlocal choices

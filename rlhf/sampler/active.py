@@ -22,7 +22,7 @@ class ActiveRequest:
         self.prefix_key = b""  # the ids in its first prompt's full blocks: equal keys share them
         self.new_ids: list[int] = []
         self._logprobs: list[float] = []
-        self._num_candidates: list[int] = []
+        self._num_candidates: list[float] = []
         self._stopped = False
         self._random = np.random.default_rng(request.seed)
         self._uniforms = np.empty(0, dtype=np.float32)
@@ -61,15 +61,23 @@ class ActiveRequest:
         return self._uniforms[start : start + count]
 
     def extend(self, drawn: list[list[float]]) -> None:
-        """Append tokens, each as [id, log-prob, num_candidates]. Any after the end are dropped."""
-        before = len(self.new_ids)
-        for token, logprob, num_candidates in drawn[: self.max_length - self.length]:
-            if self._stopped:
-                break
-            self.new_ids.append(int(token))
-            self._logprobs.append(logprob)
-            self._num_candidates.append(int(num_candidates))
-            self._stopped = int(token) in self._params.stop_ids or not math.isfinite(logprob)
+        """Append `drawn` [3, n]: ids, log-probs and num_candidates, as far as the response goes."""
+        if self.has_ended:
+            return
+        before, count, stops = (
+            len(self.new_ids),
+            self.max_length - self.length,
+            self._params.stop_ids,
+        )
+        ids, logprobs = list(map(int, drawn[0][:count])), drawn[1][:count]
+        if not (set(ids).isdisjoint(stops) and math.isfinite(sum(logprobs))):
+            is_last = (
+                x in stops or not math.isfinite(y) for x, y in zip(ids, logprobs, strict=True)
+            )
+            count, self._stopped = list(is_last).index(True) + 1, True
+        self.new_ids += ids[:count]
+        self._logprobs += logprobs[:count]
+        self._num_candidates += drawn[2][:count]
         if self._params.stop_strings:
             self._cut_at_stop_string(before)
         # The newest token has not been through the model yet, or was overwritten by a dropped one.

@@ -1,6 +1,7 @@
 """Replay a decode step as one CUDA graph, where that gives the results of running it eagerly."""
 
 import logging
+import warnings
 from collections.abc import Callable
 
 import torch
@@ -47,7 +48,8 @@ def _require_no_host_wait(step: DecodeFn) -> None:
     Finding that out through a failed capture would damage the allocator.
     """
     mode = torch.cuda.get_sync_debug_mode()
-    torch.cuda.set_sync_debug_mode("error")
+    with warnings.catch_warnings(action="ignore"):  # torch says that the mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
     try:
         step()
     finally:

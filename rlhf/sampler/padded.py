@@ -121,7 +121,7 @@ class PaddedSampler(Sampler):
             )
             decoder.append(drawn[-1].tokens)
         completions: list[Completion] = []
-        by_row = torch.stack([x.stacked() for x in drawn], 1).tolist()
+        by_row = torch.stack([x.stacked() for x in drawn], 2).tolist()
         for state, tokens in zip(batch, by_row, strict=True):
             if not state.has_ended:
                 state.extend(tokens)

@@ -58,8 +58,8 @@ class ModelRunner:
         uniforms = torch.from_numpy(np.concatenate([x.uniforms(1) for x in requests]))
         logits = self._run_pass(partial(self._logits, layout, layout.last_tokens))
         drawn = self._draw(logits, to_device(uniforms, self._backend.device)).stacked()
-        for request, token in zip(requests, drawn.tolist(), strict=True):
-            request.extend([token])
+        for request, token in zip(requests, drawn[..., None].tolist(), strict=True):
+            request.extend(token)
         return len(layout.ids)
 
     def decode(self, requests: list[ActiveRequest]) -> None:
@@ -79,7 +79,7 @@ class ModelRunner:
         with torch.inference_mode() if is_plain else nullcontext():
             for _ in range(steps):
                 step()
-        drawn = state.drawn[:steps, : len(requests)].transpose(0, 1).tolist()
+        drawn = state.drawn[:steps, : len(requests)].permute(1, 2, 0).tolist()
         for request, tokens in zip(requests, drawn, strict=True):
             request.extend(tokens)
 

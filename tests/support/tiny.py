@@ -223,7 +223,7 @@ class World:
         }
         self.data = {k: write_rows(self.folder / f"{k}.jsonl", x) for k, x in self.rows.items()}
         # It is wider than the other models, and its head is padded beyond the vocabulary.
-        teacher = make_model(seed=2, hidden_size=48, vocab_size=72)
+        teacher = make_model(seed=2, hidden_size=64, vocab_size=72)
         self.teacher = save_model(self.folder / "teacher", teacher)
 
     def model(self, family="llama", classifier=False):

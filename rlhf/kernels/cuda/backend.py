@@ -48,6 +48,13 @@ class CudaBackend(Backend):
         self.name = ", ".join(KERNELS[x] for x in KERNELS if x in kernels) or "plain torch"
         self._reported: set[str] = set()
 
+    def linear_forward(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
+        if x.dtype == dtype:  # cuBLAS adds the bias before it rounds
+            return torch.nn.functional.linear(x, weight, bias)
+        return super().linear_forward(x, weight, bias, dtype)
+
     def matmul(self, left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
         if left.dtype == dtype:
             return super().matmul(left, right, dtype)

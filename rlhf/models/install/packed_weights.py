@@ -1,11 +1,13 @@
-"""During a rollout, multiply by copies of the weights in the layout that the backend likes best.
+"""During a rollout, multiply by the weights in the layout that the backend likes best.
 
-Layers that get the same input are joined into one matmul.
+Layers that get the same input are joined into one matmul. A CPU packs copies of the weights. A GPU
+has no memory to spare for copies, so there the joined weights lie side by side.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -21,53 +23,105 @@ _SMALLEST_WEIGHT = 2**15  # elements: packing a smaller one doesn't pay
 
 
 @contextmanager
-def packed_weights(body: nn.Module, head: Any, backend: Backend, ranks: int) -> Iterator[None]:
-    """Inside this context the weights must be whole, must not change, and get no gradients."""
-    elements = sum(x.numel() for x in {*body.parameters(), head.weight})
+def packed_weights(
+    body: nn.Module, head: Any, backend: Backend, ranks: int, joins: bool
+) -> Iterator[None]:
+    """Inside this context the weights must be whole, must not change, and get no gradients.
+
+    Args:
+        joins: Whether to join layers. The model then gets their results as views.
+    """
+    copies = backend.can_pack(ranks * sum(x.numel() for x in {*body.parameters(), head.weight}))
+    groups = list(_same_input(body)) if joins else []
     with Changes() as changes:
-        if backend.can_pack(elements * ranks):
-            for layers in _groups(body, backend.joins_layers):
-                joined = _Joined(layers, backend)
-                for index, layer in enumerate(layers):
-                    changes.set(layer, "forward", partial(joined.result_of, index))
+        if copies:
+            joined = {layer for layers in groups for layer in layers}
+            groups += [[x] for x in body.modules() if _is_large(x) and x not in joined]
             if head.weight.numel() >= _SMALLEST_WEIGHT:
                 changes.set(head, "packed", backend.pack(head.weight.detach(), None, torch.float32))
+        for layers in groups:
+            if linear := _as_one(layers, backend, copies):
+                together = _Joined(layers, linear)
+                for index, layer in enumerate(layers):
+                    changes.set(layer, "forward", partial(together.result_of, index))
         yield
 
 
-def _groups(body: nn.Module, may_join: bool) -> Iterator[list[Any]]:
-    """Every large linear layer once, together with those that get the same input."""
-    joined = set()
-    for parent in body.modules() if may_join else ():
+@contextmanager
+def results_as_views(body: nn.Module) -> Iterator[None]:
+    """The layers that could be joined give views with gaps, to try whether a model takes those."""
+
+    def with_gaps(_: nn.Module, __: Any, result: Tensor) -> Tensor:
+        return torch.cat([result, result], -1).chunk(2, -1)[0]
+
+    with Changes() as changes:
+        for layer in (layer for layers in _same_input(body) for layer in layers):
+            changes.enter_context(layer.register_forward_hook(with_gaps))
+        yield
+
+
+def _same_input(body: nn.Module) -> Iterator[list[Any]]:
+    for parent in body.modules():
         for names in _SAME_INPUT:
             children = (getattr(parent, name, None) for name in names)
             layers: list[Any] = [getattr(x, "base_layer", x) for x in children]  # under LoRA
             if _can_join(layers):
-                joined.update(layers)
                 yield layers
-    yield from ([x] for x in body.modules() if _is_large(x) and x not in joined)
 
 
 def _can_join(layers: list[Any]) -> bool:
     if not all(isinstance(x, nn.Linear) and is_linear(x) for x in layers):
         return False
-    return len({(x.in_features, x.bias is None) for x in layers}) == 1 and _is_large(layers[0])
+    return len({(x.in_features, x.bias is None, x.weight.requires_grad) for x in layers}) == 1
 
 
 def _is_large(module: Any) -> bool:
     return is_linear(module) and module.weight.numel() >= _SMALLEST_WEIGHT
 
 
-class _Joined:
-    """The layers' matmuls as one. The first layer to get an input computes all their results."""
+def _as_one(
+    layers: Sequence[Any], backend: Backend, copies: bool
+) -> Callable[[Tensor], Tensor] | None:
+    """The layers' matmuls as one. None if that would take a copy, and there are to be none."""
+    join = _concatenated if copies else _side_by_side
+    weight = join([x.weight.T if isinstance(x, Conv1D) else x.weight for x in layers])
+    biases = [x.bias for x in layers if x.bias is not None]
+    bias = join(biases) if biases else None
+    if weight is None or (biases and bias is None):
+        return None
+    dtype = torch.float32 if has_fp32_result(layers[0]) else weight.dtype
+    if copies:
+        return backend.pack(weight, bias, dtype)
+    return partial(backend.linear, weight=weight, bias=bias, dtype=dtype)
 
-    def __init__(self, layers: Sequence[Any], backend: Backend) -> None:
-        weights = [x.weight.T if isinstance(x, Conv1D) else x.weight for x in layers]
-        weight = (torch.cat(weights) if len(layers) > 1 else weights[0]).detach()
-        bias = None if layers[0].bias is None else torch.cat([x.bias for x in layers]).detach()
-        dtype = torch.float32 if has_fp32_result(layers[0]) else weight.dtype
-        self._linear, self._input_dtype = backend.pack(weight, bias, dtype), weight.dtype
-        self._sizes = [len(x) for x in weights]
+
+def _concatenated(parameters: list[Tensor]) -> Tensor:
+    return (torch.cat(parameters) if len(parameters) > 1 else parameters[0]).detach()
+
+
+def _side_by_side(parameters: list[Tensor]) -> Tensor | None:
+    """One view of them all. In ZeRO's flat weights they usually are neighbours already.
+
+    Parameters that each have their memory to themselves are moved together, for good.
+    """
+    sizes = [len(x) for x in parameters]
+    if all(x.untyped_storage().nbytes() == x.nbytes for x in parameters):
+        for parameter, part in zip(parameters, _concatenated(parameters).split(sizes), strict=True):
+            parameter.data = part
+    first = parameters[0].detach()
+    are_neighbours = all(a.data_ptr() + a.nbytes == b.data_ptr() for a, b in pairwise(parameters))
+    storages = {x.untyped_storage().data_ptr() for x in parameters}
+    if are_neighbours and len(storages) == 1 and all(x.is_contiguous() for x in parameters):
+        return first.as_strided((sum(sizes), *first.shape[1:]), first.stride())
+    return None
+
+
+class _Joined:
+    """The first layer to get an input computes the results of all."""
+
+    def __init__(self, layers: Sequence[Any], linear: Callable[[Tensor], Tensor]) -> None:
+        self._linear, self._input_dtype = linear, layers[0].weight.dtype
+        self._sizes = [len(x.weight) for x in layers]
         self._input: Tensor | None = None
         self._results: dict[int, Tensor] = {}
 
@@ -76,9 +130,7 @@ class _Joined:
             whole = self._linear(x if x.dtype == self._input_dtype else x.to(self._input_dtype))
             if len(self._sizes) == 1:
                 return whole
-            # Copies, since some models can't take views. torch's stub says that it returns nothing.
-            parts: Any = torch.split_with_sizes_copy(whole, self._sizes, -1)  # type: ignore
-            self._input, self._results = x, dict(enumerate(parts))
+            self._input, self._results = x, dict(enumerate(whole.split_with_sizes(self._sizes, -1)))
         result = self._results.pop(index)
         if not self._results:
             self._input = None  # or every layer would keep its input of a prefill pass

@@ -19,6 +19,7 @@ from rlhf.models.install.changes import Changes
 from rlhf.models.install.exact import make_exact
 from rlhf.models.install.fp32_attention import choose_fp32_attention
 from rlhf.models.install.options import BodyOptions
+from rlhf.models.install.packed_weights import results_as_views
 from rlhf.models.install.probe import (
     PROBES,
     agree,
@@ -43,12 +44,14 @@ class Installed:
         formulas: The names of those that its modules have handed to the backend.
         why_padded: None if it runs on packed rows, with the backend's attention.
         cache_bytes_per_token: Of one token's keys and values, if it runs packed.
+        joins: Whether a rollout may join the layers that get the same input into one matmul.
     """
 
     backend: Backend
     formulas: tuple[str, ...] = ()
     why_padded: str | None = "model.fast_paths is false"
     cache_bytes_per_token: int = 0
+    joins: bool = False
 
     def describe(self) -> str:
         attention = "transformers' attention on padded rows" if self.why_padded else "packed rows"
@@ -132,10 +135,13 @@ def _install_backend(
         expected = states()
         if options.fp32_residual and dtype_of(body) != torch.float32:
             _round_inside_norms(body, backend.device, expected)
+    with results_as_views(body):
+        takes_views = not why_it_differs(states.__wrapped__, expected, dtype_of(body))
     why_padded, cache_bytes = _start_packing(body, backend, expected, changes)
     if not why_padded and not any("Expert" in type(x).__name__ for x in body.modules()):
         widening.close()  # the backend does all its matmuls
-    return Installed(backend, tuple(formulas), why_padded, cache_bytes)
+    joins = takes_views and backend.joins_layers
+    return Installed(backend, tuple(formulas), why_padded, cache_bytes, joins)
 
 
 def _widen_own_matmuls(body: nn.Module, backend: Backend, changes: Changes) -> None:
