@@ -112,3 +112,26 @@ def test_no_operand_with_gaps_reaches_onednn(monkeypatch):
     exact = cpu_matmul.linear(x, by_columns.T, None, torch.float32)
     for found in (exact, matmul_fp32(x, by_columns)):
         torch.testing.assert_close(found, x @ by_columns, atol=1e-4, rtol=0)
+
+
+def test_weights_that_lie_apart_in_a_flat_buffer_are_not_moved_out_of_it():
+    flat = torch.arange(12.0)
+    first, _, third = (torch.nn.Parameter(x) for x in flat.view(3, 2, 2))
+    assert packed_weights._side_by_side([first, third]) is None
+    assert third.data_ptr() == flat[8:].data_ptr()
+
+
+@torch.no_grad()
+def test_a_model_that_cannot_take_views_keeps_its_layers_apart(calls):
+    def flatten_and_back(_, __, result):
+        return result.view(-1).view(result.shape)
+
+    model = tiny.make_model("qwen2", num_hidden_layers=1)
+    model.model.layers[0].mlp.act_fn = torch.nn.Identity()  # so that it keeps its own MLP
+    model.model.layers[0].mlp.act_fn.register_forward_hook(flatten_and_back)
+    policy = policy_of(model)
+    plain = policy.body.hidden(ROWS, ROWS.ends)
+    with policy.sampling(ranks=1):
+        calls.clear()
+        torch.testing.assert_close(policy.body.hidden(ROWS, ROWS.ends), plain)
+    assert sum(calls) == 7
