@@ -71,6 +71,7 @@ class Episode:
         problem: The text of its timeout, or else of its first call that went wrong.
         environment: The user's object. It is None on other ranks than `rank`, which played it.
         sample: Its index in its group.
+        answer: The response without its reasoning and its calls. If None, its text tells.
     """
 
     prompt: Prompt
@@ -92,6 +93,7 @@ class Episode:
     environment: Any = None
     rank: int = 0
     sample: int = 0
+    answer: str | None = None
 
     @property
     def response_ids(self) -> Tensor:

@@ -247,13 +247,11 @@ class Chat:
             characters *= 4
         return self.tokenizer(text, **options)
 
-    def decode(self, response: Sequence[int], keep_special_tokens: bool = False) -> str:
-        """A response's text, without the stop token that ended it."""
+    def decode(self, response: Sequence[int]) -> str:
+        """A response's text with its special tokens, but without the stop token that ended it."""
         stopped = bool(response) and response[-1] in self.stop_ids
         ids = response[:-1] if stopped else response
-        return self.tokenizer.decode(
-            ids, skip_special_tokens=not keep_special_tokens, clean_up_tokenization_spaces=False
-        )
+        return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
     def _messages(self, prompt: Prompt, inputs: TemplateInputs) -> Messages:
         return self.renderer.prepare(as_messages(with_system(prompt, self.system)), inputs)

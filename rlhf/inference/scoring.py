@@ -33,9 +33,8 @@ def score(
         set_template(chat.tokenizer, config.data.template)
     with job.ranks.together():  # read every row first, so that a bad one fails before any scoring
         rows = list(read_untokenized(config.data, Kind.ANSWERS, {"train": typed}, "--data"))
-    spec = MixtureSpec(
-        job, parts, {name for row in rows for name in reward_columns(row.fields)}, chat
-    )
+    columns = {name for row in rows for name in reward_columns(row.fields)} - {"finished"}
+    spec = MixtureSpec(job, parts, columns, chat)
     reward = spec.load(job.make_runtime(spec.models, DEFAULT_MAX_LENGTH))
     starts = range(0, len(rows), _BATCH_SIZE)
     for start in progress(starts, "score", job.ranks.is_main and not typed):
@@ -47,6 +46,7 @@ def score(
                 tokenize_response(response, chat),
                 reward_columns(row.fields),
                 row.origin,
+                finished=row.fields.get("finished") is not False,  # as `rlhf generate` writes it
             )
             for row in batch
             for response in row.responses

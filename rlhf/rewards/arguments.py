@@ -6,22 +6,24 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
+from rlhf.chat.calls.parts import opened_reasoning
 from rlhf.chat.encoder import Chat
 from rlhf.errors import RLHFError, did_you_mean
 from rlhf.rewards.parsing import CallLog
 from rlhf.rewards.scores import RewardInput
-from rlhf.user_code.signatures import Signature
+from rlhf.user_code.signatures import Signature, without_partial
 from rlhf.values import canonical
 
 log = logging.getLogger(__name__)
 
 _OURS = ("prompts", "responses", "response_ids")
+_READINGS = ("finished", "final_answers")  # which a function in any form can take
 _TRL = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 _TRLX = ("samples", "prompts", "outputs", "tokenizer")
 _OPENRLHF = ("queries", "prompts")
 _VERL_ROW = ("solution_str", "data_source", "extra_info")
 _VERL_BATCH = ("solution_strs", "data_sources", "extra_infos")
-BUILT_IN = {*_OURS, *_TRL, *_TRLX, *_OPENRLHF, *_VERL_ROW, *_VERL_BATCH}
+BUILT_IN = {*_OURS, *_READINGS, *_TRL, *_TRLX, *_OPENRLHF, *_VERL_ROW, *_VERL_BATCH}
 
 # The names under which trlX and OpenRLHF pass the response. Data may well have such columns.
 _AMBIGUOUS = {"samples", "outputs", "queries"}
@@ -59,6 +61,7 @@ class Arguments:
         is_verl = bool(named & {"solution_str", "solution_strs"})
 
         self._built_in = self._choose_built_in(named, takes_kwargs)
+        self._built_in |= self._readings(named, takes_kwargs and not is_verl)
         if offers_environments and not is_verl:
             self._built_in.add("environments")
         asked = self._built_in & named
@@ -90,7 +93,7 @@ class Arguments:
                 raise RLHFError(
                     f"The reward {name} takes {key!r}, which is neither built in, nor a data "
                     f"column, nor in its args.{did_you_mean(key, sorted(offered))} It can take: "
-                    f"{', '.join([*_OURS, *sorted(columns)])}."
+                    f"{', '.join([*_OURS, *_READINGS, *sorted(columns)])}."
                 )
         require_known_arguments(name, signature, fixed)
         unfixed = offered - fixed.keys() - signature.fixed
@@ -146,6 +149,17 @@ class Arguments:
             )
         return built_in
 
+    def _readings(self, named: set[str], takes_kwargs: bool) -> set[str]:
+        """Which of `_READINGS` it gets. A column of such a name may be what the function means."""
+        is_ours = getattr(without_partial(self._function), "__module__", "").startswith("rlhf.")
+        for key in () if is_ours else sorted(named & self._columns & set(_READINGS)):
+            raise RLHFError(
+                f"The reward {self._name} takes {key!r}, which could be the data's column or "
+                "rlhf's reading of the response. For the column, take it from **kwargs. For the "
+                f"reading, set data.ignore_columns={key}."
+            )
+        return {x for x in _READINGS if x in named or (takes_kwargs and x not in self._columns)}
+
     def _log_answer_column(self, parameter: str) -> None:
         if parameter in self._columns:
             return
@@ -170,6 +184,10 @@ class Arguments:
                 return self._prompt_text(item) if self._renders_prompts else item.prompt
             case "responses" | "outputs" | "solution_str" | "solution_strs":
                 return item.response
+            case "finished":
+                return item.finished
+            case "final_answers":
+                return item.final_answer
             case "response_ids" | "completion_ids":
                 return item.ids.tolist()
             case "completions" if item.interaction:
@@ -179,7 +197,8 @@ class Arguments:
             case "completions":
                 return item.response
             case "samples":
-                return self._prompt_text(item) + item.response
+                prompt = self._prompt_text(item)
+                return prompt + item.response.removeprefix(opened_reasoning(prompt[-200:]))
             case "queries":
                 return self._query(item)
         return self._column(name, item)

@@ -48,7 +48,9 @@ class Baseline:
         interaction = item.interaction and replace(
             item.interaction, messages=[{"role": "assistant", "content": response}], ids=ids
         )
-        return replace(item, response=response, ids=ids, interaction=interaction)
+        return replace(
+            item, response=response, ids=ids, interaction=interaction, answer=None, finished=True
+        )
 
 
 def _minus(score: Score, baseline: Score) -> Score:

@@ -1,30 +1,45 @@
 """Reward functions for the usual cases."""
 
-import math
 import re
 from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
 
 from rlhf.rewards.numbers import final_number
+from rlhf.rewards.statements import finished_answers, reference_statement, single, statement_of
 
 
-def numeric_match(responses: Sequence[str], answer: Sequence[Any]) -> list[float]:
+def numeric_match(
+    responses: Sequence[str],
+    answer: Sequence[Any],
+    finished: Sequence[bool] | None = None,
+    final_answers: Sequence[str] | None = None,
+) -> list[float]:
     """1 if the response's final number equals the answer's, else 0.
 
-    The final number is the first after the last `####`, as in GSM8K, or the one in the last
-    `\\boxed{}`, or else the last of the text. Fractions count by their value. An answer that is not
-    one number, such as `2\\sqrt{3}`, raises ValueError.
+    Reasoning and calls are not read, and a response that is not `finished` scores 0. Fractions
+    count by their value. An answer that is not one number, such as `2\\sqrt{3}`, raises ValueError.
     """
     expected = [_reference_number(x) for x in answer]
-    return [float(final_number(r) == x) for r, x in zip(responses, expected, strict=True)]
+    pairs = zip(finished_answers(responses, finished, final_answers), expected, strict=True)
+    return [float(final_number(statement_of(text)) == x) for text, x in pairs]
 
 
-def exact_match(responses: Sequence[str], answer: Sequence[Any]) -> list[float]:
-    """1 if the response is the answer, ignoring white space at both ends, else 0."""
-    if any(x is None for x in answer):
+def exact_match(
+    responses: Sequence[str],
+    answer: Sequence[Any],
+    finished: Sequence[bool] | None = None,
+    final_answers: Sequence[str] | None = None,
+) -> list[float]:
+    """1 if a `finished` response is the answer, with or without its reasoning, else 0.
+
+    White space at both ends is ignored.
+    """
+    if any(single(x) is None for x in answer):
         raise ValueError("a row has no answer")
-    return [float(r.strip() == str(x).strip()) for r, x in zip(responses, answer, strict=True)]
+    wholes = finished_answers(responses, finished, responses)
+    rows = zip(answer, wholes, finished_answers(responses, finished, final_answers), strict=True)
+    return [float(str(single(x)).strip() in {a.strip(), b.strip()} - {""}) for x, a, b in rows]
 
 
 def pattern_match(responses: Sequence[str], pattern: str) -> list[float]:
@@ -38,9 +53,7 @@ def length_penalty(response_ids: Sequence[Sequence[int]], free: int = 0) -> list
 
 
 def _reference_number(answer: Any) -> Fraction:
-    if type(answer) in (int, float) and math.isfinite(answer):
-        return Fraction(str(answer))
-    number = final_number(answer, strict=True) if isinstance(answer, str) else None
+    number = None if answer is None else final_number(reference_statement(answer), strict=True)
     if number is None:
         raise ValueError(
             f"the answer {answer!r} holds no number that stands alone. numeric_match compares "

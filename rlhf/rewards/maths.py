@@ -11,11 +11,11 @@ import os
 import re
 import threading
 from collections.abc import Sequence
-from decimal import Decimal
 from functools import cache
 from typing import Any
 
 from rlhf.errors import RLHFError
+from rlhf.rewards.statements import Statement, finished_answers, reference_statement, statement_of
 from rlhf.user_code.workers import WorkerFailed, Workers
 
 log = logging.getLogger(__name__)
@@ -23,20 +23,43 @@ log = logging.getLogger(__name__)
 _SECONDS = 5  # for math-verify to parse one text, or to make one comparison
 _SECONDS_UNTIL_KILLED = 30  # for one response, in case a signal can't interrupt the work
 
-_DELIMITED = re.compile(r"\\boxed|\\fbox|\\\(|(?<!\\)\\\[|(?<!\\)\$.*(?<!\\)\$", re.DOTALL)
-_NOT_PROSE = re.compile(r"\\(?:text\w*|mathrm|mbox|begin|end)\s?\{[^{}]*\}|\\[a-zA-Z]+")
-_PROSE = re.compile(r"[^\W\d_]{3}[:, ]| [^\W\d_]{3}|[^\W\d_]{2} [^\W\d_]{2}")
+_DELIMITED = re.compile(r"\\\(|(?<!\\)\\\[|(?<!\\)\$.*(?<!\\)\$", re.DOTALL)
+# Outside LaTeX's commands, the group matches words and whatever ends a sentence.
+_PROSE = re.compile(
+    r"\\(?:text\w*|mathrm|mbox|begin|end)\s?\{[^{}]*\}|\\[a-zA-Z]+|\b(?:sin|cos|tan|log|and)\b"
+    r"|((?<![^\s*(])(?:[^\W\d_]{3,}|is|so|to|of|in|be)(?![^\s:,.*)])[:,]?|\.\s|\n)"
+)
+_TEXT_COMMAND = re.compile(r"\\(?:text\w*|math\w\w|mbox)")
+_VARIABLES = re.compile("[xyz]+|[abc]+|[mn]+|[pq]+|[uv]+")  # a product, and not a word
 
 
-def math_match(responses: Sequence[str], answer: Sequence[Any]) -> list[float]:
+def math_match(
+    responses: Sequence[str],
+    answer: Sequence[Any],
+    finished: Sequence[bool] | None = None,
+    final_answers: Sequence[str] | None = None,
+) -> list[float]:
     """1 if the response's final answer is mathematically equal to the answer, else 0.
 
-    An answer is a number, LaTeX such as `2\\sqrt{3}`, or a solution that ends in `\\boxed{}` or in
-    a line that starts with `####`. One that can't be read raises ValueError. A response that takes
-    too long to check scores 0.
+    An answer is a number, LaTeX such as `2\\sqrt{3}`, a word, or a worked solution. One that can't
+    be read raises ValueError. Reasoning and calls are not read. A response that is not `finished`,
+    or that takes too long to check, scores 0.
     """
-    pairs = zip(responses, answer, strict=True)
-    return [float(checker().is_equal(response, _as_text(x))) for response, x in pairs]
+    pairs = zip(finished_answers(responses, finished, final_answers), answer, strict=True)
+    return [float(_matches(statement_of(text), reference_statement(x))) for text, x in pairs]
+
+
+def _matches(found: Statement, expected: Statement) -> bool:
+    """To math-verify a word is a product of its letters, which may come in any order."""
+    word, letters = _letters(expected), _letters(found)
+    is_word = len(word) > 1 and word.isalpha() and " " not in expected.text
+    if is_word and letters.isalpha() and not _VARIABLES.fullmatch(word):
+        return word.casefold() == letters.casefold().rpartition("answeris")[2]
+    return checker().is_equal(_for_math_verify(found), _for_math_verify(expected))
+
+
+def _letters(statement: Statement) -> str:
+    return re.sub(r"[\s{}$*.,:]|\\[()]", "", _TEXT_COMMAND.sub("", statement.text))
 
 
 class _Checker:
@@ -72,33 +95,45 @@ def checker() -> _Checker:
     return _checkers.get(os.getpid()) or _checkers.setdefault(os.getpid(), _Checker())
 
 
-def _as_text(answer: Any) -> str:
-    if type(answer) is int or (type(answer) is float and math.isfinite(answer)):
-        return format(Decimal(str(answer)), "f")  # LaTeX would read 1e-07 as 1 × e − 07
-    if not isinstance(answer, str):
-        raise ValueError(f"the answer {answer!r:.200} is neither text nor a finite number")
-    return answer
-
-
 def _compare(request: tuple[str, str, int]) -> bool | None:
     """In the worker: whether a response equals an answer, or None if that takes too long."""
     response, answer, seconds = request
     library = _math_verify()
-    # A boxed answer counts before any other.
     places = [library.LatexExtractionConfig(boxed_match_priority=0), library.ExprExtractionConfig()]
 
     def parse(text: str, **options: Any) -> list[Any]:
-        return library.parse(_with_delimiters(text), places, parsing_timeout=seconds, **options)
+        return library.parse(text, places, parsing_timeout=seconds, **options)
 
     if not (expected := parse(answer)):
         raise ValueError(f"math-verify cannot read the answer {answer!r:.200}")
     try:
         found = parse(response, raise_on_error=True)
-        return library.verify(expected, found, timeout_seconds=seconds, raise_on_error=True)
+        return bool(found) and library.utils.timeout(seconds)(_verify)(expected, found)
     except library.errors.TimeoutException:
         return None
     except Exception:  # sympy raises many kinds of error on what a policy can write
         return False
+
+
+def _verify(expected: list[Any], found: list[Any]) -> bool:
+    """math-verify rounds to six decimal places, which makes all small numbers equal."""
+    from sympy import Basic, Eq, MatrixBase, Number, UnevaluatedExpr
+
+    values = [x[0] for x in (expected, found) if isinstance(x[0], Basic | MatrixBase)]
+    sizes = [abs(x) for value in values for x in value.atoms(Number) if x.is_finite and x != 0]
+    places = max(6, 4 - math.floor(math.log10(min([1, *sizes]))))
+    if not _math_verify().verify(
+        expected, found, places, timeout_seconds=None, raise_on_error=True
+    ):
+        return False
+    values = [x.rhs if isinstance(x, Eq) else x for x in values]
+    numbers = [x.doit() for x in values if isinstance(x, Basic) and not x.has(UnevaluatedExpr)]
+    if len(numbers) < 2 or not all(x.is_number and x.is_finite for x in numbers):
+        return True  # a percentage is an UnevaluatedExpr
+    # Only a number whose digits never end may be given as a rounded decimal.
+    ends = [bool(x.is_Float or (x.is_Rational and 10**999 % x.q == 0)) for x in numbers]
+    first, second = (x.evalf(30) for x in numbers)
+    return bool(abs(first - second) <= abs(first) * (1e-14 if ends[0] == ends[1] else 1e-4))
 
 
 @cache
@@ -110,16 +145,21 @@ def _math_verify() -> Any:
     return math_verify
 
 
-def _with_delimiters(text: str) -> str:
-    """The text in a form in which math-verify finds the whole of the final answer.
+def _for_math_verify(statement: Statement) -> str:
+    """A form in which math-verify finds the whole of the answer.
 
-    It reads LaTeX only between delimiters, so it would take a bare `2\\sqrt{3}` for 2. And it does
-    not know that `####` marks the answer in GSM8K.
+    It reads LaTeX only between delimiters, so it would take a bare `2\\sqrt{3}` for 2.
     """
-    text = text.strip()
-    _, marker, final = text.rpartition("####")
-    if marker and "\n" not in final.strip():  # with more lines after it, it is a Markdown heading
-        text = final.strip()
-    if _DELIMITED.search(text) or "\n" in text or _PROSE.search(_NOT_PROSE.sub("", text)):
+    text = statement.text
+    if statement.is_boxed:
+        return f"$\\boxed{{{text}}}$" if text else ""
+    if _DELIMITED.search(text):
         return text
-    return f"${text.removeprefix('$').removesuffix('.')}$"
+    pieces = _PROSE.sub(lambda x: "\0" if x[1] else x[0], text).split("\0")
+    formulas = [x for x in pieces if len(pieces) == 1 or re.search(r"\d|\\[a-zA-Z]", x)]
+    if not formulas:
+        return text
+    formula = formulas[0 if statement.is_marked else -1].strip(" *_.,:").removeprefix("$")
+    formula = formula.removeprefix("and ").removesuffix(" and")
+    is_plain = len(pieces) > 1 and not re.search(r"[\\^√π]|\d[a-z]\b", formula)
+    return formula if is_plain else f"${formula}$"

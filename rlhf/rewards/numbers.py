@@ -4,74 +4,74 @@ import re
 from decimal import Decimal
 from fractions import Fraction
 
-_DECIMAL = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<!\w)\.\d+)(?:[eE][-+]?\d{1,3}(?!\d))?"
+from rlhf.rewards.statements import Statement
+
+_DECIMAL = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<!\w)\.\d+)"
+_SCALES = {"thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 _NUMBER = re.compile(
-    rf"""(?P<minus>(?<![\w)])-\$?)?
+    rf"""(?P<minus>(?<![\w)])-[$€£]?)?
     (?: (?:(?P<whole>\d{{1,9}})[ ]?(?=\\frac|(?<=[ ])\d+/\d))?  # as in 1 1/2
         (?: \\frac\{{(?P<top>-?{_DECIMAL})\}}\{{(?P<bottom>-?{_DECIMAL})\}}
-          | (?P<numerator>{_DECIMAL})(?:[ ]?/[ ]?(?P<denominator>-?{_DECIMAL}))? ) )""",
+          | (?P<numerator>{_DECIMAL})(?:[ ]?/[ ]?(?P<denominator>-?{_DECIMAL}))? ) )
+    (?:[ ]+(?P<scale>{"|".join(_SCALES)})\b)?""",
     re.VERBOSE,
 )
+_UNIT = r"(?:[ckm]?[mgl]|[shLCFKNJVW]|mL|ft|in|oz|lbs?|hrs?|min|sec|mph|[ap]m|st|nd|rd|th)\b"
 # Other spellings of the same number, and units that contain digits or look like operators.
 _SPELLINGS = [
-    ("−", "-"),
+    ("–", "-"),
     (r"\{,\}|,\\!|(?<=\d)\\,(?=\d{3})", ","),
-    (r"\\(?=[$%])|\\[!,; ]|\\left|\\right(?!arrow)|\^\{?\\circ\}?", ""),
-    (r"\b(?:[ckm]?m|ft|in|feet|inches|meters|units?)(\}?)\^(?:[23]|\{[23]\})", r"units\1"),
+    (r"\\(?=[$%])|\\[!,;]|\\left|\\right(?!arrow)|\^\{?\\circ\}?|\\displaystyle", ""),
+    (r"\\(?:text\w*|math\w\w|mbox) ?\{ ?([^{}]*)\}|\\ |~", r" \1"),
+    (r"\b(?:[ckm]?m|ft|in|feet|inches|meters|units?)(?:\^(?:[23]|\{[23]\})|[²³])", "units"),
     (r"\\[dt]?frac ?(?:(\d)|\{ ?([^{} ]*) ?\}) ?(?:(\d)|\{ ?([^{} ]*) ?\})", r"\\frac{\1\2}{\3\4}"),
+    # A dash before a space is a minus only where a value begins. Elsewhere it may be punctuation.
+    (r"(\A *|[=$({] ?|\bis )- +(?=[\d.$\\])", r"\1-"),
 ]
-# The #### of a Markdown heading: words follow, perhaps after "3.", and then more lines. A heading
-# that announces the answer marks it as well as a bare #### does.
-_HEADING = re.compile(
-    r"^ *#{4,}(?![^\d\n]*answer)(?=[ *_]*(?:\d+[.):][ *]+)?[^\W\d_]{2}.*\n\s*\S)",
-    re.IGNORECASE | re.MULTILINE,
+_WORD = re.compile(r"(?<![\\a-zA-Z])[^\W\d_]{2}")
+# All that may stand around the number in a formula: words, units, and punctuation.
+_NO_MATHS = re.compile(
+    rf"(?:\\[()\[\]]|[^\W\d_]{{2,}}+|{_UNIT}|a\b|(?<=[^\W\d_])[-/](?=[^\W\d_])|[\s$€£¥%°*_.,:'()])*+"
 )
 # What shows that a number is only a part of an expression, when it stands right before or after.
 _OPERATOR_BEFORE = re.compile(
-    r"(?:[\^_/√][{(]?|\}\{|\\frac\{|(?:sqrt|log|ln|sin|cos|tan)[{( ]?|sqrt\[\d\]\{|\d:"
-    r"|(?:\\times|\\cdot|\\pm|[×·±]) ?|(?:[\d)}]|\b[a-z]|\\pi) ?\+ ?|[\d)}] ?\*{1,2}|\d \* )$"
+    r"(?:[\^/√][{(]?|\w_\{?|\}\{|\\frac\{|(?:sqrt|log|ln|sin|cos|tan)[{( ]?|sqrt\[\d\]\{|\d:|\d or "
+    r"|(?:\\times|\\cdot|\\pm|\\[lg]eq?|[×·±≤≥]) ?|(?:[\d)}]|\b[a-z]|\\pi) ?\+ ?|[\d)}] ?\*{1,2}"
+    r"|\d [*-] |(?<![\w'])[a-z] ?[-<>] ?)$"
 )
-_OPERATOR_AFTER = re.compile(r" ?(?:\\pi|π|\\sqrt|√|\\frac)|\^|\}\{|/[(\\]|[ixyz]\b|[²³⁄]")
+_OPERATOR_AFTER = re.compile(
+    rf" ?(?:\\pi|π|\\sqrt|√|\\frac|\\times|\\cdot|[-+*×=] ?(?:\$?\d|[a-z]\b)|or \d)"
+    rf"|\^|\}}\{{|/[(\\]|(?!{_UNIT})[a-zA-Z]{{1,3}}(?![a-zA-Z])|[²³⁄]|:\d"
+)
 
 
-def final_number(text: str, strict: bool = False) -> Fraction | None:
-    """The text's final answer, or None if that is missing or is not one number.
+def final_number(statement: Statement, strict: bool = False) -> Fraction | None:
+    """The stated answer, or None if that is missing or is not one number.
 
-    The answer is the first number after the last `####`, or else what the last `\\boxed{}` holds,
-    or else the last number. Decimals and fractions are numbers. The 2 in `\\sqrt{2}` is not.
-    The `####` of a Markdown heading, such as `#### Step 3`, doesn't count.
+    Decimals and fractions are numbers. The 2 in `\\sqrt{2}` or in `2n` is not.
 
     Args:
         strict: For a reference answer. If it has no words, it may hold only one number.
     """
+    text = statement.text
     for pattern, replacement in _SPELLINGS:
         text = re.sub(pattern, replacement, text)
-    _, marker, text = _HEADING.sub("", text).rpartition("####")
-    boxed = _last_box(text)  # a box after the marker is the answer
-    if boxed or (strict and not re.search(r"(?<![\\a-zA-Z])[^\W\d_]{2}", text)):
-        formula = (boxed or text).rpartition("=")[2]
-        if len(list(_NUMBER.finditer(formula))) != 1:
+    if statement.is_boxed or ((strict or statement.is_marked) and not _WORD.search(text)):
+        text = re.split(r"(?<![<>!])=|\\approx", text)[-1].strip().removeprefix("+")
+        found = _NUMBER.search(text)
+        if not found or not _NO_MATHS.fullmatch(f"{text[: found.start()]} {text[found.end() :]}"):
             return None
-        text = formula
-    matches = list(_NUMBER.finditer(text))
-    if not matches:
-        return None
-    match = matches[0] if marker else matches[-1]
-    before = text[max(match.start() - 12, 0) : match.start()]
-    if _OPERATOR_BEFORE.search(before) or _OPERATOR_AFTER.match(text, match.end()):
-        return None
-    return _value(match)
-
-
-def _last_box(text: str) -> str:
-    """What the last `\\boxed{}` holds, or "" if there is none that is closed."""
-    _, found, rest = text.rpartition("\\boxed{")
-    depth = 1
-    for brace in re.finditer("[{}]", rest if found else ""):
-        depth += 1 if brace[0] == "{" else -1
-        if depth == 0:
-            return rest[: brace.start()].strip()
-    return ""
+        candidates = [found]
+    elif statement.is_marked:  # the first number, or the result of a calculation that it starts
+        equals = re.match(r"[^a-zA-Z\n]*=", text)
+        candidates = list(_NUMBER.finditer(text, equals.end() if equals else 0))[:1]
+    else:
+        candidates = list(_NUMBER.finditer(text))[-1:]
+    for match in candidates:
+        before = text[max(match.start() - 12, 0) : match.start()]
+        if not _OPERATOR_BEFORE.search(before) and not _OPERATOR_AFTER.match(text, match.end()):
+            return _value(match)
+    return None
 
 
 def _value(match: re.Match[str]) -> Fraction | None:
@@ -80,6 +80,7 @@ def _value(match: re.Match[str]) -> Fraction | None:
     if denominator == 0:
         return None
     value = _exact(match["whole"] or "0") + numerator / denominator
+    value *= _SCALES.get(match["scale"], 1)
     return -value if match["minus"] else value
 
 

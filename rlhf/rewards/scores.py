@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from rlhf.batch import Messages, Prompt
+from rlhf.chat.calls.parts import answer_in
 from rlhf.chat.encoder import Chat
 from rlhf.episodes import Episode, Rollout
 from rlhf.values import canonical
@@ -49,6 +50,15 @@ class RewardInput:
     interaction: Interaction | None = None
     turn_rewards: np.ndarray | None = None
     sample: int = 0
+    answer: str | None = None
+    finished: bool = True
+
+    @property
+    def final_answer(self) -> str:
+        """The response without its reasoning and its calls. One that was cut off has none."""
+        if not self.finished:
+            return ""
+        return answer_in(self.response) if self.answer is None else self.answer
 
     @property
     def history(self) -> Messages:
@@ -127,4 +137,6 @@ def reward_input(episode: Episode) -> RewardInput:
         interaction=interaction,
         turn_rewards=episode.turn_rewards,
         sample=episode.sample,
+        answer=episode.answer,
+        finished=episode.finished,
     )

@@ -14,9 +14,10 @@ from typing import Any
 import numpy as np
 
 from rlhf.batch import Messages, Prompt, Prompts
-from rlhf.chat.calls.reader import CallParser
+from rlhf.chat.calls.parts import ResponseReader
+from rlhf.chat.calls.reader import call_format, parse_calls
 from rlhf.chat.encoder import Chat
-from rlhf.chat.render import NO_INPUTS, TemplateInputs
+from rlhf.chat.render import NO_INPUTS
 from rlhf.chat.seams import Seams
 from rlhf.chat.tool_calls import name_of
 from rlhf.config.rl import EnvConfig, RolloutConfig
@@ -69,9 +70,9 @@ class Player:
         """Raises RLHFError if there are tools, and no call of one could ever be recognized."""
         self._rollout, self._env, self._chat = rollout, env, chat
         self._max_prompt_tokens, self._environments = max_prompt_tokens, environments
-        self._parser = None
-        if environments and environments.has_tools:
-            self._parser = CallParser(chat, environments.all_definitions)
+        tools = environments.all_definitions if environments else None
+        self._calls = call_format(chat, tools) if tools else ()
+        self._reader = ResponseReader(chat, self._calls, rollout.keep_special_tokens)
 
     @cached_property
     def _seams(self) -> Seams:
@@ -147,8 +148,7 @@ class Player:
                 may_continue=not is_last,
                 max_total_length=max_length,
             )
-            action, message = self._read(completion, inputs)
-            transcript.add_turn(completion, action, message)
+            action, message = self._add_turn(transcript, completion)
             cut_off = None
             if not completion.stopped:
                 cut_off = EndReason.LENGTH if limit == room else EndReason.TURN_LENGTH
@@ -193,16 +193,23 @@ class Player:
             )
         return Transcript(opening.prompt, np.array(ids, dtype=np.int64), inputs)
 
-    def _read(
-        self, completion: Completion, inputs: TemplateInputs
+    def _add_turn(
+        self, transcript: Transcript, completion: Completion
     ) -> tuple[Action, dict[str, Any]]:
         """A turn as the environment gets it, and as a message. One that was cut off has no call."""
-        ids = completion.ids.tolist()
-        text = self._chat.decode(ids, keep_special_tokens=self._rollout.keep_special_tokens)
-        if self._parser is None or not inputs.tools or not completion.stopped:
-            return Action(text), {"role": "assistant", "content": text}
-        parsed = self._parser.parse(completion.request.prompt_ids.tolist(), ids, inputs.tools)
-        return Action(text, parsed.calls, list(map(name_of, inputs.tools))), parsed.message
+        parts = self._reader.read(completion.request.prompt_ids, completion.ids.tolist())
+        # A tag that the prompt's own words end with is not repeated.
+        asked = transcript.messages[-1]["content"] if transcript.messages else ""
+        is_in_prompt = asked.rstrip().endswith(parts.opened.strip())
+        response = parts.text if is_in_prompt else parts.opened + parts.text
+        action, message = Action(parts.text), {"role": "assistant", "content": response}
+        if self._calls and (tools := transcript.inputs.tools) and completion.stopped:
+            parsed = parse_calls(parts, tools)
+            action = Action(parts.text, parsed.calls, list(map(name_of, tools)))
+            message = parsed.message
+        transcript.add_turn(completion, len(action.calls), message)
+        transcript.response, transcript.answer = response, parts.answer
+        return action, message
 
     def _observations(self, reply: Reply) -> Messages:
         """The reply as messages, each within `env.max_result_tokens`."""
@@ -220,7 +227,8 @@ class Player:
             columns=start.columns,
             origin=start.origin,
             **transcript.token_fields(with_candidates=truncates),
-            response=transcript.last_text,
+            response=transcript.response,
+            answer=transcript.answer,
             messages=transcript.messages,
             turns=tuple(transcript.turns),
             end_reason=reason,

@@ -9,19 +9,18 @@ import torch
 from rlhf.batch import Messages, Prompt
 from rlhf.chat.messages import as_messages
 from rlhf.chat.render import TemplateInputs
-from rlhf.environments.interface import Action
 from rlhf.episodes import Turn
 from rlhf.sampler.interface import Completion
 
 
 class Transcript:
-    """The attributes mean what they do in `Episode`. `last_text` becomes its `response`."""
+    """The attributes mean what they do in `Episode`."""
 
     def __init__(self, prompt: Prompt, prompt_ids: np.ndarray, inputs: TemplateInputs) -> None:
         """`inputs` are the tools and the template arguments that the prompt was rendered with."""
         self.prompt, self.messages, self.inputs = prompt, list(as_messages(prompt)), inputs
         self.turns: list[Turn] = []
-        self.last_text = ""
+        self.response = self.answer = ""
         self.problem: str | None = None
         # The parts alternate: the prompt, a turn, its observations, the next turn, and so on.
         self._parts = [prompt_ids]
@@ -35,13 +34,12 @@ class Transcript:
     def ids(self) -> np.ndarray:
         return np.concatenate(self._parts)
 
-    def add_turn(self, completion: Completion, action: Action, message: dict[str, Any]) -> None:
+    def add_turn(self, completion: Completion, calls: int, message: dict[str, Any]) -> None:
         self._parts.append(completion.ids)
         self._logprobs.append(completion.logprobs)
         self._num_candidates.append(completion.num_candidates)
-        self.turns.append(Turn(len(completion.ids), calls=len(action.calls)))
+        self.turns.append(Turn(len(completion.ids), calls=calls))
         self.messages.append(message)
-        self.last_text = action.text
 
     def add_observations(self, ids: list[int], messages: Messages) -> None:
         """`ids` are all that lies between the last turn and the next."""

@@ -4,6 +4,8 @@ import functools
 
 import tokenizers
 
+from rlhf.chat.calls.parts import ResponseReader
+from rlhf.chat.calls.reader import call_format, parse_calls
 from rlhf.chat.encoder import Chat
 from rlhf.chat.templates import DIALOGUE, TOOLS_IN_CHATML, TOOLS_IN_DIALOGUE
 from tests.data.template_shapes import each_turn
@@ -24,6 +26,12 @@ SHOW_TOOLS = "{% for t in tools or [] %}{{ t.function.name }};{% endfor %}"
 EACH_CALL = "{% for c in m.tool_calls %}{% set f = c.function %}"
 EACH_ARGUMENT = "{% for key, x in f.arguments.items() %}"
 AS_TEXT = "{{ x if x is string else x | tojson }}"
+
+
+def turn_parser(chat):
+    """Reads a turn after a prefix, as a run with `TOOLS` does."""
+    reader = ResponseReader(chat, call_format(chat, TOOLS))
+    return lambda prefix, turn, tools: parse_calls(reader.read(prefix, turn), tools)
 
 
 def generating(text):

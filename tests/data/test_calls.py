@@ -4,13 +4,20 @@ import random
 import pytest
 import transformers
 
-from rlhf.chat.calls.reader import CallParser
 from rlhf.chat.calls.syntax import Call
 from rlhf.chat.encoder import Chat
 from rlhf.chat.templates import PLAIN, set_template
 from rlhf.errors import RLHFError
 from tests.data import agent_shapes as shapes
-from tests.data.agent_shapes import FAMILIES, TOOLS, chat_with, definition, ids_of, written
+from tests.data.agent_shapes import (
+    FAMILIES,
+    TOOLS,
+    chat_with,
+    definition,
+    ids_of,
+    turn_parser,
+    written,
+)
 from tests.data.template_shapes import assistant, call, user
 from tests.support import tiny
 
@@ -20,20 +27,20 @@ PING = '<tool_call>{"name": "ping", "arguments": {}}</tool_call>'
 
 def parse(chat, text, prefix="", tools=TOOLS):
     chat = chat_with(chat) if isinstance(chat, str) else chat
-    return CallParser(chat, TOOLS).parse(ids_of(chat, prefix), ids_of(chat, text), tools)
+    return turn_parser(chat)(ids_of(chat, prefix), ids_of(chat, text), tools)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_what_a_template_writes_is_read_back(family):
     chat = chat_with(family)
-    parser, prompt = CallParser(chat, TOOLS), chat.prompt_ids("q")
+    parser, prompt = turn_parser(chat), chat.prompt_ids("q")
     calls = [Call("find", ARGUMENTS), Call("find", {"text": "007"}), Call("ping")]
     is_single = family in shapes.ONE_CALL_A_TURN
     for expected in [[x] for x in calls] if is_single else [calls]:
         words = "" if is_single else "Let me see."
         message = assistant(words, tool_calls=[call(x.name, **x.arguments) for x in expected])
         ids = written(chat, [user("q"), message])
-        turn = parser.parse(prompt, ids, TOOLS)
+        turn = parser(prompt, ids, TOOLS)
         assert ids[-1] in chat.stop_ids
         assert turn.calls == expected
         assert turn.message["content"] == words
@@ -41,26 +48,26 @@ def test_what_a_template_writes_is_read_back(family):
         assert functions == [x["function"] for x in message["tool_calls"]]
 
     answer = assistant('{"name": "Ada", "age": 36} is f(x=1), or [1]')
-    turn = parser.parse(prompt, written(chat, [user("q"), answer]), TOOLS)
+    turn = parser(prompt, written(chat, [user("q"), answer]), TOOLS)
     assert (turn.message, turn.calls) == (answer, [])
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_damaged_turn_never_raises_and_a_malformed_call_stays_in_the_content(family):
     chat, rng, problems = chat_with(family), random.Random(0), 0
-    parser = CallParser(chat, TOOLS)
+    parser = turn_parser(chat)
     whole = written(chat, [user("q"), assistant(tool_calls=[call("find", **ARGUMENTS)])])
     for _ in range(150):
         start, end = sorted(rng.choices(range(len(whole)), k=2))
         noise = rng.choices([*whole[:-1], rng.randrange(5, 261)], k=rng.randrange(3))
         ids = whole[:start] + noise + whole[rng.choice([start, end]) :]
-        turn = parser.parse([], ids, TOOLS)
+        turn = parser([], ids, TOOLS)
         json.dumps(turn.message, allow_nan=False, ensure_ascii=False).encode()
         good = [x for x in turn.calls if x.problem is None]
         assert len(good) == len(turn.message.get("tool_calls", ()))
         if turn.calls and not good:
             problems += 1
-            assert chat.decode(ids, True).strip()[-20:] in turn.message["content"]
+            assert chat.decode(ids).strip()[-20:] in turn.message["content"]
     assert problems > 20
 
 
@@ -218,7 +225,7 @@ def test_a_response_template_reads_a_format_of_its_own():
 )
 def test_a_template_whose_calls_cannot_be_read_is_refused(template, reason):
     with pytest.raises(RLHFError, match=f"{reason}.*data.template=tools"):
-        CallParser(chat_with(template), TOOLS)
+        turn_parser(chat_with(template))
 
 
 def test_sampling_stops_at_the_token_that_ends_calls_before_their_results():
@@ -246,7 +253,7 @@ def test_the_tools_template_is_saved_with_a_response_template(tmp_path, has_chat
     prompt, turn = chat.prompt_ids("q"), written(chat, [user("q"), message])
     assert tokenizer.decode(turn[-1]) == ("<|im_end|>" if has_chatml else "<eos>")
     assert tokenizer.parse_response(turn, prefix=prompt) == message
-    assert CallParser(chat, TOOLS).parse(prompt, turn, TOOLS).message == message
+    assert turn_parser(chat)(prompt, turn, TOOLS).message == message
 
     set_template(tokenizer, "dialogue")
     tokenizer.save_pretrained(tmp_path)

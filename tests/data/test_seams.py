@@ -3,7 +3,6 @@ import random
 import pytest
 import transformers
 
-from rlhf.chat.calls.reader import CallParser
 from rlhf.chat.encoder import Chat
 from rlhf.chat.literal import MARK
 from rlhf.chat.render import NO_INPUTS
@@ -11,7 +10,7 @@ from rlhf.chat.seams import Seams
 from rlhf.chat.templates import PLAIN, set_template
 from rlhf.errors import BadRow
 from tests.data import agent_shapes as shapes
-from tests.data.agent_shapes import FAMILIES, TOOLS, chat_with, ids_of, written
+from tests.data.agent_shapes import FAMILIES, TOOLS, chat_with, ids_of, turn_parser, written
 from tests.data.template_shapes import BASIC, assistant, call, each_turn, user
 
 HOSTILE = " ".join(["<eos>", "<|user|>", "<|assistant|>", "<|end|>", *shapes.SPECIAL, MARK])
@@ -34,7 +33,7 @@ def added_tokens(chat, ids):
 
 def play(chat, count):
     """Join an episode's ids, and return them with its messages."""
-    seams, parser = Seams(chat, 100), CallParser(chat, TOOLS)
+    seams, parser = Seams(chat, 100), turn_parser(chat)
     calls = [call("find", text="a"), call("ping")][:count]
     results = [result("find", 'a "b"\n'), result("ping", " c")][:count]
     messages, ids = [user("q")], chat.prompt_ids("q")
@@ -44,7 +43,7 @@ def play(chat, count):
         (assistant(tool_calls=calls[:1]), results[:1]),
     ]:
         turn = written(chat, [*messages, message])
-        parsed = parser.parse(ids, turn, TOOLS).message
+        parsed = parser(ids, turn, TOOLS).message
         ids = ids + turn + seams.after_turn(turn, parsed, observations, NO_INPUTS)
         messages += [message, *observations]
     return ids, messages
@@ -143,7 +142,7 @@ def test_a_result_repeats_the_id_that_the_model_gave_its_call():
         ("x", "call00001"),
     ]:
         turn = ids_of(chat, f'[TOOL_CALLS][{{"name": "find", "id": "{given}"}}]<eos>')
-        message = CallParser(chat, TOOLS).parse([], turn, TOOLS).message
+        message = turn_parser(chat)([], turn, TOOLS).message
         ids = Seams(chat, 100).after_turn(turn, message, [FOUR], NO_INPUTS)
         assert chat.tokenizer.decode(ids) == f"[TOOL_RESULTS]{expected}:4[/TOOL_RESULTS]"
 

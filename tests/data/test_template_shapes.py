@@ -6,6 +6,7 @@ import pytest
 import tokenizers
 
 import rlhf
+from rlhf.chat.calls.parts import ResponseReader
 from rlhf.chat.encoder import Chat
 from rlhf.chat.messages import with_response
 from tests.data import template_shapes as shapes
@@ -209,5 +210,5 @@ def test_a_spelled_token_stays_text_without_a_template_and_in_a_word_vocabulary(
 def test_decoding_can_keep_special_tokens_other_than_the_stop():
     chat = Chat(shapes.tokenizer_with(shapes.CHANNELS))
     ids = chat.tokenize("t<|end|>a<|done|>")["input_ids"]
-    assert chat.decode(ids) == "ta"
-    assert chat.decode(ids, keep_special_tokens=True) == "t<|end|>a"
+    assert ResponseReader(chat).read([], ids).text == "ta"
+    assert ResponseReader(chat, keep_special_tokens=True).read([], ids).text == "t<|end|>a"

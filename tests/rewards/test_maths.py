@@ -47,7 +47,7 @@ def test_answers_are_compared_by_their_meaning(response, answer, expected):
     assert math_match([response], [answer]) == [expected]
 
 
-@pytest.mark.parametrize("answer", [None, "", "nobody knows that", float("nan"), [1]])
+@pytest.mark.parametrize("answer", [None, "", "nobody knows that", float("nan"), [1, 2], []])
 def test_a_bad_answer_is_an_error(answer):
     with pytest.raises(ValueError, match="the answer"):
         math_match(["1"], [answer])

@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import chain, islice
 from typing import Any, Literal
 
 from transformers.utils.chat_parsing.content_parsers import process_field
@@ -11,10 +13,15 @@ from transformers.utils.chat_parsing.response_templates import load_response_tem
 from rlhf.chat.calls import syntax as call_syntax
 from rlhf.chat.calls.syntax import Call
 from rlhf.chat.messages import REASONING_KEYS
+from rlhf.chat.render import ANSWER, ANSWERING, ASKING, OTHER, Renderer
 from rlhf.values import as_items
 
 Captures = Mapping[str, str]  # the named groups of a region's two patterns
 Reader = Callable[[str, Captures], list[Call]]
+Kind = Literal["content", "reasoning", "calls"]
+
+_TAG = re.compile(r"(<[^<>\s]+>|\[[^\[\]\s]+\])")
+_MOST_CLOSINGS = 16  # that are tried for one call, so that a turn is read in linear time
 
 
 @dataclass(frozen=True)
@@ -29,7 +36,7 @@ class Region:
         only_first: It can open only at the start of a turn.
     """
 
-    kind: Literal["content", "reasoning", "calls"]
+    kind: Kind
     opening: Any
     closing: Any
     read: Reader | None = None
@@ -54,11 +61,15 @@ class Stretch:
     captures: Captures
     is_closed: bool = True
 
+    @property
+    def kind(self) -> Kind:
+        return self.region.kind if self.region else "content"
+
 
 Format = Sequence[Region]
 
 
-def _text(kind: Literal["content", "reasoning"], opening: str, closing: str) -> Region:
+def _text(kind: Kind, opening: str, closing: str) -> Region:
     return Region(kind, re.compile(opening), re.compile(closing))
 
 
@@ -69,7 +80,6 @@ def _calls(
     return Region("calls", re.compile(opening), ending, lambda body, _: read(body), only_first)
 
 
-_THINK = _text("reasoning", "<think>", "</think>")
 # How an object starts that is a call, and not an answer in JSON.
 _JSON_CALL = (
     r'(?:"type"\s*+:\s*+"function"|"function"\s*+:\s*+\{'
@@ -77,22 +87,23 @@ _JSON_CALL = (
 )
 _HARMONY_START = r"(?:<\|start\|>assistant)?"
 
+_THOUGHT = r"(?:\w{1,9}:)?(?:think|thinking|thought|reasoning)"
+REASONING_END = re.compile(rf"(?i:[<◁]\|?(?:/|end_|end_of_){_THOUGHT}\|?[>▷])|\[/THINK\]")
+_REASONING_START = re.compile(rf"(?i:[<◁]\|?(?:start_|begin_of_)?{_THOUGHT}\|?[>▷])|\[THINK\]")
+
 # Where a model's template writes a call that several of these read, the first one is used.
 FORMATS: dict[str, Format] = {
-    "Hermes": [_THINK, _calls("<tool_call>", "</tool_call>", call_syntax.json_calls)],
-    "Qwen3-Coder": [_THINK, _calls("<tool_call>", "</tool_call>", call_syntax.xml_call)],
-    "GLM": [_THINK, _calls("<tool_call>", "</tool_call>", call_syntax.glm_call)],
+    "Hermes": [_calls("<tool_call>", "</tool_call>", call_syntax.json_calls)],
+    "Qwen3-Coder": [_calls("<tool_call>", "</tool_call>", call_syntax.xml_call)],
+    "GLM": [_calls("<tool_call>", "</tool_call>", call_syntax.glm_call)],
     "Llama 3": [
-        _THINK,
         _calls(r"<\|python_tag\|>", None, call_syntax.llama_calls),
         _calls(rf"\s*+(?=\{{\s*+{_JSON_CALL})", None, call_syntax.json_calls, only_first=True),
     ],
     "Mistral": [
-        _text("reasoning", r"\[THINK\]", r"\[/THINK\]"),
         _calls(r"\[TOOL_CALLS\]", r"(?=\[TOOL_CALLS\])|\Z", call_syntax.mistral_calls),
     ],
     "DeepSeek V3": [
-        _THINK,
         _calls(
             "<｜tool▁calls▁begin｜>(?:<｜tool▁call▁begin｜>)?|<｜tool▁call▁begin｜>",
             r"<｜tool▁call▁end｜>\s*+(?:<｜tool▁calls▁end｜>)?",
@@ -100,29 +111,19 @@ FORMATS: dict[str, Format] = {
         ),
     ],
     "DeepSeek V3.2": [
-        _THINK,
         _calls(r"<｜DSML｜ ?\w{0,9}calls>", r"</｜DSML｜ ?\w{0,9}calls>", call_syntax.dsml_calls),
     ],
     "gpt-oss": [
-        _text("reasoning", _HARMONY_START + r"<\|channel\|>analysis<\|message\|>", r"<\|end\|>"),
-        _text("content", _HARMONY_START + r"<\|channel\|>\w{1,20}<\|message\|>", r"<\|end\|>"),
         _calls(
             r"(?:\A|<\|start\|>assistant|(?=<\|channel\|>))(?:<\|channel\|>\w{1,20})? to=",
             r"<\|call\|>",
             call_syntax.harmony_call,
         ),
     ],
-    "Gemma 4": [
-        _text("reasoning", r"<\|channel>(?:thought\n)?", r"<channel\|>"),
-        _calls(r"<\|tool_call>", r"<tool_call\|>", call_syntax.gemma_call),
-    ],
-    "LFM2": [
-        _THINK,
-        _calls(r"<\|tool_call_start\|>", r"<\|tool_call_end\|>", call_syntax.python_calls),
-    ],
-    "Olmo 3": [_THINK, _calls("<function_calls>", "</function_calls>", call_syntax.python_calls)],
+    "Gemma 4": [_calls(r"<\|tool_call>", r"<tool_call\|>", call_syntax.gemma_call)],
+    "LFM2": [_calls(r"<\|tool_call_start\|>", r"<\|tool_call_end\|>", call_syntax.python_calls)],
+    "Olmo 3": [_calls("<function_calls>", "</function_calls>", call_syntax.python_calls)],
     "dialogue": [
-        _THINK,
         _calls(
             rf'(?=\[\{{(?:"id": "[^"]{{0,99}}", )?{_JSON_CALL})',
             None,
@@ -131,15 +132,69 @@ FORMATS: dict[str, Format] = {
     ],
 }
 
+# What is recognized in any model's text. A call without tags around it could be an answer in JSON.
+COMMON: Format = [
+    Region("reasoning", _REASONING_START, REASONING_END),
+    _text("reasoning", r"<\|channel>(?:thought\n)?", r"<channel\|>"),
+    _text("reasoning", _HARMONY_START + r"<\|channel\|>analysis<\|message\|>", r"<\|end\|>"),
+    _text("content", _HARMONY_START + r"<\|channel\|>\w{1,20}<\|message\|>", r"<\|end\|>"),
+    *(region for regions in FORMATS.values() for region in regions if region.closing),
+]
 
-def from_response_template(template: Mapping[str, Any]) -> Format:
+
+def reasoning_of_template(renderer: Renderer) -> Format:
+    """The tags that a chat template puts around a message's reasoning."""
+    before, _, rest = renderer.probe([ASKING, ANSWERING | {"reasoning_content": OTHER}]).partition(
+        OTHER
+    )
+    between, has_answer, _ = rest.partition(ANSWER)
+    if not has_answer or not (openings := _TAG.findall(before)):
+        return []
+    opening, closings = openings[-1], _TAG.findall(between)
+    before_answer = _TAG.findall(renderer.probe([ASKING, ANSWERING]).partition(ANSWER)[0])
+    if not closings or before_answer[-1:] == [opening]:  # then that tag opens any message
+        return []
+    return [_text("reasoning", re.escape(opening), re.escape(closings[0]))]
+
+
+def json_between_tags(turn: str) -> Format:
+    """The format of a `turn` that is one call as JSON, with any text of the template around it.
+
+    The nearest tag on each side belongs to the call. Tags beyond those may enclose all calls.
+    """
+    found = re.fullmatch(r"(?s)(.*?)(?:\[\s*\{.*\}\s*\]|\{.*\})(.*)", turn)
+    if not found or not found[1].strip():
+        return []
+    before, after = ([x.strip() for x in _TAG.split(side)] for side in found.groups())
+
+    def pattern(pieces: list[str]) -> str:
+        return r"\s*".join(map(re.escape, filter(None, pieces)))
+
+    opening = rf"(?:{pattern(before[:-2])}\s{{0,9}})?{pattern(before[-2:])}"
+    closing = rf"{pattern(after[:2])}(?:\s*+{pattern(after[2:])})?"
+    return [
+        _calls(opening, closing if any(after) else rf"(?={opening})|\Z", call_syntax.json_calls)
+    ]
+
+
+def declared_format(tokenizer: Any, strict: bool) -> Format:
     """The format that a tokenizer's `response_template` describes.
 
     transformers' own parser is not used: one malformed call makes it raise for the whole turn, it
     takes an unclosed call as valid, and it keeps only the last stretch of content.
+
+    Args:
+        strict: Raise ValueError for a template that is not valid, rather than pass over it.
     """
+    template = getattr(tokenizer, "response_template", None)
+    try:
+        fields = load_response_template(template).fields if template else {}
+    except ValueError:
+        if strict:
+            raise
+        return []
     regions = []
-    for name, field in load_response_template(template).fields.items():
+    for name, field in fields.items():
         if field.open_re is None:
             continue
         if name == "tool_calls":
@@ -190,16 +245,32 @@ def stretches(regions: Format, text: str, stop: str = "") -> Iterator[Stretch]:
             break
         region = min(starts, key=starts.__getitem__)
         opened = upcoming[region]
-        closed = region.closing.search(whole, opened.end()) if region.closing else None
+        closed = _closing(region, opened, whole) if region.closing else None
         body_end, end = closed.span() if closed else (len(text), len(text))
         if end == position:  # nothing but two empty matches
             upcoming[region] = None
             continue
         outside = text[position : opened.start()]
         yield Stretch(None, outside, outside, {})
-        groups = [*opened.groupdict().items(), *(closed.groupdict().items() if closed else ())]
-        captures = {name: value for name, value in groups if value is not None}
+        captures = _captures(opened, closed)
         body, is_closed = text[opened.end() : body_end], bool(closed) or not region.closing
         yield Stretch(region, text[opened.start() : end], body, captures, is_closed)
         position = end
     yield Stretch(None, text[position:], text[position:], {})
+
+
+def _closing(region: Region, opened: Any, text: str) -> Any:
+    """The first closing, unless it lies inside an argument of a call that a later one completes."""
+    closings = region.closing.finditer(text, opened.end())
+    first = next(closings, None)
+    if first and region.read:
+        for closed in chain([first], islice(closings, _MOST_CLOSINGS)):
+            with suppress(ValueError, RecursionError):
+                region.read(text[opened.end() : closed.start()], _captures(opened, closed))
+                return closed
+    return first
+
+
+def _captures(*matches: Any) -> Captures:
+    groups = (found.groupdict().items() for found in matches if found)
+    return {name: value for name, value in chain(*groups) if value is not None}

@@ -2,12 +2,12 @@
 
 import json
 import re
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rlhf.chat.calls.formats import FORMATS, Format, Stretch, from_response_template, stretches
+from rlhf.chat.calls.formats import FORMATS, Format, Stretch, declared_format, json_between_tags
+from rlhf.chat.calls.parts import Parts, ResponseReader
 from rlhf.chat.calls.syntax import Call, read_value
 from rlhf.chat.encoder import TOOLS_ADVICE, Chat
 from rlhf.chat.messages import Message
@@ -16,7 +16,6 @@ from rlhf.chat.tool_calls import Tools, name_of, parameters_of
 from rlhf.errors import BadRow, RLHFError, first_line
 from rlhf.values import MAX_DEPTH, as_items, nesting_levels
 
-_PREFIX_TOKENS = 16  # of a prompt's end, in which a template may have opened the reasoning
 # Where the formats put a tool's name, to tell it even in a malformed call.
 _NAME = re.compile(
     r'(?:"name"\s*:\s*"|<function=|invoke name="|call:|functions\.|function<｜tool▁sep｜>)([\w.-]+)'
@@ -46,104 +45,78 @@ class ParsedTurn:
     calls: list[Call]
 
 
-class CallParser:
-    """Reads turns in the format in which the model's own chat template writes a call."""
+def parse_calls(parts: Parts, tools: Tools) -> ParsedTurn:
+    """Nothing that the model wrote is run, and none of it raises an error.
 
-    def __init__(self, chat: Chat, tools: Tools) -> None:
-        """Raises RLHFError if the model cannot be shown `tools`, or no call could be recognized."""
-        self._chat = chat
-        chat.require_shown(tools)
-        self._regions = self._find_format(TemplateInputs(tools))
+    Args:
+        parts: From a reader that was given the model's `call_format`.
+        tools: The definitions by which arguments that were written as text get their types.
+    """
+    content, reasoning, calls = [], [], []
+    tool_calls: list[dict[str, Any]] = []
+    for stretch in parts.stretches:
+        if stretch.kind == "reasoning":
+            reasoning.append(stretch.body.strip())
+        elif stretch.kind == "content":
+            content.append(stretch.body)
+        else:
+            try:
+                written = _read_calls(stretch, tools)
+            except ValueError as error:
+                calls.append(Call(_name_in(stretch), {}, f"The call is malformed: {error}."))
+                content.append(stretch.whole)
+                continue
+            tool_calls += (x.in_transformers_form() for x in written)
+            # A tool gets a copy, since it may change its arguments.
+            calls += [Call(x.name, json.loads(json.dumps(x.arguments))) for x in written]
+    message: Message = {"role": "assistant", "content": "".join(content).strip()}
+    if any(reasoning):
+        message["reasoning_content"] = "\n".join(filter(None, reasoning))
+    if tool_calls:
+        message["tool_calls"] = tool_calls
+    return ParsedTurn(message, calls)
 
-    def parse(self, prefix_ids: Sequence[int], turn_ids: Sequence[int], tools: Tools) -> ParsedTurn:
-        """Read a turn. Nothing that the model wrote is run, and none of it raises an error.
 
-        Args:
-            prefix_ids: All that came before the turn. Only its last few tokens are read.
-            turn_ids: The turn, with its stop token.
-            tools: The definitions by which arguments that were written as text get their types.
-        """
-        return self._parse(self._regions, prefix_ids, turn_ids, tools)
+def call_format(chat: Chat, tools: Tools) -> Format:
+    """The known format and the response template, if they read back what the template writes.
 
-    def _parse(
-        self, regions: Format, prefix_ids: Sequence[int], turn_ids: Sequence[int], tools: Tools
-    ) -> ParsedTurn:
-        text = self._chat.decode(turn_ids, keep_special_tokens=True)
-        stopped = len(turn_ids) > 0 and turn_ids[-1] in self._chat.stop_ids
-        stop = self._chat.tokenizer.decode(turn_ids[-1:]) if stopped else ""
-        prefix = self._chat.tokenizer.decode(prefix_ids[-_PREFIX_TOKENS:])
-        content, reasoning, calls = [], [], []
-        tool_calls: list[dict[str, Any]] = []
-        for stretch in stretches(regions, _opened_reasoning(regions, prefix) + text, stop):
-            kind = stretch.region.kind if stretch.region else "content"
-            if kind == "reasoning":
-                reasoning.append(stretch.body.strip())
-            elif kind == "content":
-                content.append(stretch.body)
-            else:
-                try:
-                    written = _read_calls(stretch, tools)
-                except ValueError as error:
-                    calls.append(Call(_name_in(stretch), {}, f"The call is malformed: {error}."))
-                    content.append(stretch.whole)
-                    continue
-                tool_calls += (x.in_transformers_form() for x in written)
-                # A tool gets a copy, since it may change its arguments.
-                calls += [Call(x.name, json.loads(json.dumps(x.arguments))) for x in written]
-        message: Message = {"role": "assistant", "content": "".join(content).strip()}
-        if any(reasoning):
-            message["reasoning_content"] = "\n".join(filter(None, reasoning))
-        if tool_calls:
-            message["tool_calls"] = tool_calls
-        return ParsedTurn(message, calls)
+    A response template often misses a call that is malformed near its start, and a known format
+    lacks what is particular to one model. So where both read the test call, both are used.
+    Raises RLHFError if the model cannot be shown `tools`, or no call could be recognized.
+    """
+    chat.require_shown(tools)
+    try:
+        declared = [x for x in declared_format(chat.tokenizer, strict=True) if x.kind == "calls"]
+    except ValueError as error:
+        raise RLHFError(
+            f"The response template is not valid: {first_line(error)}. {TOOLS_ADVICE}"
+        ) from None
+    example = Call("look_up", {"text": "a b", "count": 3})
+    calling = example_message("assistant", tool_calls=[example.in_transformers_form()])
+    try:
+        row = chat.encode([ASKING, calling], 1, TemplateInputs(tools))
+    except BadRow:
+        if declared:
+            return declared
+        raise RLHFError(f"The chat template has no place for a tool call. {TOOLS_ADVICE}") from None
+    turn = [token for token, is_own in zip(row.ids, row.response, strict=True) if is_own]
+    prefix = row.ids[: row.response.index(True)]
 
-    def _find_format(self, inputs: TemplateInputs) -> Format:
-        """The known format and the response template, if they read back what the template writes.
+    def reads_back(regions: Format) -> bool:
+        parts = ResponseReader(chat, regions).read(prefix, turn)
+        return bool(regions) and parse_calls(parts, None).calls == [example]
 
-        A response template often misses a call that is malformed near its start, and a known format
-        lacks what is particular to one model. So where both read the test call, both are used.
-        """
-        template = getattr(self._chat.tokenizer, "response_template", None)
-        try:
-            declared = from_response_template(template) if template else ()
-        except ValueError as error:
-            raise RLHFError(
-                f"The response template is not valid: {first_line(error)}. {TOOLS_ADVICE}"
-            ) from None
-        example = Call("look_up", {"text": "a b", "count": 3})
-        calling = example_message("assistant", tool_calls=[example.in_transformers_form()])
-        try:
-            row = self._chat.encode([ASKING, calling], 1, inputs)
-        except BadRow:
-            if any(region.kind == "calls" for region in declared):
-                return declared
-            raise RLHFError(
-                f"The chat template has no place for a tool call. {TOOLS_ADVICE}"
-            ) from None
-        turn = [token for token, is_own in zip(row.ids, row.response, strict=True) if is_own]
-        prefix = row.ids[: row.response.index(True)]
-
-        def reads_back(regions: Format) -> bool:
-            return self._parse(regions, prefix, turn, None).calls == [example]
-
-        known = next(filter(reads_back, FORMATS.values()), ())
-        regions = [*known, *(declared if reads_back(declared) else ())]
-        if not regions:
-            written = self._chat.decode(turn, keep_special_tokens=True)
-            raise RLHFError(
-                f"The chat template writes a tool call as {written!r}. That is no known format, "
-                f"and the tokenizer has no response template that reads it. {TOOLS_ADVICE}"
-            )
+    known = next(filter(reads_back, FORMATS.values()), ())
+    if regions := [*known, *(declared if reads_back(declared) else ())]:
         return regions
-
-
-def _opened_reasoning(regions: Format, prefix: str) -> str:
-    """The end of `prefix`, if it opens the reasoning of the turn that follows. Otherwise ""."""
-    for region in regions:
-        for found in region.opening.finditer(prefix) if region.kind == "reasoning" else ():
-            if found[0].strip() and not prefix[found.end() :].strip():
-                return prefix[found.start() :]
-    return ""
+    found = ResponseReader(chat).read(prefix, turn).stretches
+    written = "".join(stretch.whole for stretch in found if stretch.kind != "reasoning")
+    if reads_back(regions := list(json_between_tags(written))):
+        return regions
+    raise RLHFError(
+        f"The chat template writes a tool call as {written!r}. That is no known format, and the "
+        f"tokenizer has no response template that reads it. {TOOLS_ADVICE}"
+    )
 
 
 def _read_calls(stretch: Stretch, tools: Tools) -> list[Call]:

@@ -8,16 +8,16 @@ import ast
 import json
 import re
 import warnings
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from rlhf.chat.tool_calls import function_of, json_values, name_of
 from rlhf.values import as_items
 
-_SEPARATOR = re.compile(r"[\s;]*")
+_SEPARATOR = re.compile(r"[\s;,]*")
 _GEMMA_QUOTE = '<|"|>'
 _GEMMA_KEY = re.compile(r"(?<=[{,])\s*+([^\s\"{}\[\],:]++)\s*+:")
+_PRINTED_CONSTANT = re.compile(r"\b(?:None|True|False)(?=\s*+[,}\]])")  # as Jinja prints them
 _PYTHON_CONSTANTS = {"true": True, "false": False, "null": None}
 
 
@@ -101,7 +101,12 @@ def gemma_call(text: str) -> list[Call]:
     parts = ("{" + rest).split(_GEMMA_QUOTE)
     if len(parts) % 2 == 0:
         raise ValueError(f"a text in it is not closed with {_GEMMA_QUOTE}")
-    parts[::2] = [_GEMMA_KEY.sub(r'"\1":', part) for part in parts[::2]]
+    parts[::2] = [
+        _PRINTED_CONSTANT.sub(
+            lambda x: json.dumps(read_value(x[0])), _GEMMA_KEY.sub(r'"\1":', part)
+        )
+        for part in parts[::2]
+    ]
     parts[1::2] = map(json.dumps, parts[1::2])
     return [Call(name.strip().removeprefix("call:"), _json_arguments("".join(parts)))]
 
@@ -198,15 +203,18 @@ def _json_arguments(text: str) -> Any:
     return values[0] if values else {}
 
 
-def _elements(text: str, opening: str, closing: str) -> Iterator[str]:
-    """What stands between each `opening` and its `closing`. Only spaces may lie outside them."""
-    *elements, rest = text.split(closing)
-    for element in elements:
-        if not element.lstrip().startswith(opening):
-            raise ValueError(f"{closing} has no {opening}")
-        yield element.lstrip().removeprefix(opening)
-    if rest.strip():
-        raise ValueError(f"{closing if rest.lstrip().startswith(opening) else opening} is missing")
+def _elements(text: str, opening: str, closing: str) -> list[str]:
+    """What stands between each `opening` and its `closing`. Only spaces may lie outside them.
+
+    A `closing` that neither an `opening` nor the end follows is part of a value.
+    """
+    ends = rf"{re.escape(closing)}(?=\s*+(?:{re.escape(opening)}|\Z))"
+    *elements, rest = (part.lstrip() for part in re.split(ends, text))
+    if not all(element.startswith(opening) for element in elements):
+        raise ValueError(f"{closing} has no {opening}")
+    if rest:
+        raise ValueError(f"{closing if rest.startswith(opening) else opening} is missing")
+    return [element.removeprefix(opening) for element in elements]
 
 
 def _split(text: str, separator: str) -> tuple[str, str]:

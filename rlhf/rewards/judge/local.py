@@ -8,6 +8,7 @@ from weakref import WeakValueDictionary
 import torch
 import transformers
 
+from rlhf.chat.calls.parts import ResponseReader
 from rlhf.chat.encoder import Chat
 from rlhf.chat.templates import set_template
 from rlhf.errors import RLHFError
@@ -43,6 +44,7 @@ class LocalJudge:
         tokenizer = source.tokenizer()
         set_template(tokenizer, "auto", default="dialogue")
         self._chat = Chat(tokenizer, source.generation_config().eos_token_id)
+        self._reader = ResponseReader(self._chat)
         self._model = _load(source, dtype, self._device)
         self._max_new_tokens, self._batch_size = max_new_tokens, batch_size
 
@@ -57,8 +59,9 @@ class LocalJudge:
             batch = rows[start : start + self._batch_size]
             for row, ids in zip(batch, self._generate([prompts[x] for x in batch]), strict=True):
                 end = next((i for i, x in enumerate(ids) if x in self._chat.stop_ids), None)
-                text = self._chat.decode(ids[:end])
-                verdicts[row] = Verdict(text, CUT_OFF if end is None else None)
+                parts = self._reader.read(prompts[row], ids[:end])
+                text = parts.opened + parts.text
+                verdicts[row] = Verdict(text, CUT_OFF if end is None else None, parts.answer)
         return verdicts
 
     def _generate(self, prompts: list[list[int]]) -> list[list[int]]:

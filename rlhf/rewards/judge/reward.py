@@ -124,7 +124,7 @@ class LLMJudge:
         return list(map(self._read, verdicts))
 
     def _read(self, verdict: Verdict) -> Score:
-        value = None if verdict.problem else self._rubric.read(verdict.text)
+        value = None if verdict.problem else self._rubric.read(verdict.answer or verdict.text)
         text = redact(verdict.text)  # a server may echo the token
         if value is None and not self._has_warned:
             self._has_warned = True

@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from rlhf.chat.calls.parts import answer_in
 from rlhf.chat.history import transcript
 from rlhf.chat.messages import as_messages, well_formed
 from rlhf.rewards.scores import RewardInput
@@ -41,6 +42,7 @@ class Verdict:
 
     text: str
     problem: str | None = None
+    answer: str | None = None  # the text without its reasoning, if its tokens told that
 
 
 CUT_OFF = "the judge reached its max_new_tokens"
@@ -75,7 +77,7 @@ class Rubric:
 
     def read(self, verdict: str) -> float | None:
         """The verdict's score, scaled to lie from 0 to 1. None if it has none within the range."""
-        conclusion = verdict.rpartition("</think>")[2].strip()
+        conclusion = answer_in(verdict)
         found = next(filter(None, (pattern.search(conclusion) for pattern in _SCORES)), None)
         if found is None or float(found["highest"] or self.highest) != self.highest:
             return None

@@ -1,0 +1,129 @@
+"""Find the place in which a text states its final answer, for the rewards that check answers."""
+
+import numbers
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any
+
+_TAGGED = re.compile(r"(?is).*<answer>(.*?)(?:</answer>|\Z)")
+# The #### of a Markdown heading: words follow, perhaps after "3.", and then more lines. A heading
+# that announces the answer marks it as well as a bare #### does.
+_HEADING = re.compile(
+    r"^ *#{4,}(?![^\d\n]*answer)(?=[ *_]*(?:\d+[.):][ *]+)?[^\W\d_]{2}.*\n\s*\S)",
+    re.IGNORECASE | re.MULTILINE,
+)
+_LABEL = r"^[#*_ ]*+(?:the )?(?:final )?answer[*_ ]*+:[*_]*+\s*+(?:-[ ](?<=\n- ))?"
+# "Answer:" may also introduce a whole solution. So it has to be on the last line, or have no words.
+_ANSWER_LINE = re.compile(
+    rf"(?im){_LABEL}(.++(?=\s*+\Z)|(?:\\[a-z]++|(?![^\W\d_]{{3}})[^=\n])++$(?![\s\S]*\\boxed))"
+)
+_LAST_SENTENCE = re.compile(r"(?i)\banswer is[:*\s]++((?:(?![.!?] +\w).){1,300}+)\s*+\Z")
+_STARTS_WITH_WORD = re.compile(r"[\s*_]*+[^\W\d_]{2}")
+_BOX = re.compile(r"\\(?:boxed|fbox) ?\{")
+_BETWEEN_BOXES = re.compile(r"(?:[\s$,;]|\\[()\[\]]|\\quad|\\text\{|\}|and|or)*+")
+_SCIENTIFIC = re.compile(
+    r"(?<![\w^/.])(?<!\d,)(\d{1,99}(?:\.\d{0,99})?|\.\d{1,99})(?:[eE]([-+]?\d{1,3})"
+    r"| ?(?:\\times|\\cdot|[×·*]) ?10\^(?:[{(]([-+]?\d{1,3})[})]|([-+]?\d{1,3})))(?![\d^!]|\.\d)"
+)
+
+
+@dataclass(frozen=True)
+class Statement:
+    """The part of a text that holds its final answer.
+
+    Attributes:
+        is_marked: The answer comes first in `text`. Otherwise it comes last.
+        is_boxed: All of `text` is the answer.
+    """
+
+    text: str
+    is_marked: bool
+    is_boxed: bool = False
+
+
+def statement_of(text: str) -> Statement:
+    """Narrow `text` down to <answer> tags, `####`, a line "Answer: …" and a box, where it has them.
+
+    Numbers in scientific notation are written out.
+    """
+    text, is_marked = _SCIENTIFIC.sub(_written_out, text.replace("−", "-")), False
+    if found := _TAGGED.match(text):
+        text, is_marked = found[1], not _STARTS_WITH_WORD.match(found[1])
+    _, hashes, text = _HEADING.sub("", text).rpartition("####")
+    is_marked = is_marked or bool(hashes)
+    if lines := _ANSWER_LINE.findall(text):
+        text, is_marked = lines[-1], not _STARTS_WITH_WORD.match(lines[-1])
+    if (boxed := _last_boxes(text)) is not None:
+        return Statement(boxed, is_marked=True, is_boxed=True)
+    found = None if is_marked else _LAST_SENTENCE.search(text)
+    if found and not _STARTS_WITH_WORD.match(found[1]):
+        text, is_marked = found[1], True
+    return Statement(text.strip(), is_marked)
+
+
+def finished_answers(
+    responses: Sequence[str], finished: Sequence[bool] | None, known: Sequence[str] | None
+) -> list[str]:
+    """Each response without its reasoning and its calls, unless those are `known` already.
+
+    A response that is not `finished` has the answer "".
+    """
+    from rlhf.chat.calls.parts import answer_in  # which imports torch
+
+    answers = list(map(answer_in, responses)) if known is None else known
+    flags = [True] * len(answers) if finished is None else finished
+    return [text if flag else "" for text, flag in zip(answers, flags, strict=True)]
+
+
+def single(answer: Any) -> Any:
+    """A row's reference answer, which some data sets give as a list of one."""
+    answer = answer.tolist() if hasattr(answer, "tolist") else answer
+    if not isinstance(answer, list | tuple):
+        return answer
+    if len(answer) != 1:
+        raise ValueError(
+            f"the answer {answer!r:.200} is a list, which could hold alternatives or the parts of "
+            "one answer. Give one text, or call this reward for each from a function of your own"
+        )
+    return single(answer[0])
+
+
+def reference_statement(answer: Any) -> Statement:
+    """Of a row's reference answer: a number, a text or a worked solution."""
+    answer = single(answer)
+    if isinstance(answer, numbers.Number) and not isinstance(answer, bool):
+        answer = str(answer) if re.search(r"\d", str(answer)) else answer  # not nan or inf
+    if not isinstance(answer, str):
+        raise ValueError(f"the answer {answer!r:.200} is neither text nor a finite number")
+    return statement_of(finished_answers([answer], None, None)[0])
+
+
+def _written_out(number: re.Match[str]) -> str:
+    digits, exponent = filter(None, number.groups())
+    return format(Decimal(f"{digits}e{exponent}"), "f")
+
+
+def _last_boxes(text: str) -> str | None:
+    """What the last box holds, or None. Boxes that are listed together are one answer."""
+    contents: list[str] = []
+    end = 0
+    for box in _BOX.finditer(text):
+        if box.start() < end:
+            continue
+        if not _BETWEEN_BOXES.fullmatch(text, end, box.start()):
+            contents.clear()
+        depth = 1
+        for brace in re.compile(r"(?<!\\)[{}]").finditer(text, box.end()):
+            depth += 1 if brace[0] == "{" else -1
+            if depth == 0:
+                break
+        if depth:
+            return ""
+        contents.append(text[box.end() : brace.start()].strip())
+        end = brace.end()
+    if not contents:
+        return None
+    boxed = ", ".join(dict.fromkeys(contents))
+    return _last_boxes(boxed) if 0 < boxed.count("\\boxed{") < 9 else boxed
