@@ -20,6 +20,7 @@ from rlhf.models.loading.source import Source
 log = logging.getLogger(__name__)
 
 DEFAULT_MAX_LENGTH = 2048
+_EPISODE_TOKENS = 4096
 
 
 def load_chat(config: Config, source: Source) -> Chat:
@@ -56,7 +57,11 @@ def load_data(
         has_environment: The run has an environment, so a row needs no prompt. One without is kept
             with the prompt "" and no ids.
     """
-    new_tokens = config.rollout.max_new_tokens if isinstance(config, SamplingConfig) else 0
+    new_tokens = 0
+    if isinstance(config, SamplingConfig):
+        if (tools or has_environment) and config.rollout.max_new_tokens is None:
+            config.rollout.max_new_tokens = _episode_tokens(config, source)  # which a run stores
+        new_tokens = config.rollout.new_tokens
     limit = token_limit(source, "data.max_length", config.data.max_length, new_tokens)
     chat, vocab_size = load_chat(config, source), source.vocab_size
     if setting is None:  # a trainer adds embeddings for tokens that only the tokenizer has
@@ -64,6 +69,14 @@ def load_data(
     spec = DataSpec(Kind(config.data_kind), limit, vocab_size, config.seed, setting)
     chat = replace(chat, today=today or chat.today, tools=tools, has_environment=has_environment)
     return prepare(config.data, chat, spec, given)
+
+
+def _episode_tokens(config: SamplingConfig, source: Source) -> int:
+    """The default of `rollout.max_new_tokens` where it has to hold several turns."""
+    room = _EPISODE_TOKENS
+    if source.context:
+        room = source.context - (config.data.max_length or source.context // 2)
+    return max(min(room, _EPISODE_TOKENS), config.env.max_turn_tokens or 1)
 
 
 def load_ptx_data(config: RLConfig, source: Source, chat: Chat) -> Data:

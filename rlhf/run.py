@@ -49,6 +49,7 @@ class Run(Job):
         if config.resume:
             self.checkpoint = resume.find_checkpoint(config.resume, self.folder, self.ranks)
         if self.checkpoint:
+            resume.keep_token_limit(self.checkpoint, self.config)
             resume.check_settings(self.checkpoint, self.config)
             self._saved = self.checkpoint.state
         own = self._saved.get("run") or {"today": datetime.now().isoformat(), "sources": {}}

@@ -67,6 +67,7 @@ class Chat:
         tools: The definitions of the run's tools. Every prompt shows them: see `with_tools`.
         has_environment: The run has an environment, which may bring further tools.
         ignored_columns: The canonical names of the columns that the template is not to see.
+        shows_tools: Use the template named tool_use, also without `tools`: see `for_tools`.
     """
 
     tokenizer: Any
@@ -77,6 +78,11 @@ class Chat:
     tools: Tools = None
     has_environment: bool = False
     ignored_columns: frozenset[str] = frozenset()
+    shows_tools: bool = False
+
+    def for_tools(self, tools: Tools) -> "Chat":
+        """The chat for a conversation with these tools, which may have a template of its own."""
+        return self._tool_chat if tools else self
 
     @cached_property
     def stop_ids(self) -> list[int]:
@@ -104,7 +110,8 @@ class Chat:
         """A hash that changes whenever the ids of some conversation would."""
         backend = getattr(self.tokenizer, "backend_tokenizer", None)
         rules = backend.to_str() if backend else sorted(self.tokenizer.get_vocab().items())
-        template = (self.renderer.source, self.system, sorted(self.template_args.items()))
+        sources = dict.fromkeys(chat.renderer.source for chat in (self, self._tool_chat))
+        template = (*sources, self.system, sorted(self.template_args.items()))
         parts = (rules, template, self.tokenizer.special_tokens_map, self._eos_ids)
         agent = (self.tools, self.has_environment) if self.tools or self.has_environment else ()
         return hashlib.sha256(repr(parts + agent).encode()).hexdigest()
@@ -117,6 +124,9 @@ class Chat:
     def require_shown(self, tools: Tools) -> None:
         """Raise RLHFError unless a prompt can show the definitions of these tools."""
         if not tools:
+            return
+        if self._tool_chat is not self:
+            self._tool_chat.require_shown(tools)
             return
         inputs = TemplateInputs(tools)
         question = self._messages(QUESTION, inputs)
@@ -134,6 +144,8 @@ class Chat:
     def prompt_text(self, prompt: Prompt, inputs: TemplateInputs = NO_INPUTS) -> str:
         """The text that the model continues when it answers `prompt`. It is not checked."""
         inputs = self.with_tools(inputs)
+        if (chat := self.for_tools(inputs.tools)) is not self:
+            return chat.prompt_text(prompt, inputs)
         messages = self._messages(prompt, inputs)
         text = self._prerendered.text(messages, inputs)
         return text or self.renderer.render(messages, inputs, add_generation_prompt=True)
@@ -161,6 +173,8 @@ class Chat:
     def checked_prompt_text(self, prompt: Prompt, inputs: TemplateInputs) -> tuple[str, set[str]]:
         """The text of `encode_prompt`, and what the data's summary should count about it."""
         inputs = self.with_tools(inputs)
+        if (chat := self.for_tools(inputs.tools)) is not self:
+            return chat.checked_prompt_text(prompt, inputs)
         messages, notes = self._messages(prompt, inputs), self._argument_notes(inputs)
         if text := self._prerendered.text(messages, inputs):
             notes.add(_PRERENDERED_NOTE)
@@ -182,6 +196,8 @@ class Chat:
         The assistant's messages from the index `first_response` on are the response. Its tokens are
         looked for only with `mark_response`, since a reward model has no need of them.
         """
+        if (chat := self.for_tools(inputs.tools)) is not self:
+            return chat.encode(messages, first_response, inputs, max_tokens, mark_response)
         if mark_response and self.terminators.answer is None:
             raise RLHFError(
                 "The chat template puts no special token after the assistant's turn, so the model "
@@ -333,7 +349,15 @@ class Chat:
 
     @cached_property
     def renderer(self) -> Renderer:
-        return Renderer(self.tokenizer, self.template_args, self.today)
+        for_tools = self.shows_tools or bool(self.tools)
+        return Renderer(self.tokenizer, self.template_args, self.today, for_tools)
+
+    @cached_property
+    def _tool_chat(self) -> "Chat":
+        named = self.tokenizer.chat_template
+        has_other = isinstance(named, dict) and "tool_use" in named
+        is_chosen = self.shows_tools or self.tools
+        return replace(self, shows_tools=True) if has_other and not is_chosen else self
 
     @cached_property
     def terminators(self) -> Terminators:

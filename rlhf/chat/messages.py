@@ -19,6 +19,8 @@ Message = dict[str, Any]
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 # The key under which a turn that was written as a call keeps its original text.
 CALL_TEXT = "call_text"
+# The key under which a tool's message keeps a result that was a list, for reward functions.
+LIST_RESULT = "list_result"
 
 _CALL_ROLES = ("function_call", "tool_call", "tool_calls")  # the content is the call itself
 _RESULT_ROLES = ("function", "function_response", "observation", "tool_response", "tool_result")

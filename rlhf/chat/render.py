@@ -92,13 +92,16 @@ class _MessageFormat:
     arguments_as_json: bool = False
     calls_need_ids: bool = False  # and a type
     shows_calls: bool = True
+    needs_tools: bool = False  # it loops over them, so it gets an empty list in place of None
 
     def messages(self, messages: Messages) -> Messages:
         converted = [self._message(message) for message in messages]
         return _with_call_ids(converted) if self.calls_need_ids else converted
 
     def tools(self, tools: Tools) -> Tools:
-        return [_reshaped(tool, self.tools_nested) for tool in tools] if tools else None
+        if not tools and not self.needs_tools:
+            return None
+        return [_reshaped(tool, self.tools_nested) for tool in tools or ()]
 
     def _message(self, message: Message) -> Message:
         message = dict(message)
@@ -129,10 +132,13 @@ class Renderer:
         args: The keyword arguments that every conversation gets, unless its row has others.
     """
 
-    def __init__(self, tokenizer: Any, args: Mapping[str, Any], today: datetime) -> None:
+    def __init__(
+        self, tokenizer: Any, args: Mapping[str, Any], today: datetime, for_tools: bool = False
+    ) -> None:
+        """`for_tools` chooses the template named tool_use, if the tokenizer has one."""
         self._tokenizer, self.args = tokenizer, args
         try:
-            template = tokenizer.get_chat_template()
+            template = tokenizer.get_chat_template(tools=[] if for_tools else None)
         except ValueError:
             raise RLHFError("The tokenizer has no default chat template.") from None
         self.source = _with_fixed_clock(template, today)
@@ -140,8 +146,10 @@ class Renderer:
         # These steer transformers instead of reaching the template.
         options = inspect.signature(tokenizer.apply_chat_template).parameters
         self._reserved = {*options, "messages"} - {"documents"}
+        named = tokenizer.chat_template
+        sources = " ".join(named.values()) if isinstance(named, dict) else template
         for name in args:
-            if name in self._reserved or not self.reads(name):
+            if name in self._reserved or name not in re.findall(r"\w+", sources):
                 raise RLHFError(f"data.template_args: the chat template has no argument {name!r}.")
 
     def reads(self, name: str) -> bool:
@@ -214,8 +222,9 @@ class Renderer:
         return replace(form, tools_nested=None if flat == nested else nested)
 
     def _content_format(self) -> _MessageFormat:
-        for roles in ((), ("user",), ("assistant",), ("user", "assistant")):
-            form = _MessageFormat(frozenset(roles))
+        with_parts = ((), ("user",), ("assistant",), ("user", "assistant"))
+        for needs_tools, roles in itertools.product((False, True), with_parts):
+            form = _MessageFormat(frozenset(roles), needs_tools=needs_tools)
             if _shows(self.probe([ASKING, ANSWERING], form), QUESTION, ANSWER):
                 return form
         return _MessageFormat()

@@ -83,18 +83,15 @@ def set_template(tokenizer: Any, choice: str, default: str = "plain") -> None:
     """
     if choice == "auto" and not tokenizer.chat_template:
         choice = default
-    if choice == "auto" and default == "tools":  # some have a second template, named tool_use
-        tokenizer.chat_template = tokenizer.get_chat_template(tools=[])
-    tokenizer.chat_template = choose_template(tokenizer, choice)
+    if choice != "auto":
+        tokenizer.chat_template = choose_template(tokenizer, choice)
     if choice in _NAMED:  # the model's own response template describes another format
         tokenizer.init_kwargs.pop("response_template", None)
         tokenizer.response_template = _tools_response(tokenizer) if choice == "tools" else None
 
 
 def choose_template(tokenizer: Any, choice: str) -> str:
-    """The Jinja source of a template. "auto" is the tokenizer's own, which it must have."""
-    if choice == "auto":
-        return tokenizer.get_chat_template()
+    """The Jinja source of a built-in template, or of the one in a file."""
     if choice not in _NAMED:
         try:
             return Path(choice).expanduser().read_text(encoding="utf-8-sig")

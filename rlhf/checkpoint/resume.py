@@ -15,7 +15,7 @@ from rlhf.checkpoint.manifest import (
 )
 from rlhf.checkpoint.upgrade import read_state
 from rlhf.config.load import read_saved
-from rlhf.config.schema import Config, flatten
+from rlhf.config.schema import Config, SamplingConfig, flatten
 from rlhf.engine.ranks import Ranks
 from rlhf.errors import RLHFError
 
@@ -84,6 +84,13 @@ def check_settings(checkpoint: Checkpoint, config: Config) -> None:
             )
         if value != before[key] and not key.startswith(_FREE):
             log.warning("%s was %s, and is %s from here on.", key, before[key], value)
+
+
+def keep_token_limit(checkpoint: Checkpoint, config: Config) -> None:
+    """Unless `config` sets `rollout.max_new_tokens`, give it that of the checkpoint's run."""
+    if isinstance(config, SamplingConfig) and config.rollout.max_new_tokens is None:
+        before = read_saved(checkpoint.manifest.trainer, checkpoint.folder / "config.yaml")
+        config.rollout.max_new_tokens = flatten(before).get("rollout.max_new_tokens")
 
 
 def check_input(checkpoint: Checkpoint, name: str, digest: str) -> None:

@@ -30,6 +30,8 @@ class RewardTermConfig:
     """Give an encoder the prompt and the response as a text pair. Default: if a cross-encoder."""
     args: dict[str, Any] = field(default_factory=dict)
     """Fixed arguments of the function or of its factory, as in {pattern:'[0-9]+'}."""
+    ground_truth: Text | None = None
+    """The column that a function gets as ground_truth, labels or answer, or none for no column."""
     workers: Size = 0
     """Call the function in this many processes on each rank, with one response in each call."""
     timeout: Positive = 600

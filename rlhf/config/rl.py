@@ -27,8 +27,8 @@ _CISPO_CLIP_HIGH = 4.0  # a cap of 5 on the ratio (Khatri et al., 2025)
 
 @section
 class RolloutConfig:
-    max_new_tokens: Count = 128
-    """Token limit of all that follows the prompt: the response, with any results of tools."""
+    max_new_tokens: Count | None = None
+    """Token limit of all after the prompt. Default: 128; with tools or an environment, 4096."""
     temperature: Positive = 1.0
     """Sampling temperature. It also applies to every log-prob that training computes."""
     top_k: Count | None = None
@@ -47,6 +47,11 @@ class RolloutConfig:
     """Under ZeRO-3, gather the policy's weights once for a whole rollout. auto: if they fit."""
     ahead: Size = 0
     """Rollouts that may be sampled before the last one has been scored and trained on."""
+
+    @property
+    def new_tokens(self) -> int:
+        """`max_new_tokens`, which a job with tools or an environment has set by now."""
+        return self.max_new_tokens or 128
 
 
 @section

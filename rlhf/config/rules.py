@@ -37,6 +37,7 @@ _REWARD_KEYS = {
     "normalize": ("model",),
     "pair": ("model",),
     "args": ("fn",),
+    "ground_truth": ("fn",),
     "workers": ("fn",),
     "timeout": ("fn", "url"),
     "batch_size": ("url",),
@@ -102,7 +103,7 @@ def _check_rl(config: RLConfig) -> None:
             raise RLHFError(f"{advantage} compares a prompt's responses: raise grpo.samples.")
         if config.grpo.drop_flat_groups:
             raise RLHFError("grpo.drop_flat_groups would drop every group: raise grpo.samples.")
-    if (config.env.max_turn_tokens or 0) > config.rollout.max_new_tokens:
+    if (config.env.max_turn_tokens or 0) > (config.rollout.max_new_tokens or math.inf):
         raise RLHFError(
             f"env.max_turn_tokens={config.env.max_turn_tokens} has no effect, since "
             f"rollout.max_new_tokens={config.rollout.max_new_tokens} bounds all turns together."

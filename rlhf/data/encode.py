@@ -49,7 +49,7 @@ class EncodedRecord:
 
         prompt = as_messages(record.prompt)
         # The plain template puts nothing between turns, so only a user may choose it for those.
-        is_plain = config.template == "auto" and chat.tokenizer.chat_template.endswith(PLAIN)
+        is_plain = config.template == "auto" and chat.renderer.source.endswith(PLAIN)
         if is_plain and any(turn["role"] == "assistant" for turn in prompt):
             raise BadRow(
                 "it has several turns, and the template is plain. Set data.template=dialogue"

@@ -88,7 +88,7 @@ def _longest_row(source: Source, config: Config) -> int:
         limit = token_limit(source, "data.max_length", config.data.max_length, 0)
         regresses = isinstance(config, RewardConfig) and config.loss.kind == "regression"
         return limit if config.trainer in ("sft", "kto") or regresses else 2 * limit
-    new_tokens = config.rollout.max_new_tokens
+    new_tokens = config.rollout.new_tokens
     row = token_limit(source, "data.max_length", config.data.max_length, new_tokens) + new_tokens
     if isinstance(config, RLConfig) and config.ptx.coef:
         return max(row, token_limit(source, "ptx.max_length", config.ptx.max_length, 0))

@@ -33,7 +33,7 @@ class Contract:
     """
 
     fills_reset = True  # whether the parameters of `reset` are filled from the row
-    gives_rewards = True
+    gives_rewards = rewards_turns = True
 
     def __init__(self, environment: Any) -> None:
         self._environment, self.name = environment, _class_of(environment).__name__
@@ -76,6 +76,8 @@ class Contract:
 
 class MethodsAsTools(Contract):
     """TRL's: `reset`, an optional `get_reward`, and other public methods, which are tools."""
+
+    rewards_turns = False
 
     def __init__(self, environment: Any) -> None:
         super().__init__(environment)

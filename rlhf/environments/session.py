@@ -39,6 +39,10 @@ class Session:
         self._needs_closing = self._is_closing = False
         self.closed = Future[None]()
 
+    @property
+    def rewards_turns(self) -> bool:
+        return self._contract is not None and self._contract.rewards_turns
+
     def make(self) -> Future[Contract]:
         """Only make the environment, to see what kind it is."""
         return self._jobs.submit(self._make)

@@ -8,12 +8,14 @@ import inspect
 import json
 import logging
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
-from pydantic import ConfigDict, TypeAdapter, ValidationError
+from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 from transformers.utils.chat_template_utils import get_json_schema, parse_google_format_docstring
 
 from rlhf.chat.calls.syntax import Call
+from rlhf.chat.messages import LIST_RESULT, Message
 from rlhf.environments.interface import Reply
 from rlhf.environments.returned import encodable
 from rlhf.environments.running import Invoke, Raised
@@ -52,18 +54,20 @@ class Tool:
             for key, parameter in self._signature.parameters.items():
                 if parameter.annotation is parameter.empty:
                     raise TypeError(f"its parameter {key!r} has no type hint.")
-            self.definition = _json_schema(self.name, docstring, self._signature)
             self._types = {
-                key: TypeAdapter(parameter.annotation, config=_CONVERSIONS)
+                key: _adapter(parameter.annotation)
                 for key, parameter in self._signature.parameters.items()
             }
+            structures = {key: _structure(adapter) for key, adapter in self._types.items()}
+            self.definition = _json_schema(self.name, docstring, self._signature, structures)
         except Exception as error:
             raise RLHFError(
                 f"The tool {self.name} can't be described to the model: {first_line(error)}"
             ) from None
         self._has_logged_error = False
 
-    def run(self, function: Callable[..., Any], call: Call, invoke: Invoke) -> str:
+    def run(self, function: Callable[..., Any], call: Call, invoke: Invoke) -> Message:
+        """The fields of the result's message."""
         bound = self._signature.bind(function, self._arguments(call.arguments))
         try:
             result = invoke(f"The tool {self.name}", bound)
@@ -75,9 +79,13 @@ class Tool:
                 raise
             raise _BadCall(f"{type(raised.error).__name__}: {raised.error}") from None
         try:
-            return str(result)
+            fields: Message = {"content": encodable(str(result))}
         except Exception as error:  # Python refuses to print a huge integer
             raise _BadCall(f"The result can't be written as text: {error}") from None
+        if isinstance(result, list):
+            with suppress(TypeError, ValueError, RecursionError):
+                fields[LIST_RESULT] = json.loads(json.dumps(result, default=str, allow_nan=False))
+        return fields
 
     def _arguments(self, given: Mapping[str, Any]) -> dict[str, Any]:
         parameters = self._signature.parameters
@@ -93,11 +101,13 @@ class Tool:
         if value is None and self._signature.parameters[key].default is None:
             return None
         try:
-            converted = self._types[key].validate_python(copy.deepcopy(value))
+            (converted,) = self._types[key].validate_python((copy.deepcopy(value),))
         except RecursionError:
             raise _BadCall(f"The argument {key!r} of {self.name} is nested too deeply.") from None
         except ValidationError as error:
-            problem = error.errors()[0]["msg"]
+            first = error.errors()[0]
+            field = f" ({first['loc'][-1]})" if first["type"] == "missing" else ""
+            problem = first["msg"] + field
             raise _BadCall(f"The argument {key!r} of {self.name} is wrong: {problem}.") from None
         would_lose_digits = type(value) is int and isinstance(converted, float)
         return value if would_lose_digits else converted
@@ -112,22 +122,49 @@ def answer_calls(calls: list[Call], tools: Toolbox, invoke: Invoke) -> Reply:
     messages, errors = [], 0
     for call in calls:
         try:
-            content = _answer(call, tools, invoke)
+            fields = _answer(call, tools, invoke)
         except _BadCall as error:
             content = json.dumps({"error": redact(str(error))}, ensure_ascii=False)
+            fields = {"content": encodable(content)}
             errors += 1
-        name, content = encodable(call.name), encodable(content)
-        messages.append({"role": "tool", "name": name, "content": content})
+        messages.append({"role": "tool", "name": encodable(call.name), **fields})
     return Reply(messages, errors=errors)
 
 
-def _answer(call: Call, tools: Toolbox, invoke: Invoke) -> str:
+def _answer(call: Call, tools: Toolbox, invoke: Invoke) -> Message:
     if call.problem:
         raise _BadCall(call.problem)
     if call.name not in tools:
         raise _BadCall(f"There is no tool {call.name!r}. The tools: {', '.join(tools) or 'none'}.")
     tool, function = tools[call.name]
     return tool.run(function, call, invoke)
+
+
+def _adapter(hint: Any) -> TypeAdapter[Any]:
+    """For the hint in a tuple of one, since pydantic takes no config for a bare dataclass."""
+    return TypeAdapter(tuple[hint], config=_CONVERSIONS)
+
+
+def _structure(adapter: TypeAdapter[Any]) -> dict[str, Any] | None:
+    """The schema of a hint that has a class with fields, which transformers can't describe."""
+    try:
+        schema = adapter.json_schema()
+    except PydanticUserError:  # a class that JSON has no form for
+        return None
+
+    def inlined(value: Any, outer: tuple[str, ...]) -> Any:
+        if isinstance(value, list):
+            return [inlined(item, outer) for item in value]
+        if not isinstance(value, dict):
+            return value
+        if isinstance(name := value.get("$ref"), str):
+            target = {"type": "object"} if name in outer else schema["$defs"][name.split("/")[-1]]
+            return inlined(target, (*outer, name))
+        kept = (key for key in value if not (key == "title" and isinstance(value[key], str)))
+        return {key: inlined(value[key], outer) for key in kept}
+
+    has_fields = any("properties" in x for x in schema.get("$defs", {}).values())
+    return inlined(schema["prefixItems"][0], ()) if has_fields else None
 
 
 def _docstring(function: Any) -> str | None:
@@ -139,12 +176,17 @@ def _docstring(function: Any) -> str | None:
     return inspect.getdoc(inner)
 
 
-def _json_schema(name: str, docstring: str, signature: Signature) -> dict[str, Any]:
+def _json_schema(
+    name: str, docstring: str, signature: Signature, structures: Mapping[str, Any]
+) -> dict[str, Any]:
     """transformers' schema, for a stand-in that has only the parameters which the model fills.
 
     transformers demands a description of each argument. Here a missing one is left empty.
     """
-    parameters = signature.parameters
+    parameters = {
+        key: x.replace(annotation=dict) if structures[key] else x
+        for key, x in signature.parameters.items()
+    }
     summary, described, returns = parse_google_format_docstring(docstring.strip())
     if undescribed := [key for key in parameters if key not in described]:
         lines = [f"    {key}: {described.get(key) or _NO_DESCRIPTION}" for key in parameters]
@@ -160,6 +202,8 @@ def _json_schema(name: str, docstring: str, signature: Signature) -> dict[str, A
     if signature.return_hint is not inspect.Signature.empty:
         stand_in.__annotations__["return"] = signature.return_hint
     schema = get_json_schema(stand_in)
-    for key in undescribed:
-        schema["function"]["parameters"]["properties"][key]["description"] = ""
+    properties = schema["function"]["parameters"]["properties"]
+    for key in parameters:
+        description = {"description": "" if key in undescribed else properties[key]["description"]}
+        properties[key] = (structures[key] or properties[key]) | description
     return schema

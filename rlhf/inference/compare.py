@@ -79,7 +79,8 @@ def compare(
         for spec, columns in zip(specs, measured, strict=True)
     ]
     sampling = {
-        x: getattr(config.rollout, x) for x in ("max_new_tokens", "temperature", "top_k", "top_p")
+        "max_new_tokens": config.rollout.new_tokens,
+        **{x: getattr(config.rollout, x) for x in ("temperature", "top_k", "top_p")},
     }
     sampling["seed"] = config.seed
     if n:

@@ -114,7 +114,7 @@ class _Model:
         assert isinstance(workload.config, SamplingConfig)
         per_response = workload.bytes_per_response(size)
         at_once = workload.responses_at_once(self.choices.cache_bytes)
-        prompt = max(workload.longest_row - workload.config.rollout.max_new_tokens, 1)
+        prompt = max(workload.longest_row - workload.config.rollout.new_tokens, 1)
         if size.use.has_turns or workload.config.env.tools or workload.config.env.factory:
             prompt = workload.longest_row  # a later turn may be prefilled with all before it
         prefill = at_once * prompt

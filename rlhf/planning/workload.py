@@ -71,7 +71,7 @@ class Workload:
     def certain_row(self) -> int:
         """The tokens that a pass computes for the longest row at the very least."""
         if isinstance(self.config, SamplingConfig):  # its response may end at once
-            return max(self.longest_row - self.config.rollout.max_new_tokens, 1)
+            return max(self.longest_row - self.config.rollout.new_tokens, 1)
         if self.config.trainer == "sft":
             return self.longest_row
         # The sides of a pair share their prompt, and KTO's longest row is made of two.
@@ -82,7 +82,7 @@ class Workload:
         """Of one row, those that go through the language head."""
         has_ptx = isinstance(self.config, RLConfig) and self.config.ptx.coef
         if isinstance(self.config, SamplingConfig) and not has_ptx:
-            return min(self.config.rollout.max_new_tokens, self.longest_row)
+            return min(self.config.rollout.new_tokens, self.longest_row)
         return self.longest_row
 
     def rows_at_hand(self, training: bool) -> float:

@@ -8,10 +8,12 @@ from typing import Any
 
 from rlhf.chat.calls.parts import opened_reasoning
 from rlhf.chat.encoder import Chat
+from rlhf.chat.messages import LIST_RESULT, Message
 from rlhf.errors import RLHFError, did_you_mean
 from rlhf.rewards.parsing import CallLog
 from rlhf.rewards.scores import RewardInput
-from rlhf.user_code.signatures import Signature, without_partial
+from rlhf.rewards.truth import GroundTruth
+from rlhf.user_code.signatures import Signature, reads_parameter, without_partial
 from rlhf.values import canonical
 
 log = logging.getLogger(__name__)
@@ -28,9 +30,7 @@ BUILT_IN = {*_OURS, *_READINGS, *_TRL, *_TRLX, *_OPENRLHF, *_VERL_ROW, *_VERL_BA
 # The names under which trlX and OpenRLHF pass the response. Data may well have such columns.
 _AMBIGUOUS = {"samples", "outputs", "queries"}
 _NEEDS_TOKENIZER = {"response_ids", "completion_ids", "tokenizer", *_AMBIGUOUS}
-# The parameters for a row's reference answer, and the columns that it is taken from, in order.
-_ANSWER_PARAMETERS = ("ground_truth", "ground_truths", "labels")
-_ANSWER_COLUMNS = ("ground_truth", "reward_model", "labels", "label", "answer")
+_TEMPLATE_COLUMNS = {"prompt", "messages", "system", "tools", "chat_template_kwargs"}
 
 
 class Arguments:
@@ -48,10 +48,11 @@ class Arguments:
         fixed: Mapping[str, Any],
         columns: Collection[str],
         chat: Chat | None,
+        truth: GroundTruth,
         offers_environments: bool = False,
     ) -> None:
         """`fixed` is the reward's `args`. `chat` is the policy's, if there is a policy."""
-        self._name, self._fixed = name, dict(fixed)
+        self._name, self._fixed, self._truth = name, dict(fixed), truth
         self._chat: Any = chat
         self._columns = {*columns, *map(canonical, columns)}
         self._function, self._signature = function, Signature(function)
@@ -83,10 +84,20 @@ class Arguments:
         answer = "labels"
         if is_verl:
             answer = "ground_truth" if self.is_per_row else "ground_truths"
-        if self._is_openrlhf or not self._columns.isdisjoint(_ANSWER_COLUMNS):
-            offered.add(answer)
-            if answer in named or (is_verl and takes_kwargs and answer not in fixed):
-                self._log_answer_column(answer)
+        # A function for TRL, which takes **kwargs, is not stopped by a doubt about what it ignores.
+        is_asked = answer in named or is_verl or self._is_openrlhf or truth.column
+        has_answer = truth.is_settled or self._is_openrlhf
+        self._answers = {answer} if is_asked and has_answer else set()
+        if truth.column:
+            self._answers |= named & {"answer", "ground_truth"}
+            if not self._answers & named and not takes_kwargs:
+                raise RLHFError(
+                    f"reward.ground_truth has no effect: {name} takes no such argument."
+                )
+        offered |= self._answers
+        self._ignores_answer = answer in named and not reads_parameter(function, answer)
+        if self._is_openrlhf and answer in named and not self._ignores_answer:
+            truth.require_no_other_column(answer, set(map(canonical, columns)) - _TEMPLATE_COLUMNS)
 
         for key in signature.required:
             if key not in offered and key not in fixed:
@@ -143,7 +154,7 @@ class Arguments:
                     f"The reward {self._name} takes {key!r}, which could be the data's column or "
                     f"the model's responses. {advice} For the responses, rename the column."
                 )
-            log.warning(
+            log.info(
                 "The reward %s gets the model's responses as %r, not the data's column. %s",
                 *(self._name, key, advice),
             )
@@ -160,24 +171,6 @@ class Arguments:
             )
         return {x for x in _READINGS if x in named or (takes_kwargs and x not in self._columns)}
 
-    def _log_answer_column(self, parameter: str) -> None:
-        if parameter in self._columns:
-            return
-        found = [column for column in _ANSWER_COLUMNS if column in self._columns]
-        if not found:
-            log.warning(
-                "The reward %s gets empty %s, since the data has none of the columns %s.",
-                *(self._name, parameter, ", ".join(_ANSWER_COLUMNS)),
-            )
-        elif found[0] == "reward_model":
-            log.info("The reward %s gets %s from the column 'reward_model'.", self._name, parameter)
-        elif found[0] != "ground_truth":
-            log.warning(
-                "The reward %s gets the whole of the column %r as %s. If it expects only a final "
-                "answer, put that into a column 'ground_truth'.",
-                *(self._name, found[0], parameter),
-            )
-
     def _value(self, name: str, item: RewardInput) -> Any:
         match name if name in self._built_in else None:
             case "prompts":
@@ -191,7 +184,7 @@ class Arguments:
             case "response_ids" | "completion_ids":
                 return item.ids.tolist()
             case "completions" if item.interaction:
-                return item.interaction.messages
+                return list(map(_with_list_result, item.interaction.messages))
             case "completions" if not isinstance(item.prompt, str):
                 return [{"role": "assistant", "content": item.response}]
             case "completions":
@@ -218,17 +211,21 @@ class Arguments:
 
     def _column(self, name: str, item: RewardInput) -> Any:
         columns = {**item.canonical_columns, **item.columns}
+        if name in self._answers:
+            truth = None if self._ignores_answer else self._truth.of(item, name)
+            return "" if truth is None and self._is_openrlhf else truth
         if name in columns:
             return columns[name]
-        if name in _ANSWER_PARAMETERS:
-            key = next((column for column in _ANSWER_COLUMNS if column in columns), None)
-            if key is None:
-                return "" if self._is_openrlhf else None  # OpenRLHF's label where there is none
-            is_nested = key == "reward_model" and isinstance(columns[key], dict)
-            return columns[key].get("ground_truth") if is_nested else columns[key]
         if name in ("extra_info", "extra_infos"):
             return columns.get("extra_info", dict(item.columns))
         return columns.get("data_source" if name == "data_sources" else canonical(name))
+
+
+def _with_list_result(message: Message) -> Message:
+    """As in TRL, the content of a tool's message is a list if the tool returned one."""
+    message = dict(message)
+    message["content"] = message.pop(LIST_RESULT, message["content"])
+    return message
 
 
 def require_known_arguments(name: str, signature: Signature, args: Mapping[str, Any]) -> None:

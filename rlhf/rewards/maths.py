@@ -15,6 +15,7 @@ from functools import cache
 from typing import Any
 
 from rlhf.errors import RLHFError
+from rlhf.rewards.numbers import UNIT, final_number
 from rlhf.rewards.statements import Statement, finished_answers, reference_statement, statement_of
 from rlhf.user_code.workers import WorkerFailed, Workers
 
@@ -27,7 +28,7 @@ _DELIMITED = re.compile(r"\\\(|(?<!\\)\\\[|(?<!\\)\$.*(?<!\\)\$", re.DOTALL)
 # Outside LaTeX's commands, the group matches words and whatever ends a sentence.
 _PROSE = re.compile(
     r"\\(?:text\w*|mathrm|mbox|begin|end)\s?\{[^{}]*\}|\\[a-zA-Z]+|\b(?:sin|cos|tan|log|and)\b"
-    r"|((?<![^\s*(])(?:[^\W\d_]{3,}|is|so|to|of|in|be)(?![^\s:,.*)])[:,]?|\.\s|\n)"
+    r"|((?<![^\s*(])(?:[^\W\d_]{3,}|\w+'\w+|is|so|to|of|in|be)(?![^\s:,.*)])[:,]?|\.\s|\n)"
 )
 _TEXT_COMMAND = re.compile(r"\\(?:text\w*|math\w\w|mbox)")
 _VARIABLES = re.compile("[xyz]+|[abc]+|[mn]+|[pq]+|[uv]+")  # a product, and not a word
@@ -50,12 +51,21 @@ def math_match(
 
 
 def _matches(found: Statement, expected: Statement) -> bool:
-    """To math-verify a word is a product of its letters, which may come in any order."""
+    """Plain numbers and words need no math-verify, to which a word is a product of its letters."""
+    if found.is_boxed and re.fullmatch(r"-?\d+(?:,\d{3})*(?:\.\d+)?", expected.text):
+        number = final_number(found)
+        if number is not None and "%" not in found.text and _has_last_digit(number.denominator):
+            return number == final_number(expected)
     word, letters = _letters(expected), _letters(found)
     is_word = len(word) > 1 and word.isalpha() and " " not in expected.text
     if is_word and letters.isalpha() and not _VARIABLES.fullmatch(word):
         return word.casefold() == letters.casefold().rpartition("answeris")[2]
     return checker().is_equal(_for_math_verify(found), _for_math_verify(expected))
+
+
+def _has_last_digit(denominator: int) -> bool:
+    """Whether a fraction with this denominator can be written out as a decimal."""
+    return pow(10, denominator.bit_length(), denominator) == 0
 
 
 def _letters(statement: Statement) -> str:
@@ -131,7 +141,7 @@ def _verify(expected: list[Any], found: list[Any]) -> bool:
     if len(numbers) < 2 or not all(x.is_number and x.is_finite for x in numbers):
         return True  # a percentage is an UnevaluatedExpr
     # Only a number whose digits never end may be given as a rounded decimal.
-    ends = [bool(x.is_Float or (x.is_Rational and 10**999 % x.q == 0)) for x in numbers]
+    ends = [bool(x.is_Float or (x.is_Rational and _has_last_digit(x.q))) for x in numbers]
     first, second = (x.evalf(30) for x in numbers)
     return bool(abs(first - second) <= abs(first) * (1e-14 if ends[0] == ends[1] else 1e-4))
 
@@ -150,9 +160,9 @@ def _for_math_verify(statement: Statement) -> str:
 
     It reads LaTeX only between delimiters, so it would take a bare `2\\sqrt{3}` for 2.
     """
-    text = statement.text
-    if statement.is_boxed:
-        return f"$\\boxed{{{text}}}$" if text else ""
+    text = statement.text.replace("\\%", "%")
+    if statement.is_boxed and "%" not in text:  # it reads no percentage in a box
+        return f"$\\boxed{{{_with_variables(text)}}}$" if text else ""
     if _DELIMITED.search(text):
         return text
     pieces = _PROSE.sub(lambda x: "\0" if x[1] else x[0], text).split("\0")
@@ -161,5 +171,10 @@ def _for_math_verify(statement: Statement) -> str:
         return text
     formula = formulas[0 if statement.is_marked else -1].strip(" *_.,:").removeprefix("$")
     formula = formula.removeprefix("and ").removesuffix(" and")
-    is_plain = len(pieces) > 1 and not re.search(r"[\\^√π]|\d[a-z]\b", formula)
-    return formula if is_plain else f"${formula}$"
+    is_plain = len(pieces) > 1 and not re.search(r"[\\^√π]|\d[a-z]\b|\b[a-z] ?[-+*/<>]", formula)
+    return formula if is_plain else f"${_with_variables(formula)}$"
+
+
+def _with_variables(formula: str) -> str:
+    """math-verify removes many last letters as units, and so takes `2t` and `2ab` for 2."""
+    return re.sub(rf"(?<=\d)(?!{UNIT})[a-z]{{1,3}}\Z", r"\g<0>^{1}", formula)

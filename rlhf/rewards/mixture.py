@@ -20,6 +20,7 @@ from rlhf.rewards.scores import Reward, RewardInput, Score
 from rlhf.rewards.spec import RewardModelSpec
 from rlhf.rewards.terms import ENVIRONMENT, RewardTerm
 from rlhf.rewards.totals import BatchScores, TermScores, add_up
+from rlhf.rewards.truth import GroundTruth
 from rlhf.runtime import ModelSpec, Runtime
 
 
@@ -61,7 +62,10 @@ class MixtureSpec:
                 function, args = call_if_factory(term.name, term.reward, args, columns, chat)
             # A worker is another process, which an environment can't be sent to.
             offers_environments = has_environment and not config.workers and not config.url
-            arguments = Arguments(term.name, function, args, columns, chat, offers_environments)
+            truth = GroundTruth(term.name, config.ground_truth, columns, takes_first=False)
+            arguments = Arguments(
+                term.name, function, args, columns, chat, truth, offers_environments
+            )
             self.reads_environments |= arguments.reads_environments
             reward = FunctionReward(term, arguments, self._baselines[term.name], job, samples_ahead)
             job.cleanup.callback(reward.close)

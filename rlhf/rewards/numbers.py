@@ -16,22 +16,22 @@ _NUMBER = re.compile(
     (?:[ ]+(?P<scale>{"|".join(_SCALES)})\b)?""",
     re.VERBOSE,
 )
-_UNIT = r"(?:[ckm]?[mgl]|[shLCFKNJVW]|mL|ft|in|oz|lbs?|hrs?|min|sec|mph|[ap]m|st|nd|rd|th)\b"
+UNIT = r"(?:[ckm]?[mgl]|[shLCFKNJVW]|mL|ft|in|oz|lbs?|hrs?|min|sec|mph|[ap]m|st|nd|rd|th)\b"
 # Other spellings of the same number, and units that contain digits or look like operators.
 _SPELLINGS = [
-    ("–", "-"),
-    (r"\{,\}|,\\!|(?<=\d)\\,(?=\d{3})", ","),
     (r"\\(?=[$%])|\\[!,;]|\\left|\\right(?!arrow)|\^\{?\\circ\}?|\\displaystyle", ""),
     (r"\\(?:text\w*|math\w\w|mbox) ?\{ ?([^{}]*)\}|\\ |~", r" \1"),
     (r"\b(?:[ckm]?m|ft|in|feet|inches|meters|units?)(?:\^(?:[23]|\{[23]\})|[²³])", "units"),
     (r"\\[dt]?frac ?(?:(\d)|\{ ?([^{} ]*) ?\}) ?(?:(\d)|\{ ?([^{} ]*) ?\})", r"\\frac{\1\2}{\3\4}"),
+    (r"\b(?:negative|(?<=is )minus) (?=[$\d])", "-"),
     # A dash before a space is a minus only where a value begins. Elsewhere it may be punctuation.
     (r"(\A *|[=$({] ?|\bis )- +(?=[\d.$\\])", r"\1-"),
 ]
 _WORD = re.compile(r"(?<![\\a-zA-Z])[^\W\d_]{2}")
 # All that may stand around the number in a formula: words, units, and punctuation.
 _NO_MATHS = re.compile(
-    rf"(?:\\[()\[\]]|[^\W\d_]{{2,}}+|{_UNIT}|a\b|(?<=[^\W\d_])[-/](?=[^\W\d_])|[\s$€£¥%°*_.,:'()])*+"
+    rf"(?:\\[()\[\]]|(?!(?:pi|ln|log|sin|cos|tan)\b)[^\W\d_]{{2,}}+|{UNIT}"
+    r"|a (?=\w)|(?<=[^\W\d_])[-/](?=[^\W\d_])|[\s$€£¥%°*_.,:'()])*+"
 )
 # What shows that a number is only a part of an expression, when it stands right before or after.
 _OPERATOR_BEFORE = re.compile(
@@ -41,7 +41,7 @@ _OPERATOR_BEFORE = re.compile(
 )
 _OPERATOR_AFTER = re.compile(
     rf" ?(?:\\pi|π|\\sqrt|√|\\frac|\\times|\\cdot|[-+*×=] ?(?:\$?\d|[a-z]\b)|or \d)"
-    rf"|\^|\}}\{{|/[(\\]|(?!{_UNIT})[a-zA-Z]{{1,3}}(?![a-zA-Z])|[²³⁄]|:\d"
+    rf"|\^|\}}\{{|/[(\\]|(?!{UNIT})[a-zA-Z]{{1,3}}(?![a-zA-Z])|[²³⁄]|:\d"
 )
 
 

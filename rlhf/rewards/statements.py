@@ -14,15 +14,14 @@ _HEADING = re.compile(
     r"^ *#{4,}(?![^\d\n]*answer)(?=[ *_]*(?:\d+[.):][ *]+)?[^\W\d_]{2}.*\n\s*\S)",
     re.IGNORECASE | re.MULTILINE,
 )
-_LABEL = r"^[#*_ ]*+(?:the )?(?:final )?answer[*_ ]*+:[*_]*+\s*+(?:-[ ](?<=\n- ))?"
+_LABEL = r"^[#*_ ]*+(?:the )?(?:final )?answer[*_ ]*+:[*_]*+\s*+(?:(?<=\n)-[ ]|(?:\$\$|\\\[)\s++)?"
 # "Answer:" may also introduce a whole solution. So it has to be on the last line, or have no words.
-_ANSWER_LINE = re.compile(
-    rf"(?im){_LABEL}(.++(?=\s*+\Z)|(?:\\[a-z]++|(?![^\W\d_]{{3}})[^=\n])++$(?![\s\S]*\\boxed))"
-)
+_ANSWER_LINE = re.compile(rf"(?im){_LABEL}(.++(?=\s*+\Z)|(?:\\[a-z]++|(?![^\W\d_]{{3}})[^=\n])++$)")
 _LAST_SENTENCE = re.compile(r"(?i)\banswer is[:*\s]++((?:(?![.!?] +\w).){1,300}+)\s*+\Z")
 _STARTS_WITH_WORD = re.compile(r"[\s*_]*+[^\W\d_]{2}")
 _BOX = re.compile(r"\\(?:boxed|fbox) ?\{")
 _BETWEEN_BOXES = re.compile(r"(?:[\s$,;]|\\[()\[\]]|\\quad|\\text\{|\}|and|or)*+")
+_THOUSANDS = re.compile(r"\{,\}|,\\!|(?<=\d)\\,(?=\d{3})")
 _SCIENTIFIC = re.compile(
     r"(?<![\w^/.])(?<!\d,)(\d{1,99}(?:\.\d{0,99})?|\.\d{1,99})(?:[eE]([-+]?\d{1,3})"
     r"| ?(?:\\times|\\cdot|[×·*]) ?10\^(?:[{(]([-+]?\d{1,3})[})]|([-+]?\d{1,3})))(?![\d^!]|\.\d)"
@@ -46,15 +45,19 @@ class Statement:
 def statement_of(text: str) -> Statement:
     """Narrow `text` down to <answer> tags, `####`, a line "Answer: …" and a box, where it has them.
 
-    Numbers in scientific notation are written out.
+    Numbers get a plain minus and commas, and those in scientific notation are written out.
     """
-    text, is_marked = _SCIENTIFIC.sub(_written_out, text.replace("−", "-")), False
+    text = _THOUSANDS.sub(",", re.sub("[−–]", "-", text))
+    text, is_marked = _SCIENTIFIC.sub(_written_out, text), False
     if found := _TAGGED.match(text):
         text, is_marked = found[1], not _STARTS_WITH_WORD.match(found[1])
     _, hashes, text = _HEADING.sub("", text).rpartition("####")
     is_marked = is_marked or bool(hashes)
-    if lines := _ANSWER_LINE.findall(text):
-        text, is_marked = lines[-1], not _STARTS_WITH_WORD.match(lines[-1])
+    for line in list(_ANSWER_LINE.finditer(text))[-1:]:
+        is_value = not _STARTS_WITH_WORD.match(line[1])
+        # A box counts before a line of words, and before any line that comes earlier.
+        if not _BOX.search(text, line.end() if is_value else 0):
+            text, is_marked = line[1], is_value
     if (boxed := _last_boxes(text)) is not None:
         return Statement(boxed, is_marked=True, is_boxed=True)
     found = None if is_marked else _LAST_SENTENCE.search(text)
@@ -94,7 +97,9 @@ def reference_statement(answer: Any) -> Statement:
     """Of a row's reference answer: a number, a text or a worked solution."""
     answer = single(answer)
     if isinstance(answer, numbers.Number) and not isinstance(answer, bool):
-        answer = str(answer) if re.search(r"\d", str(answer)) else answer  # not nan or inf
+        # The last digits of a float such as 0.1 + 0.2 are noise.
+        text = f"{answer:.15g}" if isinstance(answer, float) and answer % 1 else str(answer)
+        answer = text if re.search(r"\d", text) else answer  # not nan or inf
     if not isinstance(answer, str):
         raise ValueError(f"the answer {answer!r:.200} is neither text nor a finite number")
     return statement_of(finished_answers([answer], None, None)[0])

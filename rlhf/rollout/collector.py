@@ -8,7 +8,7 @@ from contextlib import closing
 import torch
 
 from rlhf.batch import Prompts
-from rlhf.config.schema import SamplingConfig
+from rlhf.config.schema import RLConfig, SamplingConfig
 from rlhf.data.prepare import Data
 from rlhf.engine.engine import Engine
 from rlhf.engine.recovery import retry_when_out_of_memory
@@ -51,8 +51,11 @@ class CollectorSpec:
             example = make_task(data.chat, first.prompts[0], first.columns[0], (config.seed,))
             environments.check_data(examples.columns, example)
             longest_prompt = data.limit  # `reset` may add to a prompt
-        self.player = Player(config.rollout, config.env, data.chat, data.limit, environments)
-        self.longest_row = longest_prompt + config.rollout.max_new_tokens  # of any episode
+        penalizes = isinstance(config, RLConfig) and config.reward.unfinished_penalty > 0
+        self.player = Player(
+            config.rollout, config.env, data.chat, data.limit, environments, penalizes
+        )
+        self.longest_row = longest_prompt + config.rollout.new_tokens  # of any episode
 
     def load(
         self, runtime: Runtime, policy: Engine[Policy], leaves_environments_open: bool = False

@@ -66,11 +66,14 @@ class Player:
         chat: Chat,
         max_prompt_tokens: int,
         environments: EnvironmentSpec | None,
+        penalizes_unfinished: bool = False,
     ) -> None:
         """Raises RLHFError if there are tools, and no call of one could ever be recognized."""
+        self._penalizes_unfinished = penalizes_unfinished
+        tools = environments.all_definitions if environments else None
+        chat = chat.for_tools(tools)
         self._rollout, self._env, self._chat = rollout, env, chat
         self._max_prompt_tokens, self._environments = max_prompt_tokens, environments
-        tools = environments.all_definitions if environments else None
         self._calls = call_format(chat, tools) if tools else ()
         self._reader = ResponseReader(chat, self._calls, rollout.keep_special_tokens)
 
@@ -91,7 +94,7 @@ class Player:
             result = yield from self._interact(start, session)
         except (EnvironmentFailed, BadRow) as error:
             result = FailedEpisode(start.origin, EndReason.ERROR, str(error))
-        except TimedOut as error:  # in `reset` or `get_reward`: no turn, or no score
+        except TimedOut as error:  # it has no turn, or no score
             result = FailedEpisode(start.origin, EndReason.TIMEOUT, str(error))
         except BaseException:  # the rollout is given up, so nothing can be waited for
             session.close()
@@ -123,6 +126,8 @@ class Player:
         try:
             reason = yield from self._take_turns(start, transcript, session)
         except TimedOut as error:
+            if session.rewards_turns and not self._penalizes_unfinished:
+                raise  # the missing reward would count as 0, which beats any negative one
             reason, transcript.problem = EndReason.TIMEOUT, str(error)
         # Also after a timeout, which would otherwise be a way around a negative reward.
         transcript.add_reward((yield session.final_reward()))
@@ -134,7 +139,7 @@ class Player:
         self, start: Start, transcript: Transcript, session: Session | None
     ) -> Generator[Wait, Any, EndReason]:
         """Alternate between the policy and the environment. Returns why that ended."""
-        max_length, inputs = transcript.length + self._rollout.max_new_tokens, transcript.inputs
+        max_length, inputs = transcript.length + self._rollout.new_tokens, transcript.inputs
         while True:
             turn, room = len(transcript.turns), max_length - transcript.length
             is_last = session is None or turn + 1 == self._env.max_turns

@@ -14,9 +14,8 @@ _FAILED = (
     "metrics env/end/error and env/end/timeout count them.\n%s"
 )
 _TIMED_OUT = (
-    "An episode of %s was ended by env.timeout: see the metric env/end/timeout. Its last turn gets "
-    "no reward from `step`. If that is better than a wrong answer, set reward.unfinished_penalty."
-    "\n%s"
+    "An episode of %s was ended by env.timeout, and is scored as unfinished. The metric "
+    "env/end/timeout counts such episodes.\n%s"
 )
 _CALL_ERROR = (
     "A tool call went wrong in an episode of %s. The metric env/errors counts such calls, and the "

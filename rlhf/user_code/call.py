@@ -35,7 +35,7 @@ class Call:
     def run(self) -> Any:
         """The thread must be one that only runs calls."""
         randomness.current.set(self._generators)
-        subprocesses.record_into(self._started)
+        self._started.record()
         result = self._interruptibly(self._unless_stopped)
         if not inspect.isawaitable(result):
             return result
@@ -46,7 +46,7 @@ class Call:
 
     def stop(self) -> None:
         """The call raises at its next line of Python, or is cancelled at its `await`."""
-        processes = subprocesses.with_descendants(self._started)
+        processes = self._started.with_descendants()
         with self._lock:
             self._is_stopped = True
             if self._thread_id is not None:

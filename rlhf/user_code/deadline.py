@@ -49,7 +49,7 @@ class Deadline:
             nonlocal is_late
             is_late = True
             if is_running:
-                subprocesses.kill(subprocesses.with_descendants(started))
+                subprocesses.kill(started.with_descendants())
                 raise Interrupted
 
         # Only the main thread can handle a signal. Signal 0 does nothing.
@@ -57,16 +57,21 @@ class Deadline:
         timed_out = TimedOut(message)  # whose text has no secrets
         order = [self._seconds, GRACE_SECONDS, INTERRUPT if is_main else 0, str(timed_out)]
         self._start_watchdog()
+        # No signal is handled while `os.system` waits, so another thread has to end its command.
+        seconds = self._seconds + GRACE_SECONDS / 5
+        timer = threading.Timer(seconds, lambda: subprocesses.kill(started.with_descendants()))
         previous = signal.signal(INTERRUPT, interrupt) if is_main else None
         try:
             try:
-                subprocesses.record_into(started)
+                started.record()
+                timer.start()
                 self._send(json.dumps(order))
                 return function()
             finally:
                 is_running = False
         finally:
-            subprocesses.record_into(None)
+            timer.cancel()
+            subprocesses.stop_recording()
             if is_late:
                 self.close()
             else:

@@ -1,5 +1,6 @@
 """Read the signature of a user's function, and call it with arguments by name."""
 
+import dis
 import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -35,6 +36,14 @@ class Signature:
         named = dict(arguments)
         only_by_position = [x for x in self.parameters.values() if x.kind == x.POSITIONAL_ONLY]
         return partial(function, *[named.pop(x.name, x.default) for x in only_by_position], **named)
+
+
+def reads_parameter(function: Any, name: str) -> bool:
+    """False only if the function's own code mentions neither the parameter nor `locals`."""
+    code = getattr(without_partial(function), "__code__", None)
+    if code is None or name not in code.co_varnames:  # as in a wrapper that passes **kwargs on
+        return True
+    return any(name in x.argrepr or x.argval == "locals" for x in dis.get_instructions(code))
 
 
 def without_partial(function: Any) -> Any:

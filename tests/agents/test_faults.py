@@ -9,6 +9,7 @@ import pytest
 import rlhf
 from rlhf.chat.templates import TOOLS_IN_DIALOGUE
 from rlhf.episodes import EndReason
+from rlhf.rewards.scores import reward_inputs
 from tests.support import agents, tiny
 from tests.support.ranks import opened
 
@@ -63,6 +64,35 @@ def test_every_call_gets_its_result_and_errors_are_counted(play, tmp_path, notes
         assert episode.end_reason is (EndReason.MAX_TURNS if has_calls else EndReason.STOP)
     assert seen >= {*expected, malformed, 1, 2}
     assert "".join(notes).count("A tool call went wrong") == 1
+
+
+def test_an_episode_that_ends_in_a_call_has_no_answer_and_a_template_may_open_reasoning(
+    play, tmp_path
+):
+    rollout = play(TOOLS, tools=[agents.add])
+    assert {x.finished for x in rollout} == {True, False}
+    for item in reward_inputs(rollout):
+        assert item.final_answer == (item.response.strip() if item.finished else "")
+
+    template = tmp_path / "opens.jinja"
+    template.write_text(TOOLS_IN_DIALOGUE.replace("'Assistant:'", "'Assistant: <think>'"))
+    for episode in play(f"data.template={template}", "rollout.max_new_tokens=8"):
+        assert episode.response.startswith("<think>") and episode.answer == ""
+        assert episode.completion == [{"role": "assistant", "content": episode.response}]
+
+
+def test_tools_raise_the_default_token_limit_and_a_resumed_run_keeps_its_own(agent, tmp_path):
+    def limit_of(run, *more):
+        settings = agents.settings("grpo", agent, tmp_path / run, TOOLS, "train.steps=1")
+        config = rlhf.load_config("grpo", [*settings, "rollout.max_new_tokens=null", *more])
+        rlhf.GRPOTrainer(
+            config, agents.last_turn_length, train_data=agents.rows(), tools=[agents.add]
+        ).fit()
+        return rlhf.load_config("grpo", file=tmp_path / run / "config.yaml").rollout.new_tokens
+
+    assert limit_of("a") == 2048 - 600  # all that the prompts leave
+    assert limit_of("b", "rollout.max_new_tokens=9", "checkpoint.every=1") == 9
+    assert limit_of("b", "resume=auto", "train.steps=2") == 9
 
 
 def test_limits_end_an_episode_and_are_told_apart(play):
@@ -141,8 +171,8 @@ def test_failures_and_timeouts_cost_only_their_episodes(agent, tmp_path, notes):
         released.set()
     ends = {key.removeprefix("env/end/"): x for key, x in metrics.items() if "/end/" in key and x}
     assert ends == {"error": 2 / 8, "timeout": 1 / 8, "max_turns": 5 / 8}
-    assert metrics["reward/environment"] == pytest.approx(15 / 6)
-    assert len(tiny.read_rows(tmp_path / "samples.jsonl")) == 18
+    assert metrics["reward/environment"] == pytest.approx(3)
+    assert len(tiny.read_rows(tmp_path / "samples.jsonl")) == 15
     assert "The environment failed in an episode" in "".join(notes) and "env.timeout" in "".join(
         notes
     )
@@ -150,7 +180,8 @@ def test_failures_and_timeouts_cost_only_their_episodes(agent, tmp_path, notes):
 
 
 @pytest.mark.slow
-def test_a_timeout_is_no_way_around_a_negative_reward(play):
+@pytest.mark.parametrize(("penalty", "kept"), [(0, 0), (1, 3)])
+def test_a_timeout_is_no_way_around_a_negative_reward(play, penalty, kept):
     released = threading.Event()
 
     class Strict:
@@ -168,12 +199,12 @@ def test_a_timeout_is_no_way_around_a_negative_reward(play):
             return -1
 
     try:
-        rollout = play("env.timeout=1", environment=Strict)
+        rollout = play("env.timeout=1", f"reward.unfinished_penalty={penalty}", environment=Strict)
     finally:
         released.set()
-    assert [x.turns[0].reward for x in rollout] == [-1] * 21
-    assert [x.end_reason for x in rollout].count(EndReason.TIMEOUT) == 3
-    assert [x.end_reason for x in rollout.failed] == [EndReason.TIMEOUT] * 3
+    assert [x.turns[0].reward for x in rollout] == [-1] * (18 + kept)
+    assert [x.end_reason for x in rollout].count(EndReason.TIMEOUT) == kept
+    assert [x.end_reason for x in rollout.failed] == [EndReason.TIMEOUT] * (6 - kept)
 
 
 def test_each_kind_of_failure_is_told_once(play, notes):

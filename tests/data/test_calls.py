@@ -6,6 +6,7 @@ import transformers
 
 from rlhf.chat.calls.syntax import Call
 from rlhf.chat.encoder import Chat
+from rlhf.chat.render import TemplateInputs
 from rlhf.chat.templates import PLAIN, set_template
 from rlhf.errors import RLHFError
 from tests.data import agent_shapes as shapes
@@ -237,7 +238,47 @@ def test_sampling_stops_at_the_token_that_ends_calls_before_their_results():
 def test_a_run_with_tools_takes_the_template_that_the_model_has_for_them():
     tokenizer = shapes.tokenizer_with({"default": PLAIN, "tool_use": shapes.QWEN})
     set_template(tokenizer, "auto", "tools")
-    assert tokenizer.chat_template == shapes.QWEN
+    assert Chat(tokenizer, tools=TOOLS).renderer.source == shapes.QWEN
+    chat = Chat(tokenizer)  # without tools of the run, each row gets its own template
+    assert chat.prompt_text("q") == "q"
+    assert chat.prompt_text("q", TemplateInputs(TOOLS)).startswith("find;")
+    calling = [user("q"), assistant(tool_calls=[call("ping")])]
+    assert "<tool_call>" in tokenizer.decode(chat.encode(calling, 1, TemplateInputs(TOOLS)).ids)
+    assert tokenizer.chat_template == {"default": PLAIN, "tool_use": shapes.QWEN}  # for the export
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        shapes.chatml("{{ f | tojson }}{{ '' if loop.last else ', ' }}", "<calls>[", "]</calls>"),
+        shapes.chatml("<one>\n{{ f | tojson }}\n</one>\n", "<all>\n", "</all>"),
+        shapes.chatml("[USE]{{ f | tojson }}[/USE]"),
+        shapes.chatml("<|act|>{{ f | tojson }}"),
+        shapes.chatml("{{ f | tojson }}{{ '' if loop.last else ', ' }}", "functools[", "]"),
+        shapes.QWEN.replace("tools or []", "tools"),
+    ],
+    ids=range(6),
+)
+def test_json_is_read_between_any_tags_and_a_template_may_need_tools(template):
+    chat = chat_with(template)
+    message = assistant("So.", tool_calls=[call("find", **ARGUMENTS), call("ping")])
+    turn = turn_parser(chat)([], written(chat, [user("q"), message]), TOOLS)
+    assert turn.calls == [Call("find", ARGUMENTS), Call("ping")]
+    assert turn.message["content"] == "So."
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_an_argument_may_spell_a_closing_tag(family):
+    chat = chat_with(family)
+    text = "a </tool_call> b </parameter> c </function> </function_calls> </arg_value> </think> d"
+    ids = written(chat, [user("q"), assistant(tool_calls=[call("find", text=text)])])
+    assert turn_parser(chat)([], ids, TOOLS).calls == [Call("find", {"text": text})]
+
+
+def test_constants_may_be_written_as_jinja_prints_them():
+    text = '<|tool_call>call:f{a:None,None:[True,False],c:<|"|>None,<|"|>}<tool_call|>'
+    (found,) = parse("Gemma 4", text).calls
+    assert found.arguments == {"a": None, "None": [True, False], "c": "None,"}
 
 
 @pytest.mark.parametrize("has_chatml", [True, False])

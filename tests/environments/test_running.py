@@ -1,6 +1,7 @@
 """Threads, time limits, closing and random numbers. Barriers show what runs at the same time."""
 
 import asyncio
+import os
 import pickle
 import random
 import signal
@@ -158,7 +159,7 @@ def test_a_late_call_that_never_ends_is_stopped(make_spec, release, name):
     assert call(start(spec)[0], "greet") == ("Hello.", 0)
 
 
-@pytest.mark.parametrize("name", ["run", "run_on_loop", "run_on_thread"])
+@pytest.mark.parametrize("name", ["run", "run_on_loop", "run_on_thread", "system", "fork"])
 def test_a_late_calls_subprocesses_are_ended_and_leave_nothing(make_spec, tmp_path, threads, name):
     command = hanging_command(tmp_path / "pids")
 
@@ -175,8 +176,18 @@ def test_a_late_calls_subprocesses_are_ended_and_leave_nothing(make_spec, tmp_pa
         """The same on another thread."""
         await asyncio.to_thread(run)
 
+    def system():
+        """The same without the module subprocess."""
+        os.system(command)
+
+    def fork():
+        """The same in a forked process, as multiprocessing makes."""
+        if not (pid := os.fork()):
+            os._exit(os.system(command))
+        os.waitpid(pid, 0)
+
     before, descriptors = set(threading.enumerate()), psutil.Process().num_fds()
-    spec = make_spec([run, run_on_loop, run_on_thread], timeout=0.5, threads=threads)
+    spec = make_spec([run, run_on_loop, run_on_thread, system, fork], timeout=0.5, threads=threads)
     with pytest.raises(TimedOut):
         call(start(spec)[0], name)
     wait_until_ended(tmp_path / "pids")

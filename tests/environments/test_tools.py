@@ -2,9 +2,11 @@ import asyncio
 import enum
 import json
 import sys
+from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
+import pydantic
 import pytest
 from transformers.utils import get_json_schema
 
@@ -120,6 +122,32 @@ def test_arguments_get_their_hinted_types(make_spec):
     assert call(session, "multiply", a="3", b=4.0) == ("12", 0)
     shown, _ = call(session, "show", x=10**20 + 1, unit="m", side="r", text=12)
     assert shown == repr((10**20 + 1, Unit.METRE, "r", "12"))
+
+
+@dataclass
+class Point:
+    x: int
+    title: str = ""
+
+
+class Path(pydantic.BaseModel):
+    points: list[Point]
+
+
+def test_an_argument_may_have_fields_and_a_list_result_is_kept(make_spec):
+    def walk(start: Point | None, path: Path) -> list:
+        """Walk."""
+        return [point.x for point in (start, *path.points)]
+
+    spec = make_spec([walk])
+    path = spec.definitions[0]["function"]["parameters"]["properties"]["path"]
+    point = path["properties"]["points"]["items"]
+    assert (list(point["properties"]), point["required"]) == (["x", "title"], ["x"])
+    session, _ = start(spec)
+    walking = Call("walk", {"start": {"x": "1"}, "path": {"points": [{"x": 2}]}})
+    (message,) = session.step(Action("", [walking])).result().messages
+    assert (message["content"], message["list_result"]) == ("[1, 2]", [1, 2])
+    assert "Field required (x)" in call(session, "walk", start={}, path={"points": []})[0]
 
 
 def fail(how: str):

@@ -36,11 +36,68 @@ def test_verls_batch_form(score):
     assert score(batch, items=items).logged == {"batch": [0, 2], "batch/acc": [0, 1]}
 
 
-def test_a_note_names_the_column_of_the_ground_truth(score, notes):
-    score(lambda solution_str, ground_truth: 0, items=with_columns(ground_truth=[1, 2]))
-    assert not any("ground_truth" in note for note in notes)
-    score(lambda solution_str, ground_truth: 0)
-    assert any("the whole of the column 'answer' as ground_truth" in note for note in notes)
+@pytest.mark.parametrize(
+    ("columns", "setting", "expected"),
+    [
+        ({"answer": "4"}, None, "4"),
+        ({"answer": r"\boxed{4}", "label": None}, None, r"\boxed{4}"),
+        ({"answer": "4", "label": "4"}, None, "4"),
+        ({"answer": "So\n#### 4", "ground_truth": "4"}, None, "4"),
+        ({"answer": "So\n#### 4"}, "answer", "So\n#### 4"),
+        ({"answer": "4", "label": 1}, "answer", "4"),
+        ({"answer": "5", "Target": "4"}, "Target", "4"),
+    ],
+)
+def test_the_column_of_the_ground_truth(score, columns, setting, expected):
+    items = with_columns(**{name: [value] * 2 for name, value in columns.items()})
+    for function in (
+        lambda solution_str, ground_truth: ground_truth == expected,
+        lambda queries, labels: [x == expected for x in labels],
+    ):
+        scores = score(function, f"reward.ground_truth={setting or 'null'}", items=items)
+        assert scores.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("columns", "readings"),
+    [
+        ({"answer": "Two and two.\n#### 4"}, "whole worked solution"),
+        ({"answer": r"We add them, and get $\boxed{4}$."}, "whole worked solution"),
+        ({"answer": "4", "label": 1}, "'label' or 'answer'"),
+        ({"solution": "4"}, "empty or one of the columns solution"),
+    ],
+)
+def test_a_ground_truth_with_two_readings_is_refused(score, columns, readings):
+    items = with_columns(**{name: [value] * 2 for name, value in columns.items()})
+    message = error_of(lambda: score(lambda queries, labels: list(map(len, labels)), items=items))
+    assert readings in message and "reward.ground_truth" in message
+    assert score(lambda completions, **kwargs: [1, 1], items=items).tolist() == [1, 1]
+    assert score(lambda queries, labels: [1, 1], items=items).tolist() == [1, 1]
+
+
+def test_a_checker_takes_the_column_that_the_setting_names(score):
+    items, checker = with_columns(answer=["", ""], gold=["good good"] * 2), rlhf.rewards.exact_match
+    assert score(checker, "reward.ground_truth=gold", items=items).tolist() == [1, 0]
+    assert "no data column" in error_of(score, checker, "reward.ground_truth=gold")
+    assert "no effect" in error_of(score, lambda responses: 0, "reward.ground_truth=answer")
+
+
+def test_any_function_can_take_finished_and_final_answers(score):
+    items = [replace(x, response="<think>3</think> 4") for x in with_columns(answer=[4, 4])]
+    items[1] = replace(items[1], finished=False)
+    for function in (
+        lambda responses, finished: finished,
+        lambda solution_str, finished: finished,
+        lambda completions, **kwargs: kwargs["finished"],
+        lambda final_answers: [x == "4" for x in final_answers],
+        rlhf.rewards.numeric_match,
+        rlhf.rewards.exact_match,
+    ):
+        assert score(function, items=items).tolist() == [1, 0]
+
+    items = [replace(x, columns={"answer": 4, "finished": "yes"}) for x in items]
+    assert score(rlhf.rewards.numeric_match, items=items).tolist() == [1, 0]
+    assert "data's column" in error_of(lambda: score(lambda responses, finished: 0, items=items))
 
 
 def test_a_column_named_outputs(score, notes):
@@ -69,7 +126,7 @@ def test_a_column_named_outputs(score, notes):
     assert any("responses as 'outputs', not the data's column" in note for note in notes)
 
 
-def test_openrlhf_gets_the_tools_the_stop_token_and_empty_labels(tmp_path, notes):
+def test_openrlhf_gets_the_tools_the_stop_token_and_empty_labels(tmp_path):
     template = (
         "{% for tool in tools or [] %}[{{ tool.function.name }}]{% endfor %}"
         "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|end|>{% endfor %}"
@@ -94,7 +151,6 @@ def test_openrlhf_gets_the_tools_the_stop_token_and_empty_labels(tmp_path, notes
         assert prompt == "[add]<|user|>hi<|end|><|assistant|>" and label == ""
         assert query == prompt + tokenizer.decode(ids, clean_up_tokenization_spaces=False)
     assert any(query.endswith(("<|end|>", "<eos>")) for query, *_ in seen)
-    assert any("gets empty labels" in note for note in notes)
 
 
 def test_only_openrlhfs_function_goes_without_labels(score):

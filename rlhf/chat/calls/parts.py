@@ -63,9 +63,7 @@ class ResponseReader:
         special = re.compile("|".join(map(re.escape, names)) or "(?!)")
         plain = [_without(special, stretch) for stretch in found]
         if not self._keeps_special_tokens:
-            opened = (
-                "<think>" + opened[len(opened.rstrip()) :] if special.search(opened) else opened
-            )
+            opened = "<think>" if special.search(opened) else opened
             written = "".join(stretch.whole for stretch in plain).removeprefix(opened)
         return Parts(opened, written, _answer(plain), found)
 

@@ -102,16 +102,17 @@ def call_format(chat: Chat, tools: Tools) -> Format:
     turn = [token for token, is_own in zip(row.ids, row.response, strict=True) if is_own]
     prefix = row.ids[: row.response.index(True)]
 
-    def reads_back(regions: Format) -> bool:
-        parts = ResponseReader(chat, regions).read(prefix, turn)
-        return bool(regions) and parse_calls(parts, None).calls == [example]
+    def read(regions: Format) -> ParsedTurn:
+        return parse_calls(ResponseReader(chat, regions).read(prefix, turn), None)
 
-    known = next(filter(reads_back, FORMATS.values()), ())
-    if regions := [*known, *(declared if reads_back(declared) else ())]:
-        return regions
+    def reads_back(regions: Format) -> bool:
+        return bool(regions) and read(regions).calls == [example]
+
     found = ResponseReader(chat).read(prefix, turn).stretches
     written = "".join(stretch.whole for stretch in found if stretch.kind != "reasoning")
-    if reads_back(regions := list(json_between_tags(written))):
+    readers = filter(reads_back, [*FORMATS.values(), json_between_tags(written)])
+    known = min(readers, key=lambda regions: bool(read(regions).message["content"]), default=())
+    if regions := [*known, *(declared if reads_back(declared) else ())]:
         return regions
     raise RLHFError(
         f"The chat template writes a tool call as {written!r}. That is no known format, and the "

@@ -145,7 +145,7 @@ class Learner:
         value_head_loss = next((critic.loss for critic, _ in critics if critic.is_value_head), None)
         for rows in minibatches:
             lengths = experience.sequences.response_lengths[rows]
-            weights = episode_weights(lengths, config.ppo.average, config.rollout.max_new_tokens)
+            weights = episode_weights(lengths, config.ppo.average, config.rollout.new_tokens)
             batch = ExperienceRows(experience, rows, weights)
             terms = [LossTerm(self._actor.policy, batch, partial(self._loss, value_head_loss))]
             terms += self._ptx_terms(step, len(updates))
