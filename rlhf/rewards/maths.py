@@ -56,10 +56,10 @@ def _matches(found: Statement, expected: Statement) -> bool:
         number = final_number(found)
         if number is not None and "%" not in found.text and _has_last_digit(number.denominator):
             return number == final_number(expected)
-    word, letters = _letters(expected), _letters(found)
+    word, letters = _letters(expected), re.split("(?i)answeris", _letters(found))[-1]
     is_word = len(word) > 1 and word.isalpha() and " " not in expected.text
     if is_word and letters.isalpha() and not _VARIABLES.fullmatch(word):
-        return word.casefold() == letters.casefold().rpartition("answeris")[2]
+        return word.casefold() == letters.casefold()
     return checker().is_equal(_for_math_verify(found), _for_math_verify(expected))
 
 

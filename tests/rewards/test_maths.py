@@ -54,7 +54,7 @@ def _end_the_worker():
         (r"\boxed{on}", "no", 0),
         (r"\boxed{\text{Listen}}", "silent", 0),
         (r"\boxed{BAC}", r"\text{ABC}", 0),
-        ("It is odd, so the answer is No.", "no", 1),
+        ("3 is odd, so the answer is No.", "no", 1),
         (r"\boxed{yx}", "xy", 1),
         (r"\boxed{\text{(B)}}", "B", 1),
         (r"\boxed{\frac{1}{4}}", ["$0.25$"], 1),
