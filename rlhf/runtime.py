@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import re
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from rlhf.engine.router_loss import EngineWithRouterLoss
 from rlhf.engine.settings import deepspeed_settings
 from rlhf.engine.update import Updater
 from rlhf.models.classes import blocks
+from rlhf.models.fp32_weights import keep_body_weights_in_fp32
 from rlhf.models.install.options import BodyOptions
 from rlhf.models.tuning.parts import Tuning
 from rlhf.models.tuning.quantize import quantize
@@ -201,15 +203,23 @@ class Runtime:
         return Zero
 
     def _build(self, spec: ModelSpec[M], dtype: torch.dtype) -> M:
-        options = self._body_options(spec)
+        options, kept = self._body_options(spec), spec.source.fp32_weights(self.dtype)
         if self.plan.deepspeed.stage < 3:
-            return spec.build(options, dtype)
-        # While this object exists, every `from_pretrained` shards its model, even in user code.
-        _sharding = HfDeepSpeedConfig(deepspeed_settings(self.plan.deepspeed, dtype))
-        try:
-            return spec.build(options, dtype)
-        finally:
-            unset_hf_deepspeed_config()
+            model = spec.build(options, dtype)
+        else:
+            if kept and self.plan.deepspeed.offload_parameters:
+                dtype = torch.float32  # DeepSpeed loads offloaded weights all in one dtype
+            settings = deepspeed_settings(self.plan.deepspeed, dtype)
+            settings["data_types"]["keep_in_fp32_modules"] = [f"{re.escape(x)}$" for x in kept]
+            # While this object exists, every `from_pretrained` shards its model, even in user code.
+            _sharding = HfDeepSpeedConfig(settings)
+            try:
+                model = spec.build(options, dtype)
+            finally:
+                unset_hf_deepspeed_config()
+        if kept:
+            keep_body_weights_in_fp32(model.module, kept)
+        return model
 
     def _body_options(self, spec: ModelSpec[Any]) -> BodyOptions:
         model, trained = self._config.model, spec.trained

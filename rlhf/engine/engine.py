@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from rlhf.batch import Batch, Sequences, join_rows
 from rlhf.engine import patches
 from rlhf.engine.backends import Backend, TrainedBackend
+from rlhf.engine.fp32_weights import update_copies
 from rlhf.engine.ranks import Ranks
 from rlhf.engine.recovery import MemoryBudget, retry_when_out_of_memory
 from rlhf.engine.saving import Saver
@@ -318,6 +319,7 @@ class TrainedEngine(Engine[M]):
         norm = self._backend.step(apply)
         if math.isfinite(norm):
             self.version += 1
+            update_copies(self.model.module, self._backend.master)
         return norm
 
     def explain_overflow(self, batch: Batch, loss: Loss[M]) -> str:

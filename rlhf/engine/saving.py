@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from rlhf.engine import patches
 from rlhf.engine.backends import TrainedBackend
+from rlhf.engine.fp32_weights import update_copies
 from rlhf.engine.memory import full_shape
 from rlhf.engine.ranks import Ranks
 from rlhf.engine.shards import MOMENTS, TAG, Shards
@@ -64,6 +65,7 @@ class Saver:
         else:
             self._convert(Shards(folder))
         self._backend.optimizer.restore_settings()
+        update_copies(self._module, self._backend.master)
 
     @torch.no_grad()
     def _convert(self, shards: Shards) -> None:

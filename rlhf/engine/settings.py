@@ -35,8 +35,8 @@ def deepspeed_settings(
         # torch's own AdamW: DeepSpeed would spend minutes compiling its own.
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
-        # By default both would be 16-bit. No module is kept in fp32, so that a trained model and
-        # its frozen reference round alike.
+        # By default both would be 16-bit. DeepSpeed could keep weights in fp32 only at stage 3, so
+        # fp32_weights.py does that.
         "data_types": {"grad_accum_dtype": "fp32", "keep_in_fp32_modules": []},
         "communication_data_type": "fp32",
         "bf16": {"enabled": dtype == torch.bfloat16, "check_grad_overflow": True},

@@ -1,6 +1,7 @@
 """Run a causal model's body over ragged rows: packed where the model allows it, else padded."""
 
 import logging
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,10 +11,13 @@ from rlhf.batch import Sequences
 from rlhf.errors import RLHFError
 from rlhf.kernels.backend import Backend
 from rlhf.kernels.choose import choose_backend
+from rlhf.models.classes import blocks
+from rlhf.models.install.changes import Changes
 from rlhf.models.install.options import BodyOptions
 from rlhf.models.install.probe import dtype_of, probe_rows
 from rlhf.models.install.setup import Installed, install
 from rlhf.models.packing import PackedLayout, layout_inputs, padded_inputs, select_tokens
+from rlhf.models.positions import angles_by_row, longest_short_row
 from rlhf.models.router import router_loss_of
 from rlhf.precision.dtypes import to_device
 
@@ -27,6 +31,7 @@ class Body:
         self.module, self.device, self._options = module, options.device, options
         self.installed = Installed(choose_backend(self.device, self.dtype, fast=False))
         self.stock_attention = module.config._attn_implementation  # it takes padded rows
+        self.longest_short_row = longest_short_row(module.config)
         self.router_loss = None
         if options.tuning:
             self.router_loss = router_loss_of(module, options.router_loss_coef)
@@ -50,16 +55,21 @@ class Body:
         if self.router_loss or self._options.router_loss_coef:
             self._check_router_loss()
 
-    def hidden(self, sequences: Sequences, at: Tensor) -> Tensor:
-        """[len(at), H] the last hidden states of the tokens `sequences.ids[at]`."""
+    def hidden(self, sequences: Sequences, at: Tensor, as_sampled: bool = False) -> Tensor:
+        """[len(at), H] the last hidden states of the tokens `sequences.ids[at]`.
+
+        With `as_sampled`, each is the state that its token had as the last of its row.
+        """
+        rows = len(sequences)
+        if as_sampled and max(sequences.sizes) > self.longest_short_row:
+            sequences, at = _with_short_starts(sequences, at, int(self.longest_short_row))
         router_loss = self.router_loss if torch.is_grad_enabled() else None
         options = {"output_router_logits": True} if router_loss else {}
         output, index = self._run(sequences, **options)
         if router_loss:
             tokens = to_device(index, self.device)
-            self._router_losses = router_loss.by_row(
-                output.router_logits, tokens, sequences.lengths
-            )
+            losses = router_loss.by_row(output.router_logits, tokens, sequences.lengths)
+            self._router_losses = losses[:rows]
         states = output.last_hidden_state.flatten(0, 1)
         return select_tokens(states, to_device(index[at], self.device))
 
@@ -71,12 +81,31 @@ class Body:
 
     def _run(self, sequences: Sequences, **options: Any) -> tuple[Any, Tensor]:
         """transformers' output, and [T] on the CPU, each token's position in it when flattened."""
+        is_long = sequences.lengths > self.longest_short_row
+        is_mixed = bool(is_long.any() and not is_long.all())
         if self.is_packed:
-            layout = PackedLayout(sequences, self.backend)
+            layout = PackedLayout(sequences, self.backend, kinds=is_long if is_mixed else None)
             inputs, index = layout_inputs(layout), layout.packed_index
         else:
             inputs, index = padded_inputs(sequences, self.device)
-        return self.module(**inputs, use_cache=False, **options), index
+        with Changes() as changes:
+            if is_mixed:
+                places = torch.zeros(inputs["input_ids"].shape, dtype=torch.bool)
+                places.view(-1)[index] = is_long.repeat_interleave(sequences.lengths)
+                self._choose_angles_by_row(to_device(places, self.device), changes)
+            return self.module(**inputs, use_cache=False, **options), index
+
+    def _choose_angles_by_row(self, is_long: Tensor, changes: Changes) -> None:
+        inside = {part for block in blocks(self.module) for part in block.modules()}
+        found = [x for x in self.module.modules() if type(x).__name__.endswith("RotaryEmbedding")]
+        if not found or inside.intersection(found):
+            raise RLHFError(
+                f"This {self.module.config.model_type} model's LongRoPE can't run short and long "
+                f"rows together. Set data.max_length={self.longest_short_row}."
+            )
+        for rotary in found:
+            by_row = partial(angles_by_row, rotary.forward, int(self.longest_short_row), is_long)
+            changes.set(rotary, "forward", by_row)
 
     def _check_router_loss(self) -> None:
         """The loss needs each layer's router logits, with a row for each position."""
@@ -88,7 +117,17 @@ class Body:
             if all(isinstance(x, Tensor) and x.shape[:-1].numel() == positions for x in layers):
                 log.info("The routers' auxiliary loss has a weight of %g.", self.router_loss.coef)
                 return
-        if self._options.router_loss_coef:
-            raise RLHFError(f"model.router_loss_coef: this {kind} model gives no router logits.")
-        log.warning("The routers' auxiliary loss is left out: %s gives no router logits.", kind)
-        self.router_loss = None
+        raise RLHFError(
+            f"This {kind} model gives no router logits, so it can't have the routers' auxiliary "
+            "loss. Set model.router_loss_coef=0."
+        )
+
+
+def _with_short_starts(sequences: Sequences, at: Tensor, length: int) -> tuple[Sequences, Tensor]:
+    """Add the first `length` tokens of longer rows as rows of their own, and point `at` there."""
+    row, position = torch.repeat_interleave(sequences.lengths)[at], sequences.positions[at]
+    moves = (position < length) & (sequences.lengths[row] > length)
+    cut, number = row[moves].unique(return_inverse=True)
+    rows, at = sequences.tolist(), at.clone()
+    at[moves] = len(sequences.ids) + number * length + position[moves]
+    return Sequences.of([*rows, *(rows[x][:length] for x in cut.tolist())]), at

@@ -57,13 +57,15 @@ def classifier_class(config: Any) -> Any:
     return type(name, (GenericForSequenceClassification, family), members)
 
 
-def build_skeleton(cls: Any, config: Any, trust_remote_code: bool) -> Any:
+def build_skeleton(
+    cls: Any, config: Any, trust_remote_code: bool, dtype: torch.dtype | None = None
+) -> Any:
     """A model of class `cls` on the meta device, where its weights take no memory."""
-    config = copy.deepcopy(config)
+    config, options = copy.deepcopy(config), {"dtype": dtype} if dtype else {}
     with torch.device("meta"), hub_kernels_only_if_asked():
         if hasattr(cls, "from_config"):
-            return cls.from_config(config, trust_remote_code=trust_remote_code)
-        return cls(config)
+            return cls.from_config(config, trust_remote_code=trust_remote_code, **options)
+        return cls._from_config(config, **options) if dtype else cls(config)
 
 
 def is_skeleton(module: nn.Module) -> bool:

@@ -47,9 +47,13 @@ class PackedLayout:
         sequences: Sequences,
         backend: Backend,
         on_keys: Callable[[nn.Module, Tensor, Tensor, AttentionSpec], None] | None = None,
+        kinds: Tensor | None = None,
     ) -> None:
-        """`on_keys` is called with each layer's keys and values, for all of `sequences.ids`."""
-        first, device = _first_occurrences(sequences), backend.device
+        """`on_keys` is called with each layer's keys and values, for all of `sequences.ids`.
+
+        Rows of different `kinds` [B] share no prefix.
+        """
+        first, device = _first_occurrences(sequences, kinds), backend.device
         is_new = first == torch.arange(len(first))
         self.packed_index = (is_new.cumsum(0) - 1)[first]
         self.ids = to_device(sequences.ids[is_new], device)
@@ -117,12 +121,13 @@ def attend_by_layout(
     return kwargs["rlhf_layout"].attend(module, q, k, v, spec)[None], None
 
 
-def _first_occurrences(sequences: Sequences) -> Tensor:
+def _first_occurrences(sequences: Sequences, kinds: Tensor | None) -> Tensor:
     """[T] for each token, the index of the earliest token that has the same hidden states."""
     ids, first = sequences.ids.numpy(), np.arange(len(sequences.ids))
-    for before, row in pairwise(sequences.token_slices):
-        common = common_prefix_length(ids[before], ids[row])
-        first[row][:common] = first[before][:common]
+    for index, (before, row) in enumerate(pairwise(sequences.token_slices)):
+        if kinds is None or kinds[index] == kinds[index + 1]:
+            common = common_prefix_length(ids[before], ids[row])
+            first[row][:common] = first[before][:common]
     return torch.from_numpy(first)
 
 

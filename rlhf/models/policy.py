@@ -85,7 +85,8 @@ class Policy:
 
     def likelihoods(self, sequences: Sequences) -> Tensor:
         """[B, R] log-probs at temperature 1, for text that was not sampled."""
-        return self._logprobs_and_entropy(sequences, self._hidden(sequences), self._transform)[0]
+        hidden = self.body.hidden(sequences, sequences.predictors)
+        return self._logprobs_and_entropy(sequences, hidden, self._transform)[0]
 
     def reference_logprobs(self, sequences: Sequences) -> Tensor:
         """[B, R] the `logprobs` of a partly trained policy, as they were before training."""
@@ -132,7 +133,7 @@ class Policy:
         return packed_weights(self.body.module, self._head, self.body.backend, ranks)
 
     def _hidden(self, sequences: Sequences) -> Tensor:
-        return self.body.hidden(sequences, sequences.predictors)
+        return self.body.hidden(sequences, sequences.predictors, as_sampled=True)
 
     def _values(self, sequences: Sequences, hidden: Tensor) -> Tensor:
         return sequences.pad(self.module.value_head(hidden).squeeze(1))

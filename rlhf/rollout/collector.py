@@ -112,7 +112,7 @@ class Collector:
         def play(when_idle: Callable[[], float | None]) -> Played:
             self._close_environments()
             plays = {x.id: self._spec.player.play(x, self._left_open) for x in starts}
-            with closing(self._make_sampler()) as sampler:
+            with closing(self._make_sampler(max(prompts.sequences.sizes))) as sampler:
                 return play_all(plays, sampler, when_idle, on_end)
 
         if self._lockstep:
@@ -148,9 +148,10 @@ class Collector:
                 policy_version=self._policy.version,
             )
 
-    def _make_sampler(self) -> Sampler:
-        budget = self._policy.budget
-        if self._is_paged:
+    def _make_sampler(self, longest_prompt: int) -> Sampler:
+        budget, spec = self._policy.budget, self._spec
+        longest = max(spec.longest_row, longest_prompt + spec.config.max_new_tokens)
+        if self._is_paged and longest <= self._policy.model.body.longest_short_row:
             budget.releases.add(self._runner.release)
             return PagedSampler(self._runner, budget)
         return PaddedSampler(self._policy.model, self._spec.params, budget, self._run_pass)

@@ -1,7 +1,6 @@
 """A sampler on transformers' own cache and masks. It is slow, but runs any model."""
 
 import math
-from collections import deque
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -10,6 +9,7 @@ import torch
 from rlhf.engine.recovery import MemoryBudget
 from rlhf.models.body import Body
 from rlhf.models.policy import Policy
+from rlhf.models.positions import widest_shifted_row
 from rlhf.precision.dtypes import to_device
 from rlhf.sampler.active import ActiveRequest
 from rlhf.sampler.decoders import Decoder, Decoding, find_decoding
@@ -28,7 +28,8 @@ class PaddedSampler(Sampler):
     """Decodes one left-padded batch at a time, and keeps no cache between turns.
 
     Rows can leave transformers' cache, but none can join it. So to take in requests that arrive
-    later, it starts a new batch, and prefills the unfinished rows again.
+    later, it starts a new batch, and prefills the unfinished rows again. It also does that when a
+    row reaches a length beyond which the model treats positions differently.
     """
 
     def __init__(
@@ -46,7 +47,9 @@ class PaddedSampler(Sampler):
         if body not in _decodings:
             _decodings[body] = find_decoding(body, run_pass)
         self._decoding = _decodings[body]
-        self._waiting: deque[ActiveRequest] = deque()
+        self._widest_shifted = widest_shifted_row(body.module.config)
+        self._longest_short = min(body.longest_short_row, self._widest_shifted)
+        self._waiting: list[ActiveRequest] = []
         self._batch: list[ActiveRequest] = []
         self._decoder: Decoder | None = None
         self._has_arrivals = False  # since the batch started
@@ -69,12 +72,13 @@ class PaddedSampler(Sampler):
         unfinished = [state for state in self._batch if not state.has_ended]
         must_start = not unfinished or not self._steps_left
         if must_start or self._has_arrivals:
-            joining = self._room_beside(unfinished)
-            self._missed_tokens += joining * self._decode_steps
+            batch, left = self._next_batch(unfinished)
+            self._missed_tokens += max(len(batch) - len(unfinished), 0) * self._decode_steps
             # Start again once the waiting has cost as much as that will.
             cost = sum(state.length for state in unfinished)
             if must_start or _PREFILL_SPEEDUP * self._missed_tokens >= cost:
-                self._start_batch([*unfinished, *(self._waiting.popleft() for _ in range(joining))])
+                self._waiting = left
+                self._start_batch(batch)
         completions = self._decode()
         self._drop_ended()
         return completions
@@ -82,10 +86,26 @@ class PaddedSampler(Sampler):
     def close(self) -> None:
         self._batch, self._decoder = [], None
 
-    def _room_beside(self, unfinished: list[ActiveRequest]) -> int:
-        """How many waiting requests fit into a new batch with these. One row always fits."""
+    def _kind(self, state: ActiveRequest) -> int:
+        """Only rows of one kind can share a batch."""
+        if state.length > self._widest_shifted:
+            return state.length  # so that none is padded
+        return int(state.length > self._longest_short)
+
+    def _next_batch(
+        self, unfinished: list[ActiveRequest]
+    ) -> tuple[list[ActiveRequest], list[ActiveRequest]]:
+        """The rows of a new batch, and those that have to wait. The unfinished ones come first."""
+        states = [*unfinished, *self._waiting]
+        kind = self._kind(states[0])
+        alike = [state for state in states if self._kind(state) == kind]
+        count = self._room_for(alike, sum(self._kind(state) == kind for state in unfinished))
+        return alike[:count], [*alike[count:], *(x for x in states if self._kind(x) != kind)]
+
+    def _room_for(self, states: list[ActiveRequest], running: int) -> int:
+        """How many of them fit into a batch. The first `running` always do, and at least one."""
         width = final_width = 0
-        for rows, state in enumerate([*unfinished, *self._waiting], 1):
+        for rows, state in enumerate(states, 1):
             width, final_width = max(width, state.length), max(final_width, state.max_length)
             cache = self._decoding.row_bytes + final_width * self._decoding.token_bytes
             fits = (
@@ -93,9 +113,9 @@ class PaddedSampler(Sampler):
                 and rows * (cache + self._logit_bytes) <= self._cache_bytes
                 and rows * width <= self._backend.sizes.padded_prefill_tokens
             )
-            if not fits and rows > max(len(unfinished), 1):
-                return rows - 1 - len(unfinished)
-        return len(self._waiting)
+            if not fits and rows > max(running, 1):
+                return rows - 1
+        return len(states)
 
     def _start_batch(self, batch: list[ActiveRequest]) -> None:
         prompts = [state.all_ids().tolist() for state in batch]
@@ -103,6 +123,8 @@ class PaddedSampler(Sampler):
         self._batch, self._has_arrivals, self._missed_tokens = batch, False, 0
         # Rows that have ended may be decoded further, and must not run past the model's context.
         self._steps_left = max(state.max_length for state in batch) - width
+        if width <= self._longest_short:
+            self._steps_left = int(min(self._steps_left, self._longest_short + 1 - width))
         self.prefilled_tokens += len(batch) * width
         self._decoder = self._decoding.decoder_class(self._policy.body, prompts)
 

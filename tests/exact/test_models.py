@@ -153,7 +153,7 @@ def _with_longrope():
     [
         (lambda: tiny.make_model("bloom"), {}, "bloom runs padded, because it has attention code"),
         (tiny.make_model, {"fast_paths": False}, "because model.fast_paths is false"),
-        (_with_longrope, {}, "depends on the batch's longest row"),
+        (_with_longrope, {}, "depends on a row's length"),
         (lambda: _with_activation(_AddsRunningSum()), {}, "_AddsRunningSum calls torch's cumsum"),
         (lambda: _with_activation(_CountsTokens()), {}, "differently by itself"),
     ],

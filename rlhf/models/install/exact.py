@@ -1,5 +1,6 @@
 """Have a packed model's own code call exact functions, and test that it decodes as it trains."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,7 @@ from rlhf.models.install.changes import Changes
 from rlhf.models.install.layers import in_mode
 from rlhf.models.install.probe import probe_rows
 from rlhf.models.packing import PackedLayout, run_layout
+from rlhf.models.positions import longest_short_row
 from rlhf.precision.dtypes import to_device
 
 
@@ -23,8 +25,8 @@ def make_exact(body: Any, backend: Any, changes: Changes) -> None:
     Raises:
         NotExactError: If the model cannot be exact.
     """
-    if "longrope" in str(getattr(body.config.get_text_config(), "rope_parameters", None)):
-        raise NotExactError("this model's position encoding depends on the batch's longest row")
+    if math.isfinite(longest_short_row(body.config)):
+        raise NotExactError("this model's position encoding depends on a row's length")
     probe, mode = probe_rows(body), backend.function_mode()
     for module in audit(body, backend, partial(run_layout, body, PackedLayout(probe, backend))):
         changes.set(module, "forward", partial(in_mode, mode, module.forward))

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from rlhf.engine.fp32_weights import COPY
 from rlhf.kernels.backend import Backend
 from rlhf.models.install.changes import Changes
 from rlhf.models.install.layers import has_fp32_result, is_linear
@@ -55,7 +56,8 @@ def _can_join(layers: list[Any]) -> bool:
 
 
 def _is_large(module: Any) -> bool:
-    return is_linear(module) and module.weight.numel() >= _SMALLEST_WEIGHT
+    is_plain = is_linear(module) and not hasattr(module, f"weight{COPY}")
+    return is_plain and module.weight.numel() >= _SMALLEST_WEIGHT
 
 
 class _Joined:

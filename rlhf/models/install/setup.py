@@ -1,6 +1,7 @@
 """Give a model its fp32 parts and its backend. Each change is checked against the stock model."""
 
 import logging
+import math
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache, partial
@@ -30,6 +31,7 @@ from rlhf.models.install.probe import (
 from rlhf.models.install.recognize import replace_formulas, replace_linear_layers
 from rlhf.models.install.residual import keep_residual_in_fp32
 from rlhf.models.packing import IMPLEMENTATION, PackedLayout, run_layout
+from rlhf.models.positions import widest_shifted_row
 from rlhf.models.tuning.experts import use_grouped_matmuls
 
 log = logging.getLogger(__name__)
@@ -172,6 +174,8 @@ def _start_packing(
         return "it has layers other than full and sliding attention", 0
     if "dynamic" in str(getattr(config, "rope_parameters", None)):
         return "its position encoding depends on the batch's length", 0
+    if math.isfinite(widest_shifted_row(config)):
+        return "its attention's temperature ignores the positions that it is given", 0
     windows, sizes = set[int | None](), list[int]()
 
     def observe(_: nn.Module, k: Tensor, v: Tensor, spec: AttentionSpec) -> None:

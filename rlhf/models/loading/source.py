@@ -18,11 +18,19 @@ from transformers.models.auto.modeling_auto import (
 )
 
 from rlhf.errors import RLHFError, did_you_mean
-from rlhf.models.classes import hub_kernels_only_if_asked, is_multimodal, language_model_class
+from rlhf.models.classes import (
+    build_skeleton,
+    classifier_class,
+    hub_kernels_only_if_asked,
+    is_multimodal,
+    language_model_class,
+)
+from rlhf.models.fp32_weights import fp32_names, within_block
 from rlhf.models.libraries import has_bitsandbytes, import_bitsandbytes
 from rlhf.models.loading.hub import find_file, reading, resolve_commit
 from rlhf.models.loading.stored_adapter import StoredAdapter
 from rlhf.models.loading.vocabulary import grow_embeddings
+from rlhf.models.positions import context_length
 
 # How a multimodal model prepares images and sound. An export carries these files on.
 PROCESSOR_FILES = (
@@ -77,11 +85,7 @@ class Source:
     @property
     def context(self) -> int | None:
         """The context length in tokens, or None if the model has no limit."""
-        positions = getattr(self.config.get_text_config(), "max_position_embeddings", None)
-        if positions and re.search("roberta|camembert|mpnet|longformer", self.config.model_type):
-            # These families number their positions from pad_token_id + 1.
-            return positions - self.config.pad_token_id - 1
-        return positions if positions and positions > 0 else None
+        return context_length(self.config)
 
     @property
     def vocab_size(self) -> int:
@@ -126,6 +130,14 @@ class Source:
         if self.as_causal_lm:
             return transformers.AutoModelForCausalLM
         return language_model_class(self.config)
+
+    def fp32_weights(self, dtype: torch.dtype) -> set[str]:
+        """The names, `within_block`, of the weights that are not to be rounded to `dtype`."""
+        if dtype == torch.float32 or not self.is_causal:
+            return set()
+        cls = classifier_class(self.config) if self.is_classifier else self.language_model_class
+        skeleton = build_skeleton(cls, self.config, self.trust_remote_code, dtype)
+        return set(map(within_block, fp32_names(skeleton, dtype)))
 
     def with_vocab_size(self, size: int) -> "Source":
         """The same model, whose embeddings grow to at least `size` tokens as it loads."""

@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rlhf.engine.fp32_weights import substituted
 from rlhf.engine.memory import full_shape
-from rlhf.models.weights import gathered, substituted
+from rlhf.models.weights import gathered
 
 TOKEN_ROWS = "token_rows"  # the parameter's name, in the embedding and in the language head
 

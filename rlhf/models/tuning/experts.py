@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from rlhf.engine.fp32_weights import substituted
 from rlhf.engine.memory import full_shape
-from rlhf.models.weights import substituted
 
 # The suffixes of the two factors, which are parameters beside the stacked weight.
 DOWN, UP = "_lora_down", "_lora_up"  # [experts, rank, inputs] and [experts, outputs, rank]
