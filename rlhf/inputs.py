@@ -1,7 +1,6 @@
 """A run's data as its model will see it. Nothing here loads weights or starts DeepSpeed."""
 
 import logging
-from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
 from typing import Any
@@ -26,8 +25,6 @@ _EPISODE_TOKENS = 4096
 def load_chat(config: Config, source: Source) -> Chat:
     """The tokenizer of the model `source`, or that of `model.tokenizer`, with its template."""
     tokenizer = source.tokenizer(config.model.tokenizer)
-    if config.model.tokenizer:
-        _compare_with_own(tokenizer, source)
     if not tokenizer.chat_template and source.is_safe_rlhf:
         tokenizer.chat_template = choose_template(tokenizer, "safe_rlhf")
     if not tokenizer.chat_template and source.is_encoder and tokenizer.sep_token:
@@ -91,13 +88,6 @@ def load_ptx_data(config: RLConfig, source: Source, chat: Chat) -> Data:
     spec = DataSpec(Kind.SFT, limit, source.vocab_size, config.seed, "ptx.data")
     chat = replace(chat, tools=None, has_environment=False)
     return prepare(data, chat, spec, {})
-
-
-def _compare_with_own(tokenizer: Any, source: Source) -> None:
-    with suppress(RLHFError):  # the model may have no tokenizer of its own
-        given, own = tokenizer.get_vocab(), source.tokenizer().get_vocab()
-        if any(given.get(token, index) != index for token, index in own.items()):
-            log.warning("model.tokenizer gives tokens other ids than the tokenizer of %s.", source)
 
 
 def token_limit(source: Source, setting: str, asked: int | None, new_tokens: int) -> int:

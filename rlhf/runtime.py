@@ -95,7 +95,7 @@ class Runtime:
         # The master weights start from the stored values, so those must not be rounded first.
         model = self._build(spec, self.dtype if spec.source.dtype == self.dtype else torch.float32)
         if self._config.model.quantize:
-            quantize(model.module, self.dtype, self.ranks.device)
+            quantize(model.module, spec.source, self.dtype, self.ranks.device)
         backend = self._backend_class()(
             model.module, spec.optimizer, self.plan.deepspeed, self.dtype, self.ranks.device
         )
@@ -218,7 +218,7 @@ class Runtime:
             finally:
                 unset_hf_deepspeed_config()
         if kept:
-            keep_body_weights_in_fp32(model.module, kept)
+            keep_body_weights_in_fp32(model.module, kept, patches.whole_in_fp32)
         return model
 
     def _body_options(self, spec: ModelSpec[Any]) -> BodyOptions:

@@ -13,19 +13,22 @@ from rlhf.checkpoint.manifest import SHAPES
 from rlhf.checkpoint.upgrade import base_options
 from rlhf.errors import RLHFError
 from rlhf.models.classes import classifier_class
-from rlhf.models.loading.source import find_model
+from rlhf.models.loading.source import Source, find_model
 from rlhf.models.loading.stored_adapter import ADAPTER
 from rlhf.models.loading.vocabulary import TOKEN_ROWS
+from rlhf.models.nf4 import rounded_weight
 from rlhf.models.tuning.experts import DOWN, UP, merged_experts
 from rlhf.models.tuning.parts import FrozenBase
 
 Weights = Iterable[tuple[str, Tensor]]  # each with its name in the model
 
 
-def with_frozen(trained: Weights, blueprint: Path, module: Any) -> Iterator[tuple[str, Tensor]]:
-    """The whole model's weights: the `trained` ones, and the rest from `load_base`'s `module`.
+def with_frozen(
+    trained: Weights, blueprint: Path, source: Source, module: Any
+) -> Iterator[tuple[str, Tensor]]:
+    """The whole model's weights: the `trained` ones, and the rest from what `load_base` gives.
 
-    Adapters are merged into the base's unrounded values, in fp32.
+    Adapters are merged in fp32, into the stored values or into the 4-bit ones that the run had.
     """
     base = FrozenBase(**json.loads((blueprint / BASE).read_text()))
     changes, done = {}, set()
@@ -36,7 +39,11 @@ def with_frozen(trained: Weights, blueprint: Path, module: Any) -> Iterator[tupl
             done.add(name)
             yield name, tensor
     lora = adapter_settings(blueprint) if (blueprint / ADAPTER_FOLDER).exists() else None
+    factors = source.merged_factors(module)
     for name, weight in module.named_parameters():
+        if name in base.nf4_weights:
+            layer = module.get_submodule(name.removesuffix(".weight"))
+            weight = rounded_weight(layer, factors.get(name))
         if name not in done:
             yield name, _changed(name, weight.detach(), changes, base, lora)
     if changes:
@@ -67,7 +74,7 @@ def _changed(
     return weight
 
 
-def load_base(blueprint: Path, moved_to: str | None) -> Any:
+def load_base(blueprint: Path, moved_to: str | None) -> tuple[Source, Any]:
     """The model that the run started from. `moved_to` is where it is now, if it has moved."""
     base = FrozenBase(**json.loads((blueprint / BASE).read_text()))
     trained = json.loads((blueprint / SHAPES).read_text())
@@ -89,4 +96,4 @@ def load_base(blueprint: Path, moved_to: str | None) -> Any:
     module = source.load(cls, "auto", lambda _, name: name in trained)
     if source.weights_digest() != base.digest:
         raise RLHFError(f"{source.path} is not the model that the run started from. {advice}")
-    return module
+    return source, module

@@ -18,13 +18,15 @@ from transformers.dynamic_module_utils import custom_object_save
 from rlhf.chat.encoder import Chat
 from rlhf.checkpoint.manifest import SHAPES
 from rlhf.models.classes import has_stock_classifier
+from rlhf.models.loading.stored_adapter import TRAINED_ON
 from rlhf.models.tuning.lora import AdapterExport
 
 log = logging.getLogger(__name__)
 
 # These parts of a blueprint, and `SHAPES`, are not copied into the export.
 BASE = "base.json"  # where the frozen weights are, if there are any
-ADAPTER_FOLDER = "adapter"  # under LoRA, peft's config and at most one of the next two files
+PREDICTION_LAYERS = "prediction_layers.safetensors"  # if there is no base to read them from
+ADAPTER_FOLDER = "adapter"  # under LoRA, its configs and at most one of the next two files
 EARLIER_ADAPTER = "earlier.safetensors"  # the adapter that the run started from
 NOT_JOINABLE = "not_joinable"  # empty: it says that that adapter can't be joined with the run's
 
@@ -56,6 +58,8 @@ def write_blueprint(
     (folder / "README.md").write_text(card, encoding="utf-8")
     if base := getattr(module, "frozen_base", None):
         (folder / BASE).write_text(json.dumps(asdict(base)))
+    elif layers := getattr(module, "prediction_layers", None):
+        save_file(layers, folder / PREDICTION_LAYERS)
     if adapter := getattr(module, "exported_adapter", None):
         _write_adapter(folder / ADAPTER_FOLDER, adapter)
 
@@ -84,6 +88,7 @@ def note_if_not_stock(config: Any) -> None:
 
 def _write_adapter(folder: Path, adapter: AdapterExport) -> None:
     adapter.config.save_pretrained(folder)
+    (folder / TRAINED_ON).write_text(json.dumps(asdict(adapter.base)))
     if adapter.earlier is None:
         (folder / NOT_JOINABLE).touch()
     elif adapter.earlier:

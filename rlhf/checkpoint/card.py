@@ -39,8 +39,8 @@ def model_card(config: Config, model: str, step: int, metrics: Mapping[str, floa
     summary = f"Trained with `rlhf` for {step} steps. The method was {config.method.description}."
     if config.model.quantize:
         summary += (
-            " The adapters were trained, and the results measured, on the starting model's weights "
-            "in 4 bits (NF4). A merged export holds those weights unrounded."
+            " The adapters were trained on the starting model's weights in 4 bits (NF4). A merged "
+            "export holds those rounded weights plus the adapters' update."
         )
     return "\n\n".join(
         [

@@ -4,26 +4,28 @@ import itertools
 import json
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from safetensors.torch import save_file
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from rlhf.checkpoint.adapter import as_peft_saves
 from rlhf.checkpoint.base import Weights, load_base, with_frozen
-from rlhf.checkpoint.blueprint import ADAPTER_FOLDER, BASE
-from rlhf.checkpoint.files import publishing
+from rlhf.checkpoint.blueprint import ADAPTER_FOLDER, BASE, PREDICTION_LAYERS
+from rlhf.checkpoint.files import files_in, publishing
 from rlhf.checkpoint.manifest import SHAPES
 from rlhf.checkpoint.portable import make_portable
 from rlhf.errors import RLHFError
 from rlhf.models.classes import build_skeleton, is_multimodal
-from rlhf.models.loading.stored_adapter import MERGED_CONFIG
+from rlhf.models.fp32_weights import fp32_names
+from rlhf.models.loading.stored_adapter import MERGED_CONFIG, TRAINED_ON
 from rlhf.precision.dtypes import NAMES
 
 # Weights that a run attaches to a model for its own use. They are not exported.
@@ -48,27 +50,50 @@ def write_export(folder: Path, blueprint: Path, weights: Weights, options: Expor
     if options.base and (options.as_adapter or not (blueprint / BASE).exists()):
         raise RLHFError("--base has no effect: this export needs no frozen weights.")
     weights = _checked(weights, json.loads((blueprint / SHAPES).read_text()))
-    left_out = [SHAPES, BASE, ADAPTER_FOLDER]
+    left_out = (SHAPES, BASE, PREDICTION_LAYERS, ADAPTER_FOLDER)
     with publishing(folder) as draft:
-        shutil.copytree(
-            blueprint, draft, ignore=shutil.ignore_patterns(*left_out), dirs_exist_ok=True
-        )
+        _copy_files(blueprint, draft, lambda name: name not in left_out)
         if options.as_adapter:
             _write_adapter(draft, blueprint, weights, options.dtype)
             return
-        model = _skeleton(blueprint)
+        model, carried = _skeleton(blueprint, options.dtype), {}
+        kept = fp32_names(model, options.dtype) if model is not None else []
         if (blueprint / BASE).exists():
-            base = load_base(blueprint, options.base)
-            weights = with_frozen(weights, blueprint, base)
+            source, base = load_base(blueprint, options.base)
+            weights = with_frozen(weights, blueprint, source, base)
+            carried = getattr(base, "prediction_layers", {})
             if model is not None and is_multimodal(base.config):
                 model = base  # only a loaded model knows how its checkpoint named the image encoder
-        weights = ((name, converted(name, x, options.dtype)) for name, x in weights)
+        elif (blueprint / PREDICTION_LAYERS).exists():
+            carried = load_file(blueprint / PREDICTION_LAYERS)
+        weights = _in_dtype(weights, options.dtype, set(kept))
         if model is not None:
             weights = _as_published(weights, model)
-        write_weights(draft, weights, options.dtype, options.shard_mb)
+        _write_weights(draft, _followed_by(weights, carried), options)
 
 
-def write_weights(folder: Path, weights: Weights, dtype: torch.dtype, shard_mb: float) -> None:
+def convert_export(folder: Path, exported: Path, options: ExportOptions) -> None:
+    """Write the export `exported` again as `folder`, in another dtype or other shards."""
+    kept = {}
+    if (model := _skeleton(exported, options.dtype)) is not None:
+        weights = model.state_dict()
+        kept = revert_weight_conversion(
+            model, {x: weights[x] for x in fp32_names(model, options.dtype)}
+        )
+    with publishing(folder) as draft:
+        _copy_files(exported, draft, lambda name: ".safetensors" not in name)
+        _write_weights(draft, _in_dtype(_stored_weights(exported), options.dtype, kept), options)
+
+
+def _copy_files(source: Path, target: Path, is_wanted: Callable[[str], bool]) -> None:
+    """Copy the entries with wanted names. They get the umask's modes, and not the originals'."""
+    for file in files_in(source):
+        if is_wanted(file.parts[0]):
+            (target / file).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source / file, target / file)
+
+
+def _write_weights(folder: Path, weights: Weights, options: ExportOptions) -> None:
     """Write the safetensors files, and finish the configs that `folder` already holds."""
     names: list[list[str]] = []
     shard: dict[str, Tensor] = {}
@@ -80,7 +105,7 @@ def write_weights(folder: Path, weights: Weights, dtype: torch.dtype, shard_mb: 
         shard.clear()
 
     for name, tensor in weights:
-        if shard and held + tensor.nbytes > shard_mb * 1e6:
+        if shard and held + tensor.nbytes > options.shard_mb * 1e6:
             flush()
             held = 0
         shard[name] = tensor.contiguous()
@@ -97,10 +122,31 @@ def write_weights(folder: Path, weights: Weights, dtype: torch.dtype, shard_mb: 
     for number, file in enumerate(files):
         (folder / f"{number}.part").rename(folder / file)
         shutil.copymode(folder / "config.json", folder / file)  # safetensors makes files private
-    make_portable(folder, str(dtype).removeprefix("torch."))
+    make_portable(folder, str(options.dtype).removeprefix("torch."))
 
 
-def converted(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+def _stored_weights(folder: Path) -> Weights:
+    for file in sorted(folder.glob("*.safetensors")):
+        with safe_open(file, "pt") as content:
+            for name in content.keys():  # noqa: SIM118 (`content` is not iterable)
+                yield name, content.get_tensor(name)
+
+
+def _followed_by(weights: Weights, others: dict[str, Tensor]) -> Weights:
+    """The `weights`, and then those of the `others` that were not among them."""
+    others = dict(others)
+    for name, tensor in weights:
+        others.pop(name, None)
+        yield name, tensor
+    yield from others.items()
+
+
+def _in_dtype(weights: Weights, dtype: torch.dtype, kept_in_fp32: Container[str]) -> Weights:
+    for name, tensor in weights:
+        yield name, _converted(name, tensor, torch.float32 if name in kept_in_fp32 else dtype)
+
+
+def _converted(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """A copy of the weight `name` on the CPU in `dtype`. One that isn't finite there raises."""
     if not tensor.is_floating_point():
         return tensor.to("cpu", copy=True)
@@ -120,10 +166,12 @@ def _write_adapter(folder: Path, blueprint: Path, weights: Weights, dtype: torch
     # The config holds a scorer's labels and normalizer. If it kept its name, transformers would
     # take the folder for a whole model.
     (folder / "config.json").rename(folder / MERGED_CONFIG)
-    config = Path(shutil.copy(blueprint / ADAPTER_FOLDER / "adapter_config.json", folder))
-    tensors = {name: converted(name, x, dtype) for name, x in as_peft_saves(weights, blueprint)}
+    _copy_files(
+        blueprint / ADAPTER_FOLDER, folder, ("adapter_config.json", TRAINED_ON).__contains__
+    )
+    tensors = {name: _converted(name, x, dtype) for name, x in as_peft_saves(weights, blueprint)}
     save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
-    shutil.copymode(config, folder / "adapter_model.safetensors")
+    shutil.copymode(folder / MERGED_CONFIG, folder / "adapter_model.safetensors")
 
 
 def _checked(weights: Weights, shapes: dict[str, list[int]]) -> Weights:
@@ -146,10 +194,10 @@ def _as_published(weights: Weights, model: Any) -> Iterator[tuple[str, Tensor]]:
         yield from revert_weight_conversion(model, dict(group)).items()
 
 
-def _skeleton(blueprint: Path) -> Any:
+def _skeleton(blueprint: Path, dtype: torch.dtype) -> Any:
     """The model without weights, if transformers itself defines it."""
     settings = json.loads((blueprint / "config.json").read_text(encoding="utf-8"))
     kind = getattr(transformers, settings["architectures"][0], None)
     if kind is None or "auto_map" in settings:
         return None
-    return build_skeleton(kind, transformers.AutoConfig.from_pretrained(blueprint), False)
+    return build_skeleton(kind, transformers.AutoConfig.from_pretrained(blueprint), False, dtype)

@@ -2,17 +2,10 @@
 
 import itertools
 import logging
-import shutil
-from collections.abc import Iterator
 from pathlib import Path
 
-import torch
-from safetensors import safe_open
-from torch import Tensor
-
 from rlhf.checkpoint.card import model_on_card
-from rlhf.checkpoint.export import ExportOptions, converted, write_export, write_weights
-from rlhf.checkpoint.files import publishing
+from rlhf.checkpoint.export import ExportOptions, convert_export, write_export
 from rlhf.checkpoint.manifest import (
     BLUEPRINT,
     NAME,
@@ -53,10 +46,7 @@ def export_saved(source: Path, folder: Path, form: ExportOptions, model: str | N
         if main:
             problem = f", and has no export of a {model} model. Its main model is the {main} model"
         raise RLHFError(f"{source} holds no checkpoint{problem}.")
-    with publishing(folder) as draft:
-        others = shutil.ignore_patterns("*.safetensors", "*.safetensors.index.json")
-        shutil.copytree(exported, draft, ignore=others, dirs_exist_ok=True)
-        write_weights(draft, _exported_weights(exported, form.dtype), form.dtype, form.shard_mb)
+    convert_export(folder, exported, form)
     return exported
 
 
@@ -73,10 +63,3 @@ def _export_checkpoint(
     shards = Shards(checkpoint / name)
     weights = itertools.chain(shards.weights(), shards.buffers())
     write_export(folder, checkpoint / name / BLUEPRINT, weights, form)
-
-
-def _exported_weights(folder: Path, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-    for file in sorted(folder.glob("*.safetensors")):
-        with safe_open(file, "pt") as content:
-            for name in content.keys():  # noqa: SIM118 (`content` is not iterable)
-                yield name, converted(name, content.get_tensor(name), dtype)

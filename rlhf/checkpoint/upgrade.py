@@ -26,6 +26,7 @@ def read_state(checkpoint: Path, manifest: Manifest) -> dict[str, Any]:
     models = [name for name in manifest.inputs if not name.startswith(_NOT_MODELS)]
     state.setdefault("kl_budget", {"last_kl": manifest.metrics.get("kl")})
     state.setdefault("plan", None)
+    state.setdefault("teacher_stops", {"ids": []})  # a student stopped only at its own tokens
     # A run from before the settings `numerics.exact` and `fp32_attention` goes on without both.
     plain = {"exact": False, "dtype": None, "fp32_attention": dict.fromkeys(models, False)}
     state.setdefault("numerics", plain).setdefault("tokens", 0)

@@ -4,7 +4,7 @@ ZeRO's stages 1 and 2 hold all parameters in one dtype. So such a parameter is r
 other, and gets the gradient, but the model's code sees an fp32 copy of its master weight instead.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial, update_wrapper
 from typing import Any
@@ -12,19 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlhf.engine.patches import deepspeed
-
 COPY = "_in_fp32"  # the suffix of the buffer that lies beside the parameter
 
 
-def keep_in_fp32(host: Any, names: Iterable[str]) -> None:
-    """Use these parameters' present values, unrounded, in every call of `host`. Collective."""
+def keep_in_fp32(host: Any, values: Mapping[str, Tensor]) -> None:
+    """In every call of `host`, use these fp32 `values` for the parameters that they name."""
     places = []
-    for name in names:
+    for name, value in values.items():
         path, _, own_name = name.rpartition(".")
-        owner, parameter = host.get_submodule(path), host.get_parameter(name)
-        with deepspeed.zero.GatheredParameters([parameter]):
-            value = parameter.detach().to(torch.float32, copy=True)
+        owner = host.get_submodule(path)
         owner.register_buffer(own_name + COPY, value, persistent=False)
         places.append((owner, own_name))
     if places:

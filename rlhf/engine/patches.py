@@ -96,6 +96,12 @@ def cast(parameter: nn.Parameter, dtype: torch.dtype) -> Tensor:
     return before
 
 
+def whole_in_fp32(parameter: nn.Parameter) -> Tensor:
+    """A copy of a parameter that may be sharded. Collective."""
+    with deepspeed.zero.GatheredParameters([parameter]):
+        return parameter.detach().to(torch.float32, copy=True)
+
+
 def set_loss_scale(ds_engine: Any, scale: float) -> None:
     """Have ZeRO scale and unscale by our factor.
 

@@ -1,10 +1,11 @@
 """Find the weights that transformers keeps in fp32 when it loads a model in 16 bits."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from rlhf.engine.fp32_weights import keep_in_fp32
 from rlhf.models.classes import blocks, text_body
@@ -32,12 +33,17 @@ def within_block(name: str) -> str:
     return re.sub(r"^.*?\.\d+\.|base_layer\.", "", name)
 
 
-def keep_body_weights_in_fp32(module: Any, kept: Collection[str]) -> None:
-    """`kept` are names `within_block`. Call this before the model is rounded. Collective."""
+def keep_body_weights_in_fp32(
+    module: Any, kept: Collection[str], whole: Callable[[nn.Parameter], Tensor]
+) -> None:
+    """Call this before the model is rounded.
+
+    `kept` are names `within_block`, and `whole` copies a parameter in fp32.
+    """
     left = {x for name, x in module.named_parameters() if within_block(name) in kept}
     body = text_body(module)
     # Each block by itself, since gradient checkpointing reruns one without the body.
     for host in (*blocks(body), body):
         own = {name: x for name, x in host.named_parameters() if x in left}
-        keep_in_fp32(host, own)
+        keep_in_fp32(host, {name: whole(x) for name, x in own.items()})
         left.difference_update(own.values())

@@ -12,9 +12,10 @@ from torch import nn
 from rlhf.config.schema import Config
 from rlhf.errors import RLHFError
 from rlhf.models.classes import blocks, build_skeleton, classifier_class, refusing_on_failure
+from rlhf.models.nf4 import BYTES_PER_WEIGHT
 from rlhf.models.tuning.experts import DOWN
 from rlhf.models.tuning.parts import Tuning, top_blocks, tune
-from rlhf.models.tuning.quantize import BYTES_PER_WEIGHT, layers_to_quantize, why_not_quantizable
+from rlhf.models.tuning.quantize import layers_to_quantize, why_not_quantizable
 from rlhf.planning.activations import Activations, measure_activations, takes_our_attention
 from rlhf.planning.models import ModelUse
 

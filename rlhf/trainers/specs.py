@@ -20,12 +20,16 @@ def policy_and_data(run: Run, temperature: float | None = None) -> tuple[ModelSp
     source = run.find_model("model.path", run.config.model.path)
     require_policy(source)
     data = run.load_data(source)
+    return policy_spec(run, source, data, temperature), data
+
+
+def policy_spec(
+    run: Run, source: Source, data: Data, temperature: float | None
+) -> ModelSpec[Policy]:
     source = fit_to_data(run, source, data)
     build, samples = partial(Policy.load, source, temperature=temperature or 1.0), bool(temperature)
     optimizer = run.config.optimizer
-    return ModelSpec(
-        "policy", source, "language", build, optimizer=optimizer, samples=samples
-    ), data
+    return ModelSpec("policy", source, "language", build, optimizer=optimizer, samples=samples)
 
 
 def fit_to_data(run: Run, source: Source, data: Data) -> Source:
@@ -39,7 +43,7 @@ def fit_to_data(run: Run, source: Source, data: Data) -> Source:
     is_partly_frozen = run.config.lora.rank or run.config.model.top_layers
     if source.keeps_vocabulary or (vocab_size <= source.vocab_size and not is_partly_frozen):
         return source
-    used = _tokens_in(data)
+    used = tokens_in(data)
     if run.config.data_kind == "prompts":  # the policy has to be able to end a response
         used.update(token for token in data.chat.stop_ids if token < vocab_size)
     new = sorted(token for token in used if token >= source.vocab_size)
@@ -57,7 +61,7 @@ def fit_to_data(run: Run, source: Source, data: Data) -> Source:
     return replace(source, added_tokens=added)
 
 
-def _tokens_in(data: Data) -> set[int]:
+def tokens_in(data: Data) -> set[int]:
     tokens: set[int] = set()
     for examples in filter(None, [data.train, data.eval]):
         for column in {"ids", "rejected"} & set(examples.store.column_names):

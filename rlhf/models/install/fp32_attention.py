@@ -19,7 +19,7 @@ from rlhf.kernels.backend import Backend
 from rlhf.models.install.changes import Changes
 from rlhf.models.install.layers import Linear, is_linear, layer_norm_in_fp32
 from rlhf.models.install.residual import cast_input
-from rlhf.models.tuning.quantize import QuantizedLinear
+from rlhf.models.nf4 import QuantizedLinear
 
 # Takes the error that rounding attention causes in a model's hidden states, as a share of their
 # size, and says whether to keep attention in fp32.

@@ -3,7 +3,6 @@
 import copy
 import hashlib
 import json
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -28,8 +27,10 @@ from rlhf.models.classes import (
 from rlhf.models.fp32_weights import fp32_names, within_block
 from rlhf.models.libraries import has_bitsandbytes, import_bitsandbytes
 from rlhf.models.loading.hub import find_file, reading, resolve_commit
+from rlhf.models.loading.prediction_layers import read_prediction_layers
 from rlhf.models.loading.stored_adapter import StoredAdapter
 from rlhf.models.loading.vocabulary import grow_embeddings
+from rlhf.models.nf4 import Factors
 from rlhf.models.positions import context_length
 
 # How a multimodal model prepares images and sound. An export carries these files on.
@@ -162,11 +163,16 @@ class Source:
         """A hash of 64 samples of each weight file. A hub model must be downloaded already."""
         if self.adapter:
             return _sample_digest([self.adapter.file], self.stored.weights_digest(salt))
-        config_file = self.file("config.json")
-        assert config_file is not None
-        folder = config_file.parent
+        folder = self._folder
         files = list(folder.glob("*.safetensors")) or list(folder.glob("pytorch_model*.bin"))
         return _sample_digest(files, salt)
+
+    def merged_factors(self, module: Any) -> dict[str, Factors]:
+        """LoRA's factors that `load` has merged into `module`, by the weight's name there."""
+        if self.adapter is None:
+            return {}
+        factors = self.adapter.factors() or {}
+        return {self.adapter.rename(name, module): x for name, x in factors.items()}
 
     def require_causal(self) -> None:
         if not self.is_causal:
@@ -197,6 +203,8 @@ class Source:
         # Where it finds no files, transformers builds an empty tokenizer.
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise RLHFError(f"{setting}={path} has no tokenizer. Name one with model.tokenizer.")
+        if path != self.path:
+            self._require_same_ids(tokenizer.get_vocab(), path)
         return tokenizer
 
     def generation_config(self) -> Any:
@@ -245,6 +253,8 @@ class Source:
         config = copy.deepcopy(self.config)
         if self.base:
             config.get_text_config().vocab_size = stored.vocab_size
+        if self.adapter and self.adapter.nf4_weights and dtype not in ("auto", stored.dtype):
+            dtype = torch.float32  # rounding twice would give other 4-bit values than the run had
         with reading(self.setting, self.path, "weights"), hub_kernels_only_if_asked() as asked:
             model, report = cls.from_pretrained(
                 stored.path,
@@ -258,10 +268,15 @@ class Source:
             )
             absent = {*report["missing_keys"], *(item[0] for item in report["mismatched_keys"])}
             if self.adapter:
+                if self.quantization == "bitsandbytes":
+                    model = model.dequantize()
                 grow_embeddings(model, self.adapter.config.get_text_config().vocab_size)
-                absent -= self.adapter.merge_into(model, keep_fp32=dtype == "auto")
+                absent -= self.adapter.merge_into(model, stored.weights_digest(), dtype == "auto")
             if self.base:
                 grow_embeddings(model, self.vocab_size)
+            if model.can_generate():
+                layers = read_prediction_layers(stored._folder, stored.config, self.vocab_size)
+                model.prediction_layers = layers
         lacking = [name for name in sorted(absent) if not fill_missing(model, name)]
         if lacking:
             more = f" and {len(lacking) - 3} more" if len(lacking) > 3 else ""
@@ -269,6 +284,27 @@ class Source:
         if model.config.get_text_config() is not model.config:
             model.processor_files = list(filter(None, map(self.file, PROCESSOR_FILES)))
         return model.eval()
+
+    @property
+    def _folder(self) -> Path:
+        """Where a whole model's files are. For a model on the hub, that is in the cache."""
+        config_file = self.file("config.json")
+        assert config_file is not None
+        return config_file.parent
+
+    def _require_same_ids(self, given: dict[str, int], path: str) -> None:
+        """Another tokenizer may add tokens or rename them, but may not move any."""
+        try:
+            own = self.tokenizer().get_vocab()
+        except RLHFError:  # the model has none to compare with
+            return
+        if moved := [token for token, index in own.items() if given.get(token, index) != index]:
+            token = min(moved, key=own.__getitem__)
+            raise RLHFError(
+                f"model.tokenizer={path} gives {token!r} the id {given[token]}, and the tokenizer "
+                f"of {self} gives it {own[token]}, so the model would read other tokens. Leave "
+                "model.tokenizer out. If the model's own is the wrong one, replace its files."
+            )
 
 
 def find_model(

@@ -7,6 +7,8 @@ then pass through that copy one layer at a time, so merging also works on a shar
 import copy
 import json
 import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -27,15 +29,34 @@ from rlhf.models.classes import (
 from rlhf.models.libraries import import_peft
 from rlhf.models.loading.hub import find_file
 from rlhf.models.loading.vocabulary import token_layers
+from rlhf.models.nf4 import MERGED_FROM_NF4, Factors, rounded_weight
 from rlhf.models.weights import gathered
 
 ADAPTER = "default"  # peft's name for a model's only adapter
 PEFT_PREFIX = "base_model.model."  # of every name in an adapter's file
 PEFT_TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"  # it holds whole rows, not differences
 MERGED_CONFIG = "merged_config.json"  # in a run's adapter: the config of the merged model
+TRAINED_ON = "trained_on.json"  # in a run's adapter: a `TrainedOn`
 
 # Other initializations, such as PiSSA, change the base's weights too.
-_PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
+_PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
+# peft turns a variant of LoRA on with `use_NAME` or `NAME_config`. These merge by adding to the
+# base's weights as they are stored, or matter only in training. Any other is refused.
+_PLAIN_VARIANTS = (
+    *("use_dora", "use_rslora", "use_bdlora", "velora_config", "monteclora_config"),
+    *("eva_config", "loftq_config", "corda_config", "astra_config", "lora_ga_config"),
+    *("megatron_config", "runtime_config"),
+)
+_UNREAD = ("layer_replication", "lora_bias", "alora_invocation_tokens")
+_PLAIN_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+@dataclass
+class TrainedOn:
+    """What a run knows of its adapter's base, beyond the name in peft's config."""
+
+    digest: str | None = None  # the base's `weights_digest`
+    nf4_weights: Sequence[str] = ()  # those that the run held in 4 bits
 
 
 class StoredAdapter:
@@ -46,6 +67,7 @@ class StoredAdapter:
         file: The file of the adapter's weights.
         whole: Weights that replace the base's, such as a score head or resized embeddings.
         token_rows: For an embedding or head, some tokens' ids and the rows that replace theirs.
+        nf4_weights: The base's weights that are rounded to 4 bits first, as they were in training.
     """
 
     def __init__(
@@ -55,7 +77,9 @@ class StoredAdapter:
         peft = import_peft()
         self._name = name
         settings = peft.PeftConfig.from_pretrained(path, revision=commit)
-        self._require_plain_lora(settings)
+        self._require_plain_lora(settings, _read_json(path, commit, "adapter_config.json"))
+        trained_on = TrainedOn(**_read_json(path, commit, TRAINED_ON))
+        self._base_digest, self.nf4_weights = trained_on.digest, trained_on.nf4_weights
         file = find_file(path, commit, "adapter_model.safetensors")
         file = file or find_file(path, commit, "adapter_model.bin")
         if file is None:
@@ -66,6 +90,8 @@ class StoredAdapter:
         )
 
         self.config = copy.deepcopy(base_config)
+        if self.nf4_weights:
+            setattr(self.config, MERGED_FROM_NF4, True)
         names = base_config.architectures or ()
         is_scorer = settings.task_type == "SEQ_CLS" or any("Classification" in x for x in names)
         class_of = classifier_class if is_scorer else language_model_class
@@ -91,23 +117,27 @@ class StoredAdapter:
         return name_of(module, text_body(module)) + name.removeprefix(self._body_name)
 
     @torch.no_grad()
-    def merge_into(self, module: Any, keep_fp32: bool) -> set[str]:
+    def merge_into(self, module: Any, digest: str, keep_fp32: bool) -> set[str]:
         """Change the weights of `module`, the base model. Collective under ZeRO-3.
 
         Args:
+            digest: The base's `weights_digest`.
             keep_fp32: Leave the changed weights in fp32, in place of the dtype that they had.
 
         Returns:
             The names of the weights that were replaced, and so needed no value from the base.
         """
         weights = dict(module.named_parameters(remove_duplicate=False))
-        replaced = set()
+        self._require_own_base(module, weights, digest)
+        replaced, rounded = set(), set(self.nf4_weights)
         if self._untied and len(token_layers(module)) == 2:
             embedding, head = (layer.weight for layer in token_layers(module))
             with gathered(embedding, head):
                 head.copy_(embedding)
             replaced.add(self._token_weights[1])
-        for name in dict.fromkeys([*self.whole, *self._layers, *self.token_rows]):
+        for name in dict.fromkeys(
+            [*self.whole, *self._layers, *self.token_rows, *self.nf4_weights]
+        ):
             own_name = self.rename(name, module)
             if own_name not in weights:  # such as the language head, in a critic
                 continue
@@ -115,7 +145,8 @@ class StoredAdapter:
             if name in self.whole and self.whole[name].shape != full_shape(weight):
                 raise RLHFError(f"{self._name} does not fit its base model: see its {name}.")
             with gathered(weight):
-                value = self._merged(name, weight)
+                layer = module.get_submodule(own_name.rpartition(".")[0])
+                value = self._merged(name, rounded_weight(layer) if name in rounded else weight)
                 if keep_fp32:
                     weight.data = value
                 else:
@@ -124,7 +155,7 @@ class StoredAdapter:
                 replaced.add(own_name)
         return replaced
 
-    def factors(self) -> dict[str, tuple[Tensor, Tensor]] | None:
+    def factors(self) -> dict[str, Factors] | None:
         """For each adapted weight, `down` [E, rank, inputs] and `up` [E, outputs, rank].
 
         The update is up @ down. E is the number of experts, or 1. The result is None if the adapter
@@ -155,13 +186,32 @@ class StoredAdapter:
             value[ids] = rows.float()
         return value
 
-    def _require_plain_lora(self, settings: Any) -> None:
+    def _require_own_base(self, module: Any, weights: dict[str, Any], digest: str) -> None:
+        base = module.name_or_path
+        if self._base_digest not in (None, digest):
+            raise RLHFError(
+                f"{self._name} was trained on other weights than its base, {base}, holds now. Name "
+                "the right base in its adapter_config.json. If only the base's files have changed, "
+                f"and not its weights, delete the adapter's {TRAINED_ON}."
+            )
+        for name in self._layers if getattr(module, "is_quantized", False) else ():
+            weight = weights.get(self.rename(name, module))
+            if weight is None or weight.dtype not in _PLAIN_DTYPES:
+                raise RLHFError(
+                    f"{self._name} can't be merged into its base, {base}, which is stored "
+                    "quantized. Name the original model in its adapter_config.json."
+                )
+
+    def _require_plain_lora(self, settings: Any, stored: dict[str, Any]) -> None:
+        """`stored` is the config's file. It may have keys that this release of peft ignores."""
+        variants = [key for key in stored if key.startswith("use_") or key.endswith("_config")]
+        unread = [x for x in (*variants, *_UNREAD) if stored.get(x) and x not in _PLAIN_VARIANTS]
         if settings.peft_type != "LORA":
             problem = f"it is a {settings.peft_type.value} adapter, and only LoRA is read"
         elif settings.init_lora_weights not in _PLAIN_INITS:
             problem = f"its init_lora_weights={settings.init_lora_weights} changes the base model"
-        elif settings.layer_replication or settings.lora_bias or settings.alora_invocation_tokens:
-            problem = "layer_replication, lora_bias and alora_invocation_tokens are not read"
+        elif unread:
+            problem = f"its {unread[0]} makes it more than an update of the base's weights"
         else:
             return
         raise RLHFError(f"{self._name}: {problem}. Merge it with peft, and name the merged model.")
@@ -241,6 +291,11 @@ class StoredAdapter:
         copied = tuple(f"{name}.weight" for name in settings.modules_to_save or ())
         is_copied = embedding.endswith(copied) or head.endswith(copied)
         return is_copied and not settings.ensure_weight_tying
+
+
+def _read_json(path: str, commit: str | None, name: str) -> dict[str, Any]:
+    file = find_file(path, commit, name)
+    return json.loads(file.read_bytes()) if file else {}
 
 
 def _is_for_text_only_class(whole: Any, factors: dict[str, Tensor]) -> bool:

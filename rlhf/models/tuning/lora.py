@@ -16,7 +16,7 @@ from rlhf.errors import RLHFError, first_line
 from rlhf.models.classes import is_skeleton, name_of
 from rlhf.models.libraries import import_peft
 from rlhf.models.loading.source import Source
-from rlhf.models.loading.stored_adapter import ADAPTER, StoredAdapter
+from rlhf.models.loading.stored_adapter import ADAPTER, StoredAdapter, TrainedOn
 from rlhf.models.loading.vocabulary import token_layers
 from rlhf.models.tuning.experts import adapt_experts, is_expert_stack
 
@@ -39,6 +39,7 @@ class AdapterExport:
 
     config: Any
     earlier: dict[str, Tensor] | None
+    base: TrainedOn
 
 
 def choose_targets(module: Any, blocks: Sequence[nn.Module], wanted: Sequence[str]) -> list[str]:
@@ -77,11 +78,10 @@ def choose_targets(module: Any, blocks: Sequence[nn.Module], wanted: Sequence[st
         if not matches:
             names = ", ".join(dict.fromkeys(map(_short_name, known))) or "none"
             raise RLHFError(f"lora.targets={target}: the blocks' linear layers are {names}.")
-    if (unsafe := sorted(chosen - {*default})) and not is_skeleton(module):
-        log.warning(
-            "lora.targets: this model's code or peft can pass over an adapter on %s, which then "
-            "changes nothing. The default targets leave such layers out.",
-            _short_name(unsafe[0]),
+    if unsafe := sorted(chosen - {*default}):
+        raise RLHFError(
+            f"lora.targets: this model's code or peft can pass over an adapter on "
+            f"{_short_name(unsafe[0])}, which would then change nothing. Leave that layer out."
         )
     return [key for key in known if key in chosen]
 
@@ -148,7 +148,10 @@ def describe_export(
         is_tied = len(layers) == 2 and layers[0].weight is layers[1].weight
         own_rows = token_weights[:1] if is_tied else token_weights
         config.trainable_token_indices = {x.removesuffix(".weight"): list(tokens) for x in own_rows}
-    return AdapterExport(config, earlier)
+    base = TrainedOn()
+    if source.adapter:
+        base.nf4_weights = [source.adapter.rename(x, module) for x in source.adapter.nf4_weights]
+    return AdapterExport(config, earlier, base)
 
 
 def _earlier_tensors(

@@ -48,6 +48,7 @@ class FrozenBase:
     commit: str | None = None
     tokens: Sequence[int] = ()  # whose rows of the frozen embeddings are trained
     transposed_experts: bool = False  # whether its expert stacks are [experts, inputs, outputs]
+    nf4_weights: Sequence[str] = ()  # those that the run held in 4 bits
 
 
 def tune(module: Any, source: Source, tuning: Tuning | None, heads: Sequence[str] = ()) -> None:
@@ -57,7 +58,7 @@ def tune(module: Any, source: Source, tuning: Tuning | None, heads: Sequence[str
     """
     if tuning is None:
         return
-    if source.quantization == "bitsandbytes":  # see rlhf.models.tuning.quantize for why
+    if source.quantization == "bitsandbytes":  # see rlhf.models.nf4 for why
         raise RLHFError(
             f"{source} is stored in bitsandbytes' own layers, which are not trained here. Name the "
             "original model, and set model.quantize=nf4 and lora.rank."
@@ -155,6 +156,8 @@ def _add_lora(
     export = describe_export(module, source, targets, rank, alpha, heads, tokens)
     export.config.base_model_name_or_path = absolute_path(source.stored)
     export.config.revision = source.stored.commit
+    if not is_skeleton(module):
+        export.base.digest = source.stored.weights_digest()
     if export.earlier is None and tuning.lora.export != "merged":
         raise RLHFError(
             f"{source} is an adapter that cannot be joined with this run's into one: it uses DoRA, "

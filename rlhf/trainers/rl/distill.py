@@ -4,7 +4,9 @@ The student samples responses, and at each of their tokens it learns the teacher
 """
 
 import math
+from dataclasses import asdict, dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -13,6 +15,7 @@ from rlhf.checkpoint.store import Stateful
 from rlhf.config.rl import DivergenceConfig
 from rlhf.config.schema import DistillConfig
 from rlhf.data.examples import Examples
+from rlhf.data.prepare import Data
 from rlhf.engine.update import LossTerm
 from rlhf.episodes import Rollout
 from rlhf.metrics import Clock, LossOutput, LossStats
@@ -24,11 +27,30 @@ from rlhf.results import EvalResult, Sample, StepResult
 from rlhf.rollout.collector import CollectorSpec
 from rlhf.run import Run
 from rlhf.trainers.rl.summaries import episode_statistics
-from rlhf.trainers.rl.teacher import Teacher, teacher_spec
-from rlhf.trainers.specs import policy_and_data
+from rlhf.trainers.rl.teacher import Teacher, find_teacher, teacher_spec
+from rlhf.trainers.specs import policy_and_data, policy_spec
 
 # Part of a rollout's seed, so that training and evaluation get different random numbers.
 _TRAIN, _EVAL = 1, 2
+
+
+@dataclass
+class _TeacherStops:
+    """The tokens with which the teacher ends a turn. The student learns to end with them too."""
+
+    ids: list[int]
+
+    def added_to(self, data: Data) -> Data:
+        stops = list(dict.fromkeys([*data.chat.stop_ids, *self.ids]))
+        if stops == data.chat.stop_ids:
+            return data
+        return replace(data, chat=replace(data.chat, declared_stops=stops))
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.ids = state["ids"]
 
 
 class Distillation:
@@ -36,15 +58,21 @@ class Distillation:
         config = run.config
         assert isinstance(config, DistillConfig)
         self._config, self._divergence = config, _chosen_divergence(config.distill)
-        student, self.data = policy_and_data(run, config.rollout.temperature)
+        student, data = policy_and_data(run, config.rollout.temperature)
+        source, teachers_chat = find_teacher(run, config, student.source, data)
+        stops = _TeacherStops([x for x in teachers_chat.stop_ids if x < student.source.vocab_size])
+        if run.checkpoint:
+            stops.load_state_dict(run.checkpoint.state["teacher_stops"])
+        self.data = stops.added_to(data)
+        student = policy_spec(run, student.source, self.data, config.rollout.temperature)
         collector = CollectorSpec(config, self.data, None)
-        tokenizer, longest_row = self.data.chat.tokenizer, collector.longest_row
-        teacher = teacher_spec(run, config, student.source, tokenizer, longest_row)
+        longest_row = collector.longest_row
+        teacher = teacher_spec(source, config, longest_row)
         self.runtime = run.make_runtime([student, teacher], longest_row)
         self._teacher = Teacher(teacher, self.runtime)
         self.policy = self.runtime.load_trained(student)
         self.collector = collector.load(self.runtime, self.policy)
-        self.state: dict[str, Stateful] = {}
+        self.state: dict[str, Stateful] = {"teacher_stops": stops}
 
     def step(self, rows: list[int], step: int) -> StepResult:
         clock, seed = Clock(), (self._config.seed, _TRAIN, step)

@@ -8,24 +8,39 @@ import torch
 from torch import Tensor
 
 from rlhf.batch import Sequences
+from rlhf.chat.encoder import Chat
 from rlhf.config.schema import DistillConfig
+from rlhf.data.prepare import Data
 from rlhf.errors import RLHFError
 from rlhf.models.head import Predictions
 from rlhf.models.loading.source import Source
 from rlhf.models.policy import Policy, require_policy
 from rlhf.run import Run
 from rlhf.runtime import ModelSpec, Runtime
+from rlhf.trainers.specs import tokens_in
 
 
-def teacher_spec(
-    run: Run, config: DistillConfig, student: Source, tokenizer: Any, longest_row: int
-) -> ModelSpec[Policy]:
-    """Validate the teacher against the student and its `tokenizer`, without loading weights."""
+def find_teacher(
+    run: Run, config: DistillConfig, student: Source, data: Data
+) -> tuple[Source, Chat]:
+    """The teacher, checked against the student without loading weights, and how it ends a turn.
+
+    The student's tokenizer gains the teacher's names for rows that are spare in the student.
+    """
     source = run.find_model("teacher.path", config.teacher.path)
     require_policy(source)
     with run.ranks.together():
-        own = _vocabulary(source, _tokenizer_of(source, config.model.tokenizer))
-        _require_same_vocabulary(source, own, _vocabulary(student, tokenizer))
+        tokenizer, students = _tokenizer_of(source, config.model.tokenizer), data.chat.tokenizer
+        own = _vocabulary(source, tokenizer)
+        for index in range(len(students), student.vocab_size):
+            if (token := tokenizer.added_tokens_decoder.get(index)) is None:
+                break
+            students.add_tokens([token], special_tokens=token.special)
+        _require_same_vocabulary(source, own, _vocabulary(student, students), data)
+        return source, Chat(tokenizer, source.generation_config().eos_token_id)
+
+
+def teacher_spec(source: Source, config: DistillConfig, longest_row: int) -> ModelSpec[Policy]:
     if source.context and source.context < longest_row:
         raise RLHFError(
             f"{source} holds {source.context} tokens, and a prompt with its response may have "
@@ -86,8 +101,12 @@ def _vocabulary(source: Source, tokenizer: Any) -> dict[str, int]:
     return {token: x for token, x in tokenizer.get_vocab().items() if x < source.vocab_size}
 
 
-def _require_same_vocabulary(source: Source, own: dict[str, int], student: dict[str, int]) -> None:
-    differing = own.items() ^ student.items()
+def _require_same_vocabulary(
+    source: Source, own: dict[str, int], student: dict[str, int], data: Data
+) -> None:
+    """The student may name rows that are spare in the teacher, if no prompt has those tokens."""
+    spare = set(range(max(own.values()) + 1, source.vocab_size)) - tokens_in(data)
+    differing = own.items() ^ {(token, x) for token, x in student.items() if x not in spare}
     if not differing:
         return
     _, token = min((index, token) for token, index in differing)
