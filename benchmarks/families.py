@@ -2,9 +2,11 @@
 
     python -m benchmarks.families [FAMILY ...] [--out RESULTS.jsonl]
 
-Each family runs SFT, LoRA and GRPO with their exports, in a forked process with caps on time and
-memory. tests/support/families.py has the checks. The exit status is 1 if any family gave a wrong
-number or a traceback, and 0 if all of them passed or were refused with a cause.
+Each family runs SFT, LoRA and GRPO with their exports. Then, in fp32 and in bf16, it runs rows that
+are longer than its windows: together and alone, backwards, and through the sampler. All that is in
+a forked process with caps on time and memory. tests/support/families.py has the checks. The exit
+status is 1 if any family gave a wrong number or a traceback, and 0 if all of them passed or were
+refused with a cause.
 """
 
 import argparse

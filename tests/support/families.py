@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import json
 import warnings
+from contextlib import ExitStack
 
 import peft
 import torch
@@ -13,8 +14,11 @@ import transformers
 import rlhf
 from rlhf.models.classes import language_model_class
 from rlhf.models.loading.source import find_model
-from rlhf.trainers.api import AnyTrainer
+from rlhf.models.policy import Policy
+from rlhf.run import Run
+from rlhf.trainers.api import AnyTrainer, build_trainer
 from tests.support import tiny
+from tests.support.policies import answered
 
 # A value for each name that configs use for a size. A family gets those that its config has.
 _SIZES = {
@@ -38,6 +42,10 @@ _SIZES = {
     "linear_num_key_heads swa_num_key_value_heads zero_expert_num o_groups",
     1: "n_group topk_group first_k_dense_replace n_groups depth",
     0: "num_kv_shared_layers num_nextn_predict_layers",
+    # Lengths at which a model changes its ways. The `LONG_ROWS` go beyond all of them.
+    6: "sliding_window sliding_window_size window_size attention_window_size keep_window_size "
+    "attention_chunk_size floor_scale log_scaling_n_floor index_topk",
+    12: "original_max_position_embeddings",
     256: "max_position_embeddings n_positions max_seq_len",
     len(tiny.WORDS): "vocab_size vocab_size_per_layer_input unpadded_vocab_size",
 }
@@ -47,6 +55,8 @@ _COMMON |= {"pad_token_id": 2}
 # What the text config of a family needs besides, in order to be consistent at that size.
 _MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 16}
 _QWEN_VL = {"rope_parameters": {"rope_type": "default", "mrope_section": [2, 1, 1]}}
+_LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 12}
+_LONGROPE |= {"type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0, 8.0, 16.0, 32.0]}
 _SPECIAL = {
     "bamba": _MAMBA | {"attn_layer_indices": [1]},
     "blt": {"encoder_hash_byte_group_vocab": 64},
@@ -70,6 +80,10 @@ _SPECIAL = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "llama4_vision_model": {"projector_input_dim": 32, "projector_output_dim": 32},
     "mamba2": {"head_dim": 16},
+    "phi3": {"rope_parameters": _LONGROPE},
+    "phi4_multimodal": {"rope_parameters": _LONGROPE},
+    "phimoe": {"rope_parameters": _LONGROPE | {"short_mscale": 1.0, "long_mscale": 1.5}}
+    | {"router_jitter_noise": 0.5},  # only experts within this of the best give a gradient
     "qwen2_vl_text": _QWEN_VL,
     "qwen2_5_vl_text": _QWEN_VL,
     "qwen4_exp_text": {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 8}
@@ -86,8 +100,12 @@ _SPECIAL = {
     "zaya": {"num_experts_per_tok": 1},
 }
 
-STAGES = ("sft", "lora", "grpo")
+STAGES = ("sft", "lora", "grpo", "fp32", "bf16")
 ROWS = [("w1 w2", " w3 good w5"), ("w1 w2", " w9"), ("w7", " w8 w8 w20 w21 w3 bad"), ("w4", " w6")]
+_IDS = torch.randint(5, 60, (4, 24), generator=torch.Generator().manual_seed(0)).tolist()
+# The first three share a prefix. The second and third end on either side of the original context.
+_PROMPTS = [_IDS[0][:3], _IDS[0][:3], _IDS[0][:3], _IDS[3][:14]]
+LONG_ROWS = answered(_PROMPTS, [_IDS[0][3:], _IDS[1][:9], _IDS[2][:10], _IDS[3][14:19]])
 
 
 def tiny_config(cls, **changes):
@@ -98,6 +116,9 @@ def tiny_config(cls, **changes):
         settings.pop("head_dim", None)
     if fields & {"router_aux_loss_coef", "aux_loss_coef"} and "output_router_logits" in fields:
         settings["output_router_logits"] = True
+    if "use_sliding_window" in fields:
+        settings |= {"use_sliding_window": True}
+        settings |= {"max_window_layers": 2} if "max_window_layers" in fields else {}
     if cls.sub_configs:
         default = cls()
         for name in cls.sub_configs:
@@ -149,8 +170,8 @@ class Family:
         )
         self.first_loss = stock_loss(self.load(self.start), with_router_loss=True)
 
-    def load(self, folder):
-        model, report = self.cls.from_pretrained(folder, output_loading_info=True)
+    def load(self, folder, **options):
+        model, report = self.cls.from_pretrained(folder, output_loading_info=True, **options)
         assert not report["missing_keys"] and not report["mismatched_keys"], report
         return model
 
@@ -192,6 +213,52 @@ class Family:
         assert gap < 1e-3, f"the sampler's log-probs are off by {gap:.2g}"
         self.load(result.export_dir)
 
+    def check_fp32(self):
+        self._check_long_rows("fp32", torch.max, 1e-3)
+
+    def check_bf16(self):
+        """Rounding may send a token to another expert, so the typical token is compared."""
+        self._check_long_rows("bf16", torch.median, 0.03)
+
+    def _check_long_rows(self, precision, typical, tolerance):
+        """On rows longer than any window: log-probs, their gradients, and the sampler's."""
+
+        def compare(what, ours, expected):
+            gap = typical((ours - expected).abs()).item()
+            assert gap < tolerance, f"{what} are off by {gap:.2g}"
+
+        expected, needed = self._stock_on_long_rows
+        rows, config = LONG_ROWS, self._config(precision)
+        prompts = [" ".join(tiny.WORDS[x] for x in _IDS[1][:size]) for size in (2, 5, 9, 15)]
+        prompts = tiny.write_rows(self.folder / "prompts.jsonl", [{"prompt": x} for x in prompts])
+        config.data.train = str(prompts)
+        with ExitStack() as cleanup:
+            trainer = build_trainer(Run(config, cleanup))
+            engine = trainer.actor.policy
+            together = engine.model.likelihoods(rows)[rows.mask]
+            weights = {k: x for k, x in engine.model.module.named_parameters() if x.requires_grad}
+            lacking = (needed & weights.keys()) - _with_gradient(together, weights)
+            assert not lacking, f"{min(lacking)} has no gradient"
+            with torch.no_grad():
+                alone = [engine.model.likelihoods(rows[[row]])[0] for row in range(len(rows))]
+                for row, ours in enumerate(together.split(rows.response_lengths.tolist())):
+                    compare(f"beside other rows, row {row}'s log-probs", ours, alone[row])
+            compare("the log-probs of long rows", together, expected)
+            rollout = trainer.actor.rollout(trainer.data.train.prompts(range(4)), 1)
+            trained = engine.infer_tokens(rollout.sequences, Policy.logprobs)
+            compare("the sampler's log-probs on long rows", rollout.logprobs, trained)
+
+    @functools.cached_property
+    def _stock_on_long_rows(self):
+        """The log-probs of a row at a time, and the names of the weights that have a gradient."""
+        model = self.load(self.start, attn_implementation="eager")
+        rows = (torch.tensor([ids]) for ids in LONG_ROWS.tolist())
+        logits = torch.cat([model(input_ids=ids, use_cache=False).logits[0] for ids in rows])
+        logprobs = logits[LONG_ROWS.predictors].log_softmax(-1)
+        logprobs = logprobs.gather(1, LONG_ROWS.targets[:, None])[:, 0]
+        weights = {name: x for name, x in model.named_parameters() if x.requires_grad}
+        return logprobs.detach(), _with_gradient(logprobs, weights, above=1e-4)
+
     def _sft(self, name):
         result = self._train(name)
         before, step = tiny.metrics_of(self.folder / name)
@@ -201,12 +268,15 @@ class Family:
         return result
 
     def _train(self, stage):
+        return AnyTrainer(self._config(stage)).fit()
+
+    def _config(self, stage):
         config = copy.deepcopy(stage_config(stage))
         config.model.path, config.model.tokenizer = str(self.start), str(self.folder / "tokenizer")
         config.data.train, config.output_dir = str(self.rows), str(self.folder / stage)
-        if stage != "grpo":
+        if stage in ("sft", "lora"):
             config.data.eval = str(self.rows)
-        return AnyTrainer(config).fit()
+        return config
 
 
 @functools.cache
@@ -217,10 +287,17 @@ def stage_config(stage):
     settings += ["optimizer.lr=1e-3", "optimizer.warmup=0", "optimizer.schedule=constant"]
     if stage == "lora":
         settings.append("lora.rank=2")
-    if stage != "grpo":
+    if stage in ("sft", "lora"):
         return rlhf.load_config("sft", settings)
     settings += ["reward.fn=tests.support.tiny:sum_of_ids", "rollout.max_new_tokens=4"]
+    if stage != "grpo":
+        settings += [f"precision={stage}", "rollout.max_new_tokens=10"]
     return rlhf.load_config("grpo", [*settings, "grpo.samples=2"])
+
+
+def _with_gradient(logprobs, weights, above=0):
+    gradients = torch.autograd.grad(logprobs.sum(), list(weights.values()), materialize_grads=True)
+    return {name for name, x in zip(weights, gradients, strict=True) if x.abs().max() > above}
 
 
 def _assert_close(what, ours, stock):

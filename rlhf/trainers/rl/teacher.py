@@ -9,6 +9,7 @@ from torch import Tensor
 
 from rlhf.batch import Sequences
 from rlhf.chat.encoder import Chat
+from rlhf.chat.templates import set_template
 from rlhf.config.schema import DistillConfig
 from rlhf.data.prepare import Data
 from rlhf.errors import RLHFError
@@ -37,6 +38,7 @@ def find_teacher(
                 break
             students.add_tokens([token], special_tokens=token.special)
         _require_same_vocabulary(source, own, _vocabulary(student, students), data)
+        set_template(tokenizer, "auto")
         return source, Chat(tokenizer, source.generation_config().eos_token_id)
 
 
