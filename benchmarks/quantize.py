@@ -3,7 +3,7 @@
     python -m benchmarks.quantize [MODEL]
 
 It prints the bytes of the quantized layers. Then it trains LoRA for 10 steps in bf16, and prints
-the held-out loss that the run logs beside that of its merged export, whose base is unrounded.
+the held-out loss that the run logs beside that of its merged export.
 """
 
 import sys
@@ -13,7 +13,8 @@ import torch
 
 import rlhf
 from rlhf.models.loading.source import find_model, set_verbosity
-from rlhf.models.tuning.quantize import QuantizedLinear, quantize
+from rlhf.models.nf4 import QuantizedLinear
+from rlhf.models.tuning.quantize import layers_to_quantize
 
 DATA = ["data.train=demo:sft.train.jsonl", "data.eval=demo:sft.eval.jsonl"]
 
@@ -22,7 +23,9 @@ def print_bytes(model: str) -> None:
     source = find_model("MODEL", model, trust_remote_code=False)
     module = source.load(source.language_model_class, torch.bfloat16).requires_grad_(False)
     before = sum(x.nbytes for x in module.parameters())
-    quantize(module, torch.bfloat16, torch.device("cpu"))
+    for name in layers_to_quantize(module):
+        layer = QuantizedLinear(module.get_submodule(name), torch.bfloat16, torch.device("cpu"))
+        module.set_submodule(name, layer)
     after = sum(x.nbytes for x in module.parameters())
     layers = [x for x in module.modules() if isinstance(x, QuantizedLinear)]
     held = sum(x.nbytes for layer in layers for x in layer.parameters())

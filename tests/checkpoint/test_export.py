@@ -1,5 +1,6 @@
 import copy
 import json
+import os
 import shutil
 from pathlib import Path
 from unittest import mock
@@ -256,3 +257,27 @@ def test_a_run_without_checkpoints_exports_only_a_model_that_it_has(
         code = main(["export", str(export.parent), str(tmp_path / name), "--model", name])
         assert (code == 0) == (tmp_path / name).exists() == (name == held)
         assert name == held or f"has no export of a {name} model" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("more", [[], ["lora.rank=2"]])
+def test_an_export_has_the_bases_prediction_layers_and_the_umasks_modes(
+    world, tmp_path, request, more
+):
+    start = tiny.save_model(tmp_path / "start", tiny.make_model(num_nextn_predict_layers=1))
+    layers = {
+        name: torch.rand(4, 32) for name in ("model.layers.2.eh_proj.weight", "mtp.fc.weight")
+    }
+    weights = {name: x.clone() for name, x in tiny.weights_of(start).items()} | layers
+    save_file(weights, start / "model.safetensors", metadata={"format": "pt"})
+    umask = os.umask(0o027)
+    request.addfinalizer(lambda: os.umask(umask))
+    run, later = tmp_path / "run", tmp_path / "later"
+    train("sft", world.settings("sft", run, f"model.path={start}", "checkpoint.every=2", *more))
+    assert main(["export", str(run), str(later)]) == 0
+    for folder in (run / "hf", later):
+        exported = tiny.weights_of(folder)
+        assert exported.keys() == weights.keys()
+        assert all(exported[name].equal(x) for name, x in layers.items())
+    for folder in (run / "hf", later, *run.glob("adapter")):
+        modes = {(x.is_dir(), x.stat().st_mode & 0o777) for x in (folder, *folder.rglob("*"))}
+        assert modes == {(True, 0o750), (False, 0o640)}

@@ -167,7 +167,7 @@ def test_what_breaks_the_continuation_is_named(world, finished, tmp_path, notes)
     run = copy_cut_short(finished, tmp_path / "run")
     other_model = tiny.save_model(tmp_path / "m", tiny.make_model(seed=9))
     other_data = tiny.write_rows(tmp_path / "d.jsonl", world.rows["sft"][::-1])
-    tiny.word_tokenizer(tiny.WORDS[::-1]).save_pretrained(tmp_path / "words")
+    tiny.word_tokenizer([*tiny.WORDS, "new"]).save_pretrained(tmp_path / "words")
     for change in (
         "seed=1",
         "train.batch_size=5",
@@ -177,7 +177,6 @@ def test_what_breaks_the_continuation_is_named(world, finished, tmp_path, notes)
     ):
         message = error_of(train, "sft", settings_of(world, "sft", run, "resume=auto", change))
         assert "Cannot resume" in message and change.split("=")[0] in message
-    assert any("gives tokens other ids" in note for note in notes)
     assert "from a sft run" in error_of(
         train, "reward", settings_of(world, "reward", run, "resume=auto")
     )

@@ -1,6 +1,7 @@
 """A LoRA adapter in place of a model."""
 
 import json
+import shutil
 
 import peft
 import pytest
@@ -47,6 +48,11 @@ def load(folder):
         ("llama", ATTENTION | {"use_dora": True}),
         ("llama", ATTENTION | {"modules_to_save": ["embed_tokens", "lm_head"]}),  # it is tied
         ("llama", {"target_modules": ["embed_tokens", "lm_head"]}),
+        ("llama", ATTENTION | {"init_lora_weights": "mica"}),
+        ("llama", ATTENTION | {"init_lora_weights": "nora"}),
+        ("llama", ATTENTION | {"velora_config": peft.VeloraConfig()}),
+        ("llama", ATTENTION | {"monteclora_config": peft.MontecloraConfig()}),
+        ("llama", ATTENTION | {"use_bdlora": peft.BdLoraConfig(["q_proj"], ["v_proj"], 2)}),
         ("llama", ATTENTION | {"grow": 3}),
         ("llama", ATTENTION | {"grow": 2, "trainable_token_indices": [3, 64, 65]}),
         ("gpt_neox", {"target_modules": ["dense"], "bias": "all"}),
@@ -124,9 +130,12 @@ def test_someone_elses_classifier_adapter_gives_pefts_scores(world, tmp_path):
         ({"target_modules": ["q_proj"]}, "has no place for"),
         ({"target_modules": ["q_proj", "k_proj", "v_proj"]}, "also needs"),
         ({"init_lora_weights": "pissa"}, "changes the base model"),
+        ({"kasa_config": {"beta": 1e-4}}, "its kasa_config"),
+        ({"use_a_later_variant": True}, "its use_a_later_variant"),
         ({"r": 5}, "cannot read its adapter"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:Unexpected keyword")
 def test_an_adapter_that_cannot_be_read_is_refused(world, tmp_path, change, message):
     save_adapter(tmp_path, world.model(), **ATTENTION)
     file = tmp_path / "adapter_config.json"
@@ -140,3 +149,22 @@ def test_adapters_that_cannot_be_joined_are_refused_at_the_start(world, tmp_path
     assert "lora.export=merged" in error_of(
         train, "sft", world.settings("sft", tmp_path / "r", *more)
     )
+
+
+def test_a_runs_adapter_is_refused_on_other_weights(world, tmp_path):
+    base = shutil.copytree(world.model(), tmp_path / "base")
+    more = [f"model.path={base}", "lora.rank=2", "lora.export=adapter", "train.steps=1"]
+    train("sft", world.settings("sft", tmp_path / "run", *more))
+    load(tmp_path / "run/adapter")
+    tiny.save_model(base, tiny.make_model(seed=1))
+    assert "was trained on other weights" in error_of(load, tmp_path / "run/adapter")
+
+
+def test_an_adapter_is_merged_into_a_base_that_is_stored_in_4_bits(world, tmp_path):
+    nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        world.model(), quantization_config=nf4, device_map="cpu"
+    )
+    adapted = save_adapter(tmp_path / "lora", tiny.save_model(tmp_path / "nf4", model), **ATTENTION)
+    found = load(tmp_path / "lora")(IDS).logits
+    torch.testing.assert_close(found, adapted.train()(IDS).logits, atol=1e-4, rtol=0)

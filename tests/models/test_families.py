@@ -30,12 +30,14 @@ CPU = BodyOptions(torch.device("cpu"))
         ("mamba", "lora"),  # a state-space model
         ("qwen3_5", "lora"),  # multimodal, with linear attention
         ("rwkv", "grpo"),  # its cache would take in the padding
+        ("gpt_oss", "bf16"),  # attention sinks
+        ("phi3", "fp32"),  # LongRoPE
     ],
 )
 def test_a_family_matches_stock_transformers(tmp_path, family, stage):
     adapters_without_gradient = getattr(Family(family, tmp_path), f"check_{stage}")()
     assert not adapters_without_gradient
-    if family in ("qwen3_moe", "gpt_oss"):
+    if stage == "lora" and family in ("qwen3_moe", "gpt_oss"):
         assert any("experts" in name for name in tiny.weights_of(tmp_path / "lora/adapter"))
 
 
@@ -120,9 +122,9 @@ def test_a_failure_in_16_bits_names_a_setting_that_helps():
     assert logprobs_in(torch.bfloat16, "gemma3n_text", fp32_residual=False).isfinite().all()
 
 
-@pytest.mark.parametrize(("target", "warns"), [("dt_proj", True), ("in_proj", False)])
-def test_a_lora_target_that_kernels_read_directly_gets_a_warning(notes, target, warns):
+def test_a_lora_target_that_kernels_read_directly_is_refused():
     config = transformers.MambaConfig(vocab_size=8, hidden_size=8, num_hidden_layers=1)
     model = transformers.MambaForCausalLM(config)
-    assert len(choose_targets(model, model.backbone.layers, [target])) == 1
-    assert any(f"pass over an adapter on {target}" in note for note in notes) == warns
+    assert len(choose_targets(model, model.backbone.layers, ["in_proj"])) == 1
+    message = error_of(choose_targets, model, model.backbone.layers, ["dt_proj"])
+    assert "pass over an adapter on dt_proj" in message

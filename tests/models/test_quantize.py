@@ -12,9 +12,10 @@ from rlhf.config.sections import LoRAConfig, OptimizerConfig
 from rlhf.models.install.options import BodyOptions
 from rlhf.models.libraries import import_bitsandbytes, import_peft
 from rlhf.models.loading.source import Source, find_model
+from rlhf.models.nf4 import QuantizedLinear
 from rlhf.models.policy import Policy
 from rlhf.models.tuning.parts import Tuning
-from rlhf.models.tuning.quantize import QuantizedLinear, quantize
+from rlhf.models.tuning.quantize import quantize
 from rlhf.planning import advice
 from rlhf.planning.choose import choose, fits
 from rlhf.planning.hardware import Hardware
@@ -55,8 +56,9 @@ def quantized_policy(folder, dtype=torch.float32, targets=(), **options):
     options = BodyOptions(
         CPU, tuning=Tuning(None, LoRAConfig(rank=2, targets=list(targets)), seed=0), **options
     )
-    policy = Policy.load(find_model("model.path", str(folder), False), options, dtype)
-    quantize(policy.module, dtype, CPU)
+    source = find_model("model.path", str(folder), False)
+    policy = Policy.load(source, options, dtype)
+    quantize(policy.module, source, dtype, CPU)
     for parameter in policy.module.parameters():
         if parameter.is_floating_point():
             parameter.data = parameter.data.to(dtype)
@@ -162,24 +164,32 @@ def test_ppo_resumes_exactly_and_stores_no_frozen_weights(world, tmp_path):
     assert shapes and all(".lora_" in name for name in shapes)
 
 
-def test_the_exports_load_in_transformers_and_peft(world, tmp_path):
-    with opened("sft", world.settings("sft", tmp_path, *NF4, "optimizer.lr=3e-2")) as (sft, loop):
-        loop.fit()
-        trained = sft.policy.model.logprobs(ROWS)[ROWS.mask].detach()
-
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_every_export_of_two_stages_is_the_model_that_was_trained(world, tmp_path, family):
     def logprobs(model):
         return stock_logprobs(model, ROWS).gather(1, ROWS.targets[:, None])[:, 0].detach()
 
-    def with_adapter(**options):
-        base = transformers.AutoModelForCausalLM.from_pretrained(world.model(), **options)
-        return import_peft().PeftModel.from_pretrained(base, tmp_path / "adapter").train()
-
+    load = transformers.AutoModelForCausalLM.from_pretrained
     nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
-    in_4_bits = with_adapter(quantization_config=nf4, device_map="cpu")
-    torch.testing.assert_close(logprobs(in_4_bits), trained, atol=1e-4, rtol=0)
-    merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "hf")
-    torch.testing.assert_close(logprobs(merged), logprobs(with_adapter()), atol=1e-4, rtol=0)
-    assert "unrounded" in (tmp_path / "hf/README.md").read_text()
+    start, trained = world.model(family), None
+    for run in (tmp_path / "first", tmp_path / "second"):
+        more = [*NF4, "optimizer.lr=3e-2", f"model.path={start}"]
+        with opened("sft", world.settings("sft", run, *more)) as (sft, loop):
+            if trained is not None:
+                found = sft.policy.model.logprobs(ROWS)[ROWS.mask]
+                torch.testing.assert_close(found, trained, atol=1e-4, rtol=0)
+            loop.fit()
+            trained = sft.policy.model.logprobs(ROWS)[ROWS.mask].detach()
+        start = run / "adapter"
+        source = find_model("model.path", str(start), False)
+        models = [load(run / "hf"), source.load(source.language_model_class, torch.float32)]
+        if family == "llama":
+            base = load(world.model(), quantization_config=nf4, device_map="cpu")
+            models.append(import_peft().PeftModel.from_pretrained(base, start).train())
+        for model in models:
+            torch.testing.assert_close(logprobs(model), trained, atol=1e-4, rtol=0)
+    again = world.settings("sft", tmp_path / "third", *NF4, f"model.path={run}/hf")
+    assert "Start from that run's adapter" in error_of(train, "sft", again)
 
 
 def test_what_cannot_be_combined_is_refused_before_weights_load(world, tmp_path, monkeypatch):

@@ -5,6 +5,8 @@ import torch
 import transformers
 
 from rlhf.models.loading.source import find_model
+from tests.support import tiny
+from tests.support.ranks import error_of
 
 
 @pytest.mark.parametrize(("switch", "asked"), [(None, False), ("NO", False), ("1", True)])
@@ -21,3 +23,11 @@ def test_hub_kernels_are_fetched_only_if_asked_for(world, monkeypatch, switch, a
     source = find_model("model.path", str(world.model()), False)
     source.load(transformers.AutoModelForCausalLM, torch.float32)
     assert seen == [(asked, asked)] and os.environ.get("USE_HUB_KERNELS") == switch
+
+
+def test_another_tokenizer_may_add_and_rename_tokens_but_not_move_them(world, tmp_path):
+    source = find_model("model.path", str(world.model()), False)
+    tiny.word_tokenizer([*tiny.WORDS[:-1], "renamed", "new"]).save_pretrained(tmp_path)
+    assert len(source.tokenizer(str(tmp_path))) == len(tiny.WORDS) + 1
+    tiny.word_tokenizer([*tiny.WORDS[:3], "new", *tiny.WORDS[3:]]).save_pretrained(tmp_path)
+    assert "gives 'good' the id 4" in error_of(source.tokenizer, str(tmp_path))

@@ -36,7 +36,7 @@ _SIZES = {
     "hidden_size_per_layer_input laurel_rank",
     4: "num_attention_heads n_head n_heads num_heads attention_heads decoder_attention_heads "
     "encoder_attention_heads num_experts num_local_experts n_routed_experts moe_num_experts "
-    "linear_num_value_heads linear_num_heads rotary_dim index_n_heads swa_num_attention_heads "
+    "linear_num_value_heads linear_num_heads rotary_dim swa_num_attention_heads "
     "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers",
     2: "num_key_value_heads num_experts_per_tok num_experts_per_token moe_k moe_topk top_k_experts "
     "linear_num_key_heads swa_num_key_value_heads zero_expert_num o_groups",
@@ -52,6 +52,7 @@ _SIZES = {
 _COMMON = {name: size for size, names in _SIZES.items() for name in names.split()}
 _COMMON |= {"initializer_range": 0.1, "eos_token_id": tiny.EOS, "bos_token_id": tiny.BOS}
 _COMMON |= {"pad_token_id": 2}
+_COMMON |= {"index_n_heads": 32}  # with few, sparse attention has ties among its zero scores
 # What the text config of a family needs besides, in order to be consistent at that size.
 _MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 16}
 _QWEN_VL = {"rope_parameters": {"rope_type": "default", "mrope_section": [2, 1, 1]}}

@@ -1,8 +1,10 @@
+import json
 import shutil
 from unittest import mock
 
 import pytest
 import torch
+import transformers
 
 import rlhf
 from rlhf.kernels.sizes import CPU_SIZES
@@ -115,6 +117,25 @@ def test_a_teacher_that_does_not_fit_is_refused(world, tmp_path, changes, words,
     teacher = f"teacher.path={tiny.save_model(tmp_path / 'teacher', model, tokenizer)}"
     settings = world.settings("distill", tmp_path / "run", teacher)
     assert message in error_of(train, "distill", settings)
+
+
+def test_the_student_takes_on_its_teachers_stop_token_and_its_names_for_spare_rows(world, tmp_path):
+    words = tiny.word_tokenizer()
+    words.add_tokens(["<think>", "<end>"], special_tokens=True)
+    teacher = tiny.make_model(vocab_size=72, eos_token_id=65)
+    teacher = tiny.save_model(tmp_path / "teacher", teacher, words)
+    more = [f"model.path={world.teacher}", f"teacher.path={teacher}", "train.steps=1"]
+    with opened("distill", world.settings("distill", tmp_path / "run", *more)) as (trainer, loop):
+        assert trainer.collector._spec.params.stop_ids == [tiny.EOS, 65]
+        export = loop.fit().export_dir
+    assert json.loads((export / "generation_config.json").read_text())["eos_token_id"] == [0, 65]
+    assert transformers.AutoTokenizer.from_pretrained(export).get_vocab() == words.get_vocab()
+
+    swapped = [f"model.path={teacher}", f"teacher.path={world.teacher}", "train.steps=1"]
+    train("distill", world.settings("distill", tmp_path / "swapped", *swapped))
+    prompts = tiny.write_rows(tmp_path / "prompts.jsonl", [{"prompt": "w1 <think>"}])
+    settings = world.settings("distill", tmp_path / "no", *swapped, f"data.train={prompts}")
+    assert "'<think>' has no id in the teacher" in error_of(train, "distill", settings)
 
 
 def test_a_run_does_not_resume_with_another_teacher(world, tmp_path):
