@@ -23,7 +23,7 @@ from rlhf.checkpoint.files import files_in, publishing
 from rlhf.checkpoint.manifest import SHAPES
 from rlhf.checkpoint.portable import make_portable
 from rlhf.errors import RLHFError
-from rlhf.models.classes import build_skeleton, is_multimodal
+from rlhf.models.classes import build_skeleton, classifier_class, is_multimodal
 from rlhf.models.fp32_weights import fp32_names
 from rlhf.models.loading.stored_adapter import MERGED_CONFIG, TRAINED_ON
 from rlhf.precision.dtypes import NAMES
@@ -197,7 +197,10 @@ def _as_published(weights: Weights, model: Any) -> Iterator[tuple[str, Tensor]]:
 def _skeleton(blueprint: Path, dtype: torch.dtype) -> Any:
     """The model without weights, if transformers itself defines it."""
     settings = json.loads((blueprint / "config.json").read_text(encoding="utf-8"))
-    kind = getattr(transformers, settings["architectures"][0], None)
-    if kind is None or "auto_map" in settings:
+    # Some families that transformers has taken in still name their own code, which isn't exported.
+    code = (f"{str(x).partition('.')[0]}.py" for x in settings.get("auto_map", {}).values())
+    if not settings.get("architectures") or any((blueprint / name).exists() for name in code):
         return None
-    return build_skeleton(kind, transformers.AutoConfig.from_pretrained(blueprint), False, dtype)
+    config = transformers.AutoConfig.from_pretrained(blueprint, trust_remote_code=False)
+    kind = getattr(transformers, config.architectures[0], None) or classifier_class(config)
+    return build_skeleton(kind, config, False, dtype)

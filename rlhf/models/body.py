@@ -110,17 +110,22 @@ class Body:
     def _check_router_loss(self) -> None:
         """The loss needs each layer's router logits, with a row for each position."""
         kind = self.module.config.model_type
+        layers: Any = ()
         if self.router_loss:
             output, _ = self._run(probe_rows(self.module), output_router_logits=True)
             positions = output.last_hidden_state.shape[:2].numel()
-            layers = getattr(output, "router_logits", None) or [None]
-            if all(isinstance(x, Tensor) and x.shape[:-1].numel() == positions for x in layers):
+            layers = getattr(output, "router_logits", None) or ()
+            fits = (isinstance(x, Tensor) and x.shape[:-1].numel() == positions for x in layers)
+            if layers and all(fits):
                 log.info("The routers' auxiliary loss has a weight of %g.", self.router_loss.coef)
                 return
-        raise RLHFError(
-            f"This {kind} model gives no router logits, so it can't have the routers' auxiliary "
-            "loss. Set model.router_loss_coef=0."
-        )
+        if layers or self._options.router_loss_coef:
+            raise RLHFError(
+                f"This {kind} model gives no router logits for each token, so it can't have the "
+                "routers' auxiliary loss. Set model.router_loss_coef=0."
+            )
+        log.info("This %s has no routers' loss, as in transformers: it gives no logits.", kind)
+        self.router_loss = None
 
 
 def _with_short_starts(sequences: Sequences, at: Tensor, length: int) -> tuple[Sequences, Tensor]:

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import rlhf
 from rlhf.cli import main
 from rlhf.models.loading.source import find_model
 from tests.support import tiny
@@ -80,3 +81,10 @@ def test_they_survive_a_resume_and_a_conversion(world, start, tmp_path):
     assert main(["export", str(tmp_path / "whole"), str(tmp_path / "small"), "--dtype=bf16"]) == 0
     small = tiny.weights_of(tmp_path / "small")
     assert {name for name, x in small.items() if x.dtype == torch.float32} == {ROUTER, BIAS}
+
+
+def test_a_reward_model_without_a_stock_class_keeps_them_too(world, start, tmp_path):
+    more = [f"model.path={start}", "export.dtype=bf16", "train.steps=1"]
+    train("reward", world.settings("reward", tmp_path, *more))
+    assert tiny.weights_of(tmp_path / "hf")[BIAS].equal(tiny.weights_of(start)[BIAS])
+    assert len(rlhf.RewardModel.from_pretrained(tmp_path / "hf").score(["w1"], [" w2"])) == 1

@@ -16,6 +16,8 @@ from rlhf.models.classes import language_model_class
 from rlhf.models.loading.source import find_model
 from rlhf.models.policy import Policy
 from rlhf.run import Run
+from rlhf.sampler import padded
+from rlhf.sampler.decoders import CachedDecoder
 from rlhf.trainers.api import AnyTrainer, build_trainer
 from tests.support import tiny
 from tests.support.policies import answered
@@ -162,6 +164,7 @@ class Family:
 
     def __init__(self, family, folder):
         self.folder, self.start = folder, folder / "start"
+        self._fast_paths = {}  # by precision
         model = tiny_model(family)
         self.cls = type(model)
         model.save_pretrained(self.start)
@@ -220,6 +223,9 @@ class Family:
     def check_bf16(self):
         """Rounding may send a token to another expert, so the typical token is compared."""
         self._check_long_rows("bf16", torch.median, 0.03)
+        # The checks at loading are looser in 16 bits, where they could miss a small fault.
+        unsound = self._fast_paths["bf16"] - self._fast_paths.get("fp32", self._fast_paths["bf16"])
+        assert not unsound, f"only fp32 shows that it can't use {min(unsound)}"
 
     def _check_long_rows(self, precision, typical, tolerance):
         """On rows longer than any window: log-probs, their gradients, and the sampler's."""
@@ -248,6 +254,7 @@ class Family:
             rollout = trainer.actor.rollout(trainer.data.train.prompts(range(4)), 1)
             trained = engine.infer_tokens(rollout.sequences, Policy.logprobs)
             compare("the sampler's log-probs on long rows", rollout.logprobs, trained)
+            self._fast_paths[precision] = _fast_paths_of(engine.model.body)
 
     @functools.cached_property
     def _stock_on_long_rows(self):
@@ -294,6 +301,17 @@ def stage_config(stage):
     if stage != "grpo":
         settings += [f"precision={stage}", "rollout.max_new_tokens=10"]
     return rlhf.load_config("grpo", [*settings, "grpo.samples=2"])
+
+
+def _fast_paths_of(body):
+    decoding = padded._decodings.get(body)
+    used = {
+        "packed rows": body.is_packed,
+        "our formulas": body.installed.formulas,
+        "the paged cache": decoding is None,
+        "a cache": decoding is None or decoding.decoder_class is CachedDecoder,
+    }
+    return {name for name, is_used in used.items() if is_used}
 
 
 def _with_gradient(logprobs, weights, above=0):
