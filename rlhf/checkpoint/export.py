@@ -56,7 +56,7 @@ def write_export(folder: Path, blueprint: Path, weights: Weights, options: Expor
         if options.as_adapter:
             _write_adapter(draft, blueprint, weights, options.dtype)
             return
-        model, carried = _skeleton(blueprint, options.dtype), {}
+        model, carried = _skeleton(blueprint, options.dtype), dict[str, Tensor]()
         kept = fp32_names(model, options.dtype) if model is not None else []
         if (blueprint / BASE).exists():
             source, base = load_base(blueprint, options.base)

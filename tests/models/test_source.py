@@ -31,3 +31,9 @@ def test_another_tokenizer_may_add_and_rename_tokens_but_not_move_them(world, tm
     assert len(source.tokenizer(str(tmp_path))) == len(tiny.WORDS) + 1
     tiny.word_tokenizer([*tiny.WORDS[:3], "new", *tiny.WORDS[3:]]).save_pretrained(tmp_path)
     assert "gives 'good' the id 4" in error_of(source.tokenizer, str(tmp_path))
+
+
+def test_a_model_without_tokenizer_files_takes_any_tokenizer(world, tmp_path):
+    transformers.MBartConfig().save_pretrained(tmp_path)  # its class makes up a vocabulary
+    source = find_model("model.path", str(tmp_path), False)
+    assert len(source.tokenizer(str(world.model()))) == len(tiny.WORDS)

@@ -14,7 +14,7 @@ def read_prediction_layers(folder: Path, config: Any, vocab_size: int) -> dict[s
 
     Their own embeddings grow to `vocab_size` tokens, as the model's do.
     """
-    text, found = config.get_text_config(), {}
+    text, found = config.get_text_config(), dict[str, Tensor]()
     for file in sorted(folder.glob("*.safetensors")):
         with safe_open(file, "pt") as content:
             names = [name for name in content.keys() if _is_for_prediction(name, text)]  # noqa: SIM118

@@ -295,9 +295,12 @@ class Source:
     def _require_same_ids(self, given: dict[str, int], path: str) -> None:
         """Another tokenizer may add tokens or rename them, but may not move any."""
         try:
-            own = self.tokenizer().get_vocab()
+            tokenizer = self.tokenizer()
         except RLHFError:  # the model has none to compare with
             return
+        files = ("tokenizer_config.json", "tokenizer.json", *tokenizer.vocab_files_names.values())
+        # Without files, some families' classes make up a few tokens.
+        own = tokenizer.get_vocab() if any(map(self.file, files)) else {}
         if moved := [token for token, index in own.items() if given.get(token, index) != index]:
             token = min(moved, key=own.__getitem__)
             raise RLHFError(
