@@ -83,6 +83,10 @@ def text_body(module: Any) -> Any:
     return [model for model in models if embedding in model.modules()][-1]  # the innermost
 
 
+def has_experts(module: nn.Module) -> bool:
+    return any("Expert" in type(part).__name__ for part in module.modules())
+
+
 def name_of(module: nn.Module, part: nn.Module) -> str:
     """The dotted name of `part` within `module`."""
     return next(name for name, candidate in module.named_modules() if candidate is part)

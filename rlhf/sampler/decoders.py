@@ -13,6 +13,7 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, sdpa_mask
 from rlhf.batch import Sequences, prefix_mask
 from rlhf.errors import first_line, is_out_of_memory
 from rlhf.models.body import Body
+from rlhf.models.classes import has_experts
 from rlhf.models.install.changes import Changes
 from rlhf.models.install.probe import probe_rows
 from rlhf.precision.dtypes import to_device
@@ -27,11 +28,11 @@ _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 class CachedDecoder:
     """B rows that are padded on the left, with transformers' cache of their earlier tokens."""
 
-    def __init__(self, body: Body, prompts: Sequence[list[int]]) -> None:
+    def __init__(self, body: Body, prompts: Sequence[list[int]], pad_id: int = 0) -> None:
         self._body = body
         self._accepted = inspect.signature(body.module.forward).parameters
         mask = prefix_mask(torch.tensor(list(map(len, prompts)))).flip(1)
-        ids = torch.zeros(mask.shape, dtype=torch.long)
+        ids = torch.full(mask.shape, pad_id)
         ids.masked_scatter_(mask, torch.tensor([token for row in prompts for token in row]))
         self._ids, self._mask = to_device(ids, body.device), to_device(mask.long(), body.device)
         self._cache: dict[str, Any] = {}  # by its name, once there is one
@@ -118,31 +119,42 @@ def find_decoding(body: Body, run_pass: RunPass) -> Decoding:
     expected = run_pass(UncachedDecoder(body, whole.tolist()).last_hidden).float()
     sizes: list[int] = []  # of the cache, before and after the last token
 
+    def decoded(kept_rows: list[int] | None, pad_id: int = 0) -> Tensor:
+        decoder = CachedDecoder(body, [row[:-1] for row in whole.tolist()], pad_id)
+        run_pass(decoder.last_hidden)
+        sizes.append(decoder.cache_bytes())
+        decoder.append(whole.ids[whole.ends].to(body.device))
+        if kept_rows:
+            decoder.keep(kept_rows)
+        hidden = run_pass(decoder.last_hidden).float()
+        sizes.append(decoder.cache_bytes())
+        return hidden
+
+    def differ(found: Tensor, wanted: Tensor, tolerance: float) -> bool:
+        return bool((found - wanted).norm() > tolerance * wanted.norm())  # not if they overflow
+
     def why_it_fails(kept_rows: list[int] | None) -> str | None:
+        is_fp32 = body.dtype == torch.float32
         try:
-            decoder = CachedDecoder(body, [row[:-1] for row in whole.tolist()])
-            run_pass(decoder.last_hidden)
-            sizes.append(decoder.cache_bytes())
-            decoder.append(whole.ids[whole.ends].to(body.device))
-            if kept_rows:
-                decoder.keep(kept_rows)
-            wanted = expected[kept_rows or slice(None)]
-            difference = run_pass(decoder.last_hidden).float() - wanted
-            sizes.append(decoder.cache_bytes())
+            found = decoded(kept_rows)
+            # The comparison below is loose in 16 bits. This one isn't, since other padding changes
+            # no rounding, unless it changes the size of an expert's matmul.
+            is_sharp = not (is_fp32 or kept_rows or has_experts(body.module))
+            if is_sharp and differ(decoded(None, pad_id=int(whole.ids.max())), found, 1e-3):
+                return "its cache takes in the padding"
         except Exception as error:  # each family fails in its own way
             if is_out_of_memory(error):
                 raise
             return f"decoding from its cache failed ({first_line(error)})"
         # In 16 bits, rounding may send a token to another expert.
-        tolerance = 1e-3 if body.dtype == torch.float32 else 0.25
-        differs = difference.norm() > tolerance * wanted.norm()  # an overflow is reported later
+        differs = differ(found, expected[kept_rows or slice(None)], 1e-3 if is_fp32 else 0.25)
         return "cached and whole passes did not agree" if differs else None
 
     if reason := why_it_fails(None):
         kind = body.module.config.model_type
         log.warning("This %s samples without a cache, which is slower: %s.", kind, reason)
         return Decoding(UncachedDecoder)
-    before, after = (size // len(whole) for size in sizes)
+    before, after = (size // len(whole) for size in sizes[:2])
     token_bytes = max(after - before, 0)
     row_bytes = max(after - token_bytes * max(whole.sizes), 0)
     return Decoding(CachedDecoder, why_it_fails([1, 2]) is None, row_bytes, token_bytes)

@@ -13,9 +13,11 @@ from rlhf.models.install.options import BodyOptions
 from rlhf.models.loading.source import find_model
 from rlhf.models.policy import Policy
 from rlhf.models.tuning.lora import choose_targets
+from rlhf.sampler.decoders import CachedDecoder, UncachedDecoder, find_decoding
+from rlhf.sampler.interface import run_directly
 from tests.support import tiny
 from tests.support.families import Family, tiny_model
-from tests.support.policies import ROWS
+from tests.support.policies import ROWS, wrap
 from tests.support.ranks import error_of, train
 
 CPU = BodyOptions(torch.device("cpu"))
@@ -128,3 +130,11 @@ def test_a_lora_target_that_kernels_read_directly_is_refused():
     assert len(choose_targets(model, model.backbone.layers, ["in_proj"])) == 1
     message = error_of(choose_targets, model, model.backbone.layers, ["dt_proj"])
     assert "pass over an adapter on dt_proj" in message
+
+
+@pytest.mark.parametrize(
+    ("family", "decoder"), [("git", UncachedDecoder), ("mamba", CachedDecoder)]
+)
+def test_padding_in_the_cache_is_noticed_in_16_bits_too(family, decoder):
+    body = wrap(tiny_model(family), dtype=torch.bfloat16).body
+    assert find_decoding(body, run_directly).decoder_class is decoder

@@ -14,7 +14,7 @@ from rlhf.errors import RLHFError
 from rlhf.kernels.backend import AttentionSpec, Backend
 from rlhf.kernels.choose import choose_backend
 from rlhf.kernels.exact import NotExactError
-from rlhf.models.classes import blocks
+from rlhf.models.classes import blocks, has_experts
 from rlhf.models.install import layers
 from rlhf.models.install.changes import Changes
 from rlhf.models.install.exact import make_exact
@@ -135,7 +135,7 @@ def _install_backend(
         if options.fp32_residual and dtype_of(body) != torch.float32:
             _round_inside_norms(body, backend.device, expected)
     why_padded, cache_bytes = _start_packing(body, backend, expected, changes)
-    if not why_padded and not any("Expert" in type(x).__name__ for x in body.modules()):
+    if not why_padded and not has_experts(body):
         widening.close()  # the backend does all its matmuls
     return Installed(backend, tuple(formulas), why_padded, cache_bytes)
 
