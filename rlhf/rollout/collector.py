@@ -150,7 +150,7 @@ class Collector:
 
     def _make_sampler(self, longest_prompt: int) -> Sampler:
         budget, spec = self._policy.budget, self._spec
-        longest = max(spec.longest_row, longest_prompt + spec.config.max_new_tokens)
+        longest = max(spec.longest_row, longest_prompt + spec.config.new_tokens)
         if self._is_paged and longest <= self._policy.model.body.longest_short_row:
             budget.releases.add(self._runner.release)
             return PagedSampler(self._runner, budget)

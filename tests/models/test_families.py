@@ -133,7 +133,7 @@ def test_a_lora_target_that_kernels_read_directly_is_refused():
 
 
 @pytest.mark.parametrize(
-    ("family", "decoder"), [("git", UncachedDecoder), ("mamba", CachedDecoder)]
+    ("family", "decoder"), [("git", UncachedDecoder), ("bloom", CachedDecoder)]
 )
 def test_padding_in_the_cache_is_noticed_in_16_bits_too(family, decoder):
     body = wrap(tiny_model(family), dtype=torch.bfloat16).body
