@@ -22,10 +22,15 @@ unfinished=$output_dir/.unfinished-$SLURM_JOB_ID
 rm -f "$unfinished"
 head=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 
+meeting=(--master-addr "$head" --master-port "${PORT:-29500}")
+if [ "$SLURM_NNODES" = 1 ]; then  # stay on loopback, as launch/torchrun.sh does
+    export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
+    meeting=(--rdzv-backend c10d --rdzv-conf store_type=file --local-addr 127.0.0.1)
+fi
+
 # shellcheck disable=SC2016  # each node expands its own SLURM_NODEID
 srun --kill-on-bad-exit=1 bash -c 'exec torchrun --node-rank "$SLURM_NODEID" "$@"' node \
-    --nnodes "$SLURM_NNODES" --nproc-per-node "${GPUS:-gpu}" \
-    --master-addr "$head" --master-port "${PORT:-29500}" -m rlhf.train "$trainer" \
+    --nnodes "$SLURM_NNODES" --nproc-per-node "${GPUS:-gpu}" "${meeting[@]}" -m rlhf.train "$trainer" \
     --unfinished-marker "$unfinished" \
     "output_dir=$output_dir" resume=auto "train.max_minutes=${MINUTES:-225}" "$@"
 

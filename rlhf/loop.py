@@ -3,20 +3,20 @@
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
-from rlhf.checkpoint.retention import set_aside_after
-from rlhf.checkpoint.store import CheckpointStore, Stateful
+from rlhf.checkpoint.retention import prune, set_aside_after
+from rlhf.checkpoint.store import CheckpointStore, State, Stateful
 from rlhf.config.schema import RLConfig
 from rlhf.data.examples import Examples
 from rlhf.data.prepare import Data
 from rlhf.engine.stopping import Stop, StopRequests
-from rlhf.errors import RLHFError, did_you_mean
+from rlhf.errors import RLHFError, did_you_mean, first_line
 from rlhf.metrics import Clock, prefixed
 from rlhf.objectives.kl import KLBudget
-from rlhf.results import EvalResult, StepResult
+from rlhf.results import EvalResult, Sample, StepResult
 from rlhf.run import Run
 from rlhf.runtime import Runtime
 from rlhf.tracking.callbacks import Listener, StepInfo, notify
@@ -85,6 +85,9 @@ class Loop:
             self._eval_every = max(round(epochs * self._order.steps_per_epoch), 1)
         self._is_complete = False  # a callback or kl.budget can complete a run before `total`
         self._early_stop: Stop | None = None  # by a signal or the time budget; it can be resumed
+        self._before_step: State | None = None  # while a step is being taken
+        self._unlogged: LogEntry | None = None  # a step that is taken, until it is in the logs
+        self._has_checked_in = False  # whether all ranks were told of a program's error
         self.result: RunResult | None = None
 
     def fit(self) -> RunResult:
@@ -103,11 +106,18 @@ class Loop:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """On entering, resume or make the first evaluation. On leaving, export."""
+        """On entering, resume or make the first evaluation. On leaving, export.
+
+        An error saves the last whole step on its way out.
+        """
         with self._tracker, self._stops:
-            self._begin()
-            yield
-            export = self._finish()
+            try:
+                self._begin()
+                yield
+                export = self._finish()
+            except (Exception, SystemExit) as error:
+                self._save_after(error)
+                raise
         self.result = RunResult(self._run.folder, export, {"step": self.step, **self._metrics})
         if export:
             log.info("The trained model is in %s, and the report beside it.", export)
@@ -115,7 +125,7 @@ class Loop:
 
     def begin_step(self) -> list[int]:
         """Returns the next step's rows of the training data."""
-        step = self.step + 1
+        step, self._before_step = self.step + 1, self._store.state()
         self._schedule_metrics = {
             "lr": self._trainer.runtime.begin_step(step, self.total),
             "epoch": step / self._order.steps_per_epoch,
@@ -125,22 +135,33 @@ class Loop:
 
     def end_step(self, result: StepResult, seconds: float) -> dict[str, float]:
         """Log the step, then evaluate and save if that is due. Returns the step's metrics."""
-        self.step += 1
+        self.step, self._before_step = self.step + 1, None
         self._trainer.runtime.count_tokens(result.tokens)
         speed = {"time/step": seconds, "time/tokens_per_second": result.tokens / seconds}
         metrics = (
             result.all_metrics() | self._schedule_metrics | self._trainer.runtime.metrics() | speed
         )
-        entry = LogEntry(metrics, result.samples)
         self._kl_budget.last_kl = result.kl
         self._is_complete = self._has_reached_end()
+        return self._conclude_step(LogEntry(metrics, result.samples))
+
+    def check_in(self, error: BaseException | None = None) -> None:
+        """After the program's own code, which raised `error` on this rank. See `Ranks.check_in`."""
+        self._run.ranks.check_in(error)
+        self._has_checked_in = error is not None
+
+    def _conclude_step(self, entry: LogEntry) -> dict[str, float]:
+        """If an error stops this before the step is logged, a resumed run does it again."""
+        self._metrics = dict(entry.metrics)
+        self._unlogged = replace(entry, metrics=self._metrics)
         self._call_back("on_step", entry)
         settings = self._config.checkpoint
         ranked_by_eval = self._best_metric.startswith("eval/") and self._is_due(settings.every)
         if self._trainer.data.eval and (self._is_due(self._eval_every) or ranked_by_eval):
             entry = self._evaluate(entry)
         self._tracker.write(self.step, entry)
-        self._metrics, self._early_stop = entry.metrics, self._stops.agreed()
+        self._metrics, self._unlogged = entry.metrics, None
+        self._early_stop = self._stops.agreed()
         saves = bool(settings.every) and self._is_due(settings.every)
         if saves or self._early_stop:
             self._save()
@@ -156,21 +177,25 @@ class Loop:
             raise RLHFError(f"checkpoint.best: this run logs no {best}.{hint}")
 
     def _begin(self) -> None:
-        run = self._run
+        run, unlogged = self._run, None
         if run.checkpoint:
             manifest = run.checkpoint.manifest
             if manifest.step > self.total:
                 raise RLHFError(f"{run.checkpoint.folder} is past this run's {self.total} steps.")
             self._store.load(run.checkpoint)
             self.step = self._last_saved_step = manifest.step
-            self._metrics = manifest.metrics
+            self._metrics, unlogged = manifest.metrics, run.checkpoint.state["unlogged"]
             self._has_logged_best = self._best_metric in manifest.metrics
             log.info("Resuming from %s.", run.checkpoint.folder)
             self._is_complete = self._has_reached_end()
         with run.ranks.together():
             if run.ranks.is_main:
                 set_aside_after(run.folder, self.step, will_train=not self._is_complete)
-                self._tracker.open(run.id, self.step, self.total, self._trainer.data.is_base_model)
+                is_base_model = self._trainer.data.is_base_model
+                self._tracker.open(run.id, self.step, self.total, is_base_model, bool(unlogged))
+        if unlogged:
+            samples = [Sample(**fields) for fields in unlogged["samples"]]
+            self._conclude_step(LogEntry(unlogged["metrics"], samples))
         if self.step == 0 and self._trainer.data.eval:
             self._tracker.write(0, self._evaluate(LogEntry()))
 
@@ -204,17 +229,48 @@ class Loop:
         self._call_back("on_evaluate", entry)
         return entry
 
-    def _save(self) -> None:
-        folder = self._store.save(self._run.folder, self.step, self._metrics)
-        self._last_saved_step = self.step
+    def _save(self, prunes: bool = True) -> None:
+        run, settings, state = self._run, self._config.checkpoint, self._before_step
+        unlogged = {"unlogged": self._unlogged and asdict(self._unlogged)}
+        self._last_saved_step = self.step  # also if this fails, since another try would fail too
+        folder = self._store.save(
+            run.folder, self.step, self._metrics, (state or self._store.state()) | unlogged
+        )
+        with run.ranks.together():
+            if run.ranks.is_main and settings.keep and prunes:
+                prune(run.folder, settings.keep, settings.best)
         self._call_back("on_checkpoint", LogEntry(dict(self._metrics)), folder)
+
+    def _save_after(self, error: BaseException) -> None:
+        """Save the last whole step, if the models still hold it and all ranks can take part."""
+        run = self._run
+        # Any other error may be on this rank alone, which then has to end at once.
+        may_be_shared = isinstance(error, RLHFError) or self._has_checked_in or run.ranks.size == 1
+        if self.step == self._last_saved_step or not may_be_shared:
+            return
+        if self._before_step and not self._store.has_weights_of(self._before_step):
+            log.info("Step %d has changed the weights in part, so none are saved.", self.step + 1)
+        elif run.ranks.have_all_failed():
+            try:
+                self._save(prunes=False)  # if training has diverged, older weights are worth more
+            except Exception as second:  # the first error is the one to raise
+                log.warning("Another error, in saving step %d: %s", self.step, first_line(second))
+            else:
+                log.info(
+                    "Saved step %d. Continue with: resume=auto output_dir=%s", self.step, run.folder
+                )
 
     def _call_back(self, event: str, entry: LogEntry, *more: Path) -> None:
         if self._callbacks:
             ranks, folder = self._run.ranks, self._run.folder
             samples = [sample.to_dict() for sample in entry.eval_samples or entry.samples]
             info = StepInfo(self.step, self.total, entry.metrics, samples, folder, ranks.is_main)
-            stops = notify(self._callbacks, event, info, *more)
+            try:
+                stops = notify(self._callbacks, event, info, *more)
+            except (Exception, SystemExit) as error:
+                self.check_in(error)
+                raise
+            self.check_in()
             self._is_complete |= any(ranks.gather(stops))
 
     def _has_reached_end(self) -> bool:

@@ -29,6 +29,9 @@ from rlhf.tracking.services import require_installed
 
 log = logging.getLogger(__name__)
 
+# The only fields of a `Source` that a checkpoint may set. Others say whose code runs.
+_FROM_CHECKPOINT = ("as_causal_lm", "keeps_vocabulary", "lora_weights")
+
 
 class Run(Job):
     def __init__(
@@ -92,7 +95,8 @@ class Run(Job):
         with self.ranks.together():
             self._record(name, source.digest())
         self.inputs[f"commit of {name}"] = source.commit or ""
-        return replace(source, **self._sources.get(name, {}))
+        stored = self._sources.get(name, {})
+        return replace(source, **{key: stored[key] for key in _FROM_CHECKPOINT if key in stored})
 
     def load_data(self, source: Source, **options: Any) -> Data:
         """`options` are further keyword arguments of `rlhf.inputs.load_data`."""

@@ -74,7 +74,7 @@ def _changed(
     return weight
 
 
-def load_base(blueprint: Path, moved_to: str | None) -> tuple[Source, Any]:
+def load_base(blueprint: Path, moved_to: str | None, trust_remote_code: bool) -> tuple[Source, Any]:
     """The model that the run started from. `moved_to` is where it is now, if it has moved."""
     base = FrozenBase(**json.loads((blueprint / BASE).read_text()))
     trained = json.loads((blueprint / SHAPES).read_text())
@@ -82,9 +82,10 @@ def load_base(blueprint: Path, moved_to: str | None) -> tuple[Source, Any]:
     path = moved_to or base.path
     commit = None if Path(path).exists() else base.commit
     try:
-        source = find_model("model.path", path, base.trust_remote_code, commit)
+        source = find_model("model.path", path, trust_remote_code, commit)
     except RLHFError as error:
-        raise RLHFError(f"{error} {advice}") from None
+        problem = str(error).replace("set model.trust_remote_code=true", "pass --trust-remote-code")
+        raise RLHFError(f"{problem} {advice}") from None
     config = json.loads((blueprint / "config.json").read_text("utf-8"))
     vocab_size = (config.get("text_config") or config).get("vocab_size", 0)
     source = source.with_vocab_size(vocab_size)

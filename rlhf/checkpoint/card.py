@@ -32,6 +32,7 @@ def model_card(config: Config, model: str, step: int, metrics: Mapping[str, floa
     if isinstance(config, RLConfig):
         for name, signal in config.signals.items():
             inputs[name] = [source_name(x) or "from a program" for x in term_configs(signal)]
+        inputs["functions from Python"] = config.from_python
     shown = _RESULTS if isinstance(config, RLConfig) else ("loss", *_RESULTS)
     results = {
         k: float(f"{x:.4g}") for k, x in metrics.items() if k in shown or k.startswith("eval/")
@@ -58,10 +59,20 @@ def model_card(config: Config, model: str, step: int, metrics: Mapping[str, floa
 
 def model_on_card(export: Path) -> str | None:
     """Which of a run's models an export holds. None if its card is gone or has another title."""
+    title = _on_card(export, r"^# The ([\w ]+) model of a \S+ run$")
+    return title and title.replace(" ", "_")
+
+
+def step_on_card(export: Path) -> int:
+    """The step whose weights an export holds. 0 if its card doesn't say."""
+    return int(_on_card(export, r"^## Results at step (\d+)$") or 0)
+
+
+def _on_card(export: Path, pattern: str) -> str | None:
     card = export / "README.md"
     text = card.read_text(encoding="utf-8", errors="replace") if card.is_file() else ""
-    title = re.search(r"^# The ([\w ]+) model of a \S+ run$", text, re.MULTILINE)
-    return title[1].replace(" ", "_") if title else None
+    found = re.search(pattern, text, re.MULTILINE)
+    return found[1] if found else None
 
 
 def _yaml(content: Mapping[str, object]) -> str:

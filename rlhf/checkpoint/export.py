@@ -38,6 +38,7 @@ class ExportOptions:
     shard_mb: float  # the size of the largest safetensors file
     as_adapter: bool = False  # write a LoRA adapter for peft, in place of the whole model
     base: str | None = None  # where the model with the frozen weights is now, if it has moved
+    trust_remote_code: bool = False  # whether that model's own code may run
 
 
 def write_export(folder: Path, blueprint: Path, weights: Weights, options: ExportOptions) -> None:
@@ -59,7 +60,7 @@ def write_export(folder: Path, blueprint: Path, weights: Weights, options: Expor
         model, carried = _skeleton(blueprint, options.dtype), dict[str, Tensor]()
         kept = fp32_names(model, options.dtype) if model is not None else []
         if (blueprint / BASE).exists():
-            source, base = load_base(blueprint, options.base)
+            source, base = load_base(blueprint, options.base, options.trust_remote_code)
             weights = with_frozen(weights, blueprint, source, base)
             carried = getattr(base, "prediction_layers", {})
             if model is not None and is_multimodal(base.config):
@@ -201,6 +202,9 @@ def _skeleton(blueprint: Path, dtype: torch.dtype) -> Any:
     code = (f"{str(x).partition('.')[0]}.py" for x in settings.get("auto_map", {}).values())
     if not settings.get("architectures") or any((blueprint / name).exists() for name in code):
         return None
-    config = transformers.AutoConfig.from_pretrained(blueprint, trust_remote_code=False)
+    # A config can name code: its model's own, or a kernel on the hub for its attention.
+    config = transformers.AutoConfig.from_pretrained(
+        blueprint, trust_remote_code=False, attn_implementation="eager"
+    )
     kind = getattr(transformers, config.architectures[0], None) or classifier_class(config)
     return build_skeleton(kind, config, False, dtype)

@@ -10,7 +10,7 @@ from typing import Any
 from rlhf.checkpoint.files import sync
 from rlhf.errors import RLHFError
 
-FORMAT = 1
+FORMAT = 2
 NAME = "manifest.json"
 STATE = "state.json"
 BLUEPRINT = "blueprint"  # a folder in each model's folder: see blueprint.py

@@ -1,10 +1,9 @@
 """`rlhf export`: from a saved run to a Hugging Face folder, in one process on a CPU."""
 
 import itertools
-import logging
 from pathlib import Path
 
-from rlhf.checkpoint.card import model_on_card
+from rlhf.checkpoint.card import model_on_card, step_on_card
 from rlhf.checkpoint.export import ExportOptions, convert_export, write_export
 from rlhf.checkpoint.manifest import (
     BLUEPRINT,
@@ -13,11 +12,10 @@ from rlhf.checkpoint.manifest import (
     checkpoints_in,
     first_damage,
     read_manifest,
+    step_of,
 )
 from rlhf.engine.shards import Shards
 from rlhf.errors import RLHFError
-
-log = logging.getLogger(__name__)
 
 
 def export_saved(source: Path, folder: Path, form: ExportOptions, model: str | None) -> Path:
@@ -29,18 +27,22 @@ def export_saved(source: Path, folder: Path, form: ExportOptions, model: str | N
     if (source / NAME).exists():
         _export_checkpoint(source, folder, form, model)
         return source
-    for checkpoint in checkpoints_in(source):
+    newest = next(iter(checkpoints_in(source)), None)
+    if newest and step_of(newest) >= step_on_card(source / "hf"):
         try:
-            _export_checkpoint(checkpoint, folder, form, model)
-            return checkpoint
+            _export_checkpoint(newest, folder, form, model)
         except Damaged as damage:
-            log.warning("Skipping a damaged checkpoint. %s", damage)
-    # The run has no usable checkpoint, so convert the export that it wrote when it ended.
+            final = f" The run's own export is in {source / 'hf'}." * (source / "hf").is_dir()
+            raise RLHFError(f"{damage} For older weights, name their checkpoint.{final}") from None
+        return newest
+    # No checkpoint has the last weights, so convert the export that the run wrote when it ended.
     main = model_on_card(source / "hf")
     is_main = model in ((None, main) if main else (None, "policy", "reward", "cost"))
     exported = source / ("hf" if is_main else f"hf_{model}")
     if form.as_adapter or form.base:
-        raise RLHFError(f"--adapter and --base need a checkpoint, and {source} holds none.")
+        raise RLHFError(
+            f"--adapter and --base need a checkpoint of the last step. {source} has none."
+        )
     if not exported.is_dir():
         problem = " and no export. Name a run, or one of its checkpoints/step-N"
         if main:

@@ -5,7 +5,10 @@ This module imports nothing heavy, so that a command can check before it loads t
 
 import logging
 import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors
@@ -18,10 +21,13 @@ log = logging.getLogger(__name__)
 # If an earlier export left one of these in the repository, transformers might load it instead.
 _REPLACED = [
     "model*.safetensors*",
-    "adapter_model.safetensors",
+    "pytorch_model*.bin*",
+    "adapter_model.*",
     "config.json",
     "adapter_config.json",
 ]
+# The seconds for which the hub may be silent. It can take a minute over a commit.
+_SECONDS_TO_ANSWER, _SECONDS_IN_UPLOAD = 30, 120
 
 
 def check_push(repository: str) -> None:
@@ -46,9 +52,10 @@ def open_repository(repository: str, private: bool) -> str:
     check_push(repository)
     hub = huggingface_hub.HfApi()
     try:
-        name = hub.create_repo(repository, private=private, exist_ok=True).repo_id
-        hub.auth_check(name, write=True)
-        is_private = hub.model_info(name).private
+        with _waiting_at_most(_SECONDS_TO_ANSWER):
+            name = hub.create_repo(repository, private=private, exist_ok=True).repo_id
+            hub.auth_check(name, write=True)
+            is_private = hub.model_info(name).private
     except Exception as error:  # the client and its HTTP library each have their own
         raise RLHFError(f"Cannot push to {repository}: {_reason(error)}") from None
     if is_private != private:
@@ -65,21 +72,42 @@ def push(export: Path, repository: str) -> None:
     hub = huggingface_hub.HfApi()
     log.info("Pushing %s to %s/%s.", export, hub.endpoint, repository)
     try:
-        hub.upload_folder(
-            repo_id=repository,
-            folder_path=export,
-            commit_message="Upload a model trained with rlhf",
-            delete_patterns=_REPLACED,
-        )
+        with _waiting_at_most(_SECONDS_TO_ANSWER):  # an upload would try a silent hub six times
+            hub.auth_check(repository, write=True)
+        with _waiting_at_most(_SECONDS_IN_UPLOAD):
+            hub.upload_folder(
+                repo_id=repository,
+                folder_path=export,
+                commit_message="Upload a model trained with rlhf",
+                delete_patterns=_REPLACED,
+            )
     except Exception as error:
-        again = shlex.join(["hf", "upload", repository, str(export), "."])
+        deleting = [f"--delete={pattern}" for pattern in _REPLACED]
+        again = shlex.join(["hf", "upload", repository, str(export), ".", *deleting])
         raise RLHFError(
             f"The export is whole in {export}, but pushing it failed: {_reason(error)} To try "
             f"again: {again}"
         ) from None
 
 
+@contextmanager
+def _waiting_at_most(seconds: float) -> Iterator[None]:
+    """Limit each silence of the hub. Its client would wait for ever, and takes no timeout."""
+
+    def limit(request: Any) -> None:
+        request.extensions["timeout"] = dict.fromkeys(("connect", "read", "write"), seconds)
+
+    hooks = huggingface_hub.get_session().event_hooks["request"]
+    hooks.append(limit)
+    try:
+        yield
+    finally:
+        hooks.remove(limit)
+
+
 def _reason(error: Exception) -> str:
+    if type(error).__name__.endswith("Timeout"):  # the client's releases differ in their library
+        return f"the hub at {huggingface_hub.constants.ENDPOINT} does not answer."
     if not isinstance(error, errors.HfHubHTTPError):
         return f"{first_line(error).rstrip('.')}."
     if error.response.status_code in (401, 403, 404):

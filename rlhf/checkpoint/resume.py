@@ -14,6 +14,7 @@ from rlhf.checkpoint.manifest import (
     read_manifest,
 )
 from rlhf.checkpoint.upgrade import read_state
+from rlhf.config.completeness import missing_function
 from rlhf.config.load import read_saved
 from rlhf.config.schema import Config, SamplingConfig, flatten
 from rlhf.engine.ranks import Ranks
@@ -76,7 +77,10 @@ def check_settings(checkpoint: Checkpoint, config: Config) -> None:
     if checkpoint.manifest.trainer != config.trainer:
         raise RLHFError(f"{checkpoint.folder} is from a {checkpoint.manifest.trainer} run.")
     before = flatten(read_saved(config.trainer, checkpoint.folder / "config.yaml"))
-    for key, value in flatten(config).items():
+    now = flatten(config)
+    if problem := missing_function(before.get("from_python"), config, now.get("from_python")):
+        raise RLHFError(f"Cannot resume from {checkpoint.folder}: that run {problem}")
+    for key, value in now.items():
         if value != before[key] and key in _FIXED:
             raise RLHFError(
                 f"Cannot resume from {checkpoint.folder}: {key} was {before[key]} and is now "

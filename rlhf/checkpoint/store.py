@@ -24,7 +24,6 @@ from rlhf.checkpoint.manifest import (
     size_and_checksum,
 )
 from rlhf.checkpoint.resume import Checkpoint
-from rlhf.checkpoint.retention import prune
 from rlhf.config.load import to_yaml
 from rlhf.config.schema import Config
 from rlhf.engine.engine import TrainedEngine
@@ -37,9 +36,11 @@ log = logging.getLogger(__name__)
 
 _EXPORTS = {"merged": ["hf"], "adapter": ["adapter"], "both": ["hf", "adapter"]}
 
+State = dict[str, Any]  # the content of state.json
+
 
 class Stateful(Protocol):
-    """A part of a run that changes from step to step. Its state is plain JSON."""
+    """A part of a run that changes from step to step. Its state is a copy, in plain JSON."""
 
     def state_dict(self) -> dict[str, Any]: ...
 
@@ -47,7 +48,7 @@ class Stateful(Protocol):
 
 
 class CheckpointStore:
-    """Every public method is collective."""
+    """`save`, `load` and `export` are collective."""
 
     def __init__(
         self,
@@ -67,13 +68,23 @@ class CheckpointStore:
             "updates": runtime.updater,
         }
 
-    def save(self, run: Path, step: int, metrics: Mapping[str, float]) -> Path:
-        """Write and return `run`/checkpoints/step-N, then delete checkpoints that aren't kept."""
+    def state(self) -> State:
+        """All that a checkpoint holds besides the tensors, as it is now."""
+        state = {name: part.state_dict() for name, part in self._state.items()}
+        runtime = self._runtime
+        return state | {"plan": runtime.plan_to_save(), "numerics": runtime.numerics.to_json()}
+
+    def has_weights_of(self, state: State) -> bool:
+        """Whether no optimizer has changed anything since `state` was taken."""
+        is_same = all(state[x.name]["version"] == x.version for x in self._engines)
+        return is_same and not self._runtime.updater.is_applying
+
+    def save(self, run: Path, step: int, metrics: Mapping[str, float], state: State) -> Path:
+        """Write and return `run`/checkpoints/step-N."""
         folder = run / "checkpoints" / f"step-{step}"
-        settings = self._config.checkpoint
         draft = files.draft_of(folder)
         try:
-            self._write_draft(folder, step, metrics)
+            self._write_draft(folder, step, metrics, state)
             manifest = Manifest(
                 format=FORMAT,
                 trainer=self._config.trainer,
@@ -95,9 +106,6 @@ class CheckpointStore:
                 if self._ranks.is_main:
                     shutil.rmtree(draft, ignore_errors=True)
             raise RLHFError(str(error).replace(draft.name, folder.name)) from None
-        with self._ranks.together():
-            if self._ranks.is_main and settings.keep:
-                prune(run, settings.keep, settings.best)
         return folder
 
     def load(self, checkpoint: Checkpoint) -> None:
@@ -129,15 +137,14 @@ class CheckpointStore:
                 self._export(folder / (f"{name}_{engine.name}" if index else name), engine, card)
         return folder / self._exports[0]
 
-    def _write_draft(self, folder: Path, step: int, metrics: Mapping[str, float]) -> None:
+    def _write_draft(
+        self, folder: Path, step: int, metrics: Mapping[str, float], state: State
+    ) -> None:
         cards = [model_card(self._config, engine.name, step, metrics) for engine in self._engines]
         draft = files.draft_of(folder)
         with self._ranks.together(), files.writing(folder):
             if self._ranks.is_main:
                 files.start_draft(draft)
-                state = {name: part.state_dict() for name, part in self._state.items()}
-                state["plan"] = self._runtime.plan_to_save()
-                state["numerics"] = self._runtime.numerics.to_json()
                 (draft / STATE).write_text(json.dumps(state, indent=1))
                 (draft / "config.yaml").write_text(to_yaml(self._config), encoding="utf-8")
                 for engine, card in zip(self._engines, cards, strict=True):
@@ -174,7 +181,8 @@ class CheckpointStore:
                     with files.writing(Path(scratch)):
                         self._write_blueprint(Path(scratch), engine, card)
                     as_adapter = folder.name.startswith("adapter")
-                    form = ExportOptions(DTYPES[settings.dtype], settings.shard_mb, as_adapter)
+                    dtype, trusts = DTYPES[settings.dtype], self._config.model.trust_remote_code
+                    form = ExportOptions(dtype, settings.shard_mb, as_adapter, None, trusts)
                     write_export(folder, Path(scratch), weights, form)
             finally:
                 # Gathering a weight is collective, so all ranks go through all the weights, even

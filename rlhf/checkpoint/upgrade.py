@@ -27,6 +27,12 @@ def read_state(checkpoint: Path, manifest: Manifest) -> dict[str, Any]:
     state.setdefault("kl_budget", {"last_kl": manifest.metrics.get("kl")})
     state.setdefault("plan", None)
     state.setdefault("teacher_stops", {"ids": []})  # a student stopped only at its own tokens
+    state.setdefault("unlogged", None)
+    for rollout in state.get("rollouts_ahead", {}).values():
+        if "columns" not in rollout:  # in format 1, each episode has its own
+            episodes = list(map(json.loads, rollout["episodes"]))
+            rollout["columns"] = [json.dumps(x["columns"]) for x in episodes]
+            rollout["episodes"] = [json.dumps(x | {"columns": i}) for i, x in enumerate(episodes)]
     # A run from before the settings `numerics.exact` and `fp32_attention` goes on without both.
     plain = {"exact": False, "dtype": None, "fp32_attention": dict.fromkeys(models, False)}
     state.setdefault("numerics", plain).setdefault("tokens", 0)

@@ -12,8 +12,7 @@ from rlhf.errors import RLHFError
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(
         "rlhf export",
-        description="Write a Hugging Face folder from saved weights, in one process on a CPU. "
-        "DeepSpeed's shards are pickles: export only checkpoints that you trust.",
+        description="Write a Hugging Face folder from saved weights, in one process on a CPU.",
     )
     parser.add_argument("source", type=Path, metavar="RUN_OR_CHECKPOINT")
     parser.add_argument("folder", type=Path, metavar="OUT_DIR")
@@ -23,6 +22,9 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--adapter", action="store_true", help="export only a LoRA run's adapter")
     parser.add_argument(
         "--base", metavar="MODEL", help="the model with the frozen weights, if it has moved"
+    )
+    parser.add_argument(
+        "--trust-remote-code", action="store_true", help="let the base model's own code run"
     )
     parser.add_argument("--push", metavar="REPOSITORY", help="also upload it to the hub, privately")
     parser.add_argument("--public", action="store_true", help="push to a public repository")
@@ -50,7 +52,8 @@ def main(arguments: list[str]) -> None:
 
     show_notes(is_main=True)
     set_verbosity(False)
-    form = ExportOptions(DTYPES[options.dtype], options.shard_mb, options.adapter, options.base)
+    dtype, trusts = DTYPES[options.dtype], options.trust_remote_code
+    form = ExportOptions(dtype, options.shard_mb, options.adapter, options.base, trusts)
     try:
         used = export_saved(options.source, options.folder, form, options.model)
     except OSError as error:

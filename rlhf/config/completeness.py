@@ -1,6 +1,7 @@
 """Check that each input of a run is given exactly once: in the config, or as an argument."""
 
 from collections.abc import Collection, Mapping
+from functools import partial
 
 from rlhf.config.data import DEMO_PREFIX, list_sources
 from rlhf.config.rl import EnvConfig
@@ -22,6 +23,10 @@ _INPUTS = {
     "grpo.advantage": "advantage",
     **{f"{x}.{key}": x for x in ("reward", "cost") for key in ("model", "fn", "url", "mix")},
 }
+# The trainers' arguments that take functions which training depends on.
+_FUNCTIONS = ("reward", "cost", "tools", "environment", "policy_loss", "advantage")
+
+Names = dict[str, list[str]]  # of functions, by the argument that they were passed in
 
 
 def check_inputs(
@@ -67,6 +72,8 @@ def check_inputs(
             given |= {"reward", "train_data"}
         elif not arguments.get("tools"):
             refuse_idle_env_settings(config)
+    if problem := missing_function(values.get("from_python"), config, function_names(arguments)):
+        raise RLHFError(f"This config's run {problem} For a new run without it: from_python=null.")
     if missing := [text for name, text in needed.items() if name not in {*given, *optional}]:
         raise RLHFError(f"Set {', and '.join(missing)}. {_NO_DEMO}")
     wants_eval = {
@@ -78,6 +85,37 @@ def check_inputs(
     for key, is_set in wants_eval.items():
         if is_set and "eval_data" not in given:
             raise RLHFError(f"{key} has no effect without data.eval or data.eval_share.")
+
+
+def function_names(arguments: Mapping[str, object]) -> Names | None:
+    """The value of `from_python` for a trainer with these arguments."""
+    names = {name: _names_in(arguments.get(name)) for name in _FUNCTIONS}
+    return {name: found for name, found in names.items() if found} or None
+
+
+def missing_function(before: Names | None, config: Config, now: Names | None) -> str | None:
+    """Completes "The run ...", if nothing takes the place of a function that it had `before`."""
+    values, defaults = flatten(config), flatten(type(config)())
+    for name, functions in (before or {}).items():
+        keys = [key for key in _INPUTS if _INPUTS[key] == name and key in values]
+        is_set = any(values[key] != defaults[key] for key in keys)
+        if len((now or {}).get(name, ())) < len(functions) and not is_set:
+            setting = f"{name}.fn" if name in ("reward", "cost") else " or ".join(keys)
+            return (
+                f"had {name}={', '.join(functions)} from Python. Pass the same to the trainer, or "
+                f"name it in {setting}."
+            )
+    return None
+
+
+def _names_in(argument: object) -> list[str]:
+    """It may be a function, or hold several in lists, dicts and pairs with their weights."""
+    if isinstance(argument, partial):
+        return _names_in(argument.func)
+    if callable(argument):
+        return [getattr(argument, "__name__", type(argument).__name__)]
+    parts = list(argument.values()) if isinstance(argument, Mapping) else argument
+    return [x for part in parts for x in _names_in(part)] if isinstance(parts, list | tuple) else []
 
 
 def placeholder_rows(config: Config) -> list[dict[str, str]]:

@@ -33,6 +33,9 @@ _ENDS_DEMO = {
     *("env", "env.tools", "env.factory", "teacher", "teacher.path"),
     *(name + key for name in ("reward", "cost") for key in ("", ".model", ".fn", ".url", ".mix")),
 }
+# Settings that name a built-in function, by the trainer's argument that takes its place.
+_BUILT_IN = {"policy_loss": ("ppo", "loss"), "advantage": ("grpo", "advantage")}
+_FROM_PYTHON = " (from Python)"
 _demo_overrides: dict[int, list[str]] = {}  # by the id of each config that is the demo's
 
 
@@ -121,7 +124,12 @@ def groups(trainer: str) -> dict[str, list[str]]:
 
 def to_yaml(config: Config) -> str:
     """Text that `load_config(file=...)` turns back into the same config, apart from secrets."""
-    return OmegaConf.to_yaml(escape(asdict(without_secrets(config))))
+    values = asdict(without_secrets(config))
+    for argument, names in (values.get("from_python") or {}).items():
+        if argument in _BUILT_IN:
+            section, key = _BUILT_IN[argument]
+            values[section][key] = ", ".join(names) + _FROM_PYTHON
+    return OmegaConf.to_yaml(escape(values))
 
 
 def _read_file(path: Path, schema: type[Config], replaced: Collection[str] = ()) -> dict[str, Any]:
@@ -140,6 +148,9 @@ def _read_file(path: Path, schema: type[Config], replaced: Collection[str] = ())
             saved = _merged(saved, own)
     for key in own | saved:
         check_key(str(key), schema)
+    for section, key in _BUILT_IN.values():
+        if str(_section(saved, section).get(key)).endswith(_FROM_PYTHON):
+            del saved[section][key]  # the setting `from_python` asks for the function
     zero = saved.get("deepspeed")
     if isinstance(zero, dict) and "stage" in zero:
         zero.setdefault("auto", False)  # the file's stage is a choice, which no plan may change

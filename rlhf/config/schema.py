@@ -188,6 +188,8 @@ class RLConfig(Config):
     kl: KLConfig = field(default_factory=KLConfig)
     ptx: PtxConfig = field(default_factory=PtxConfig)
     ppo: ClippedUpdateConfig = field(default_factory=ClippedUpdateConfig)
+    from_python: dict[str, list[str]] | None = None
+    """Written by a run: the functions that its program passed. The config needs them again."""
 
     @property
     def samples(self) -> int:

@@ -169,7 +169,8 @@ class Zero:
         return patches.flat_masters(self.ds_engine)
 
     def copy_masters_to_model(self) -> None:
-        """DeepSpeed does this itself."""
+        if self._stage < 3:  # there DeepSpeed does it as it loads them
+            patches.copy_masters_to_model(self.ds_engine)
 
 
 class ZeroReducingOnce(Zero):

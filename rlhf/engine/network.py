@@ -1,4 +1,4 @@
-"""Choose the network interface that gloo listens on.
+"""Choose the network interface that the ranks listen on.
 
 Left to itself, gloo listens on the address that the hostname resolves to. On many hosts that is a
 loopback address, which no other host can reach. It also ignores NCCL_SOCKET_IFNAME.
@@ -8,13 +8,26 @@ import ipaddress
 import os
 import socket
 import sys
+from datetime import timedelta
 
 import psutil
-from torch.distributed import Store
+from torch.distributed import Store, TCPStore
 
 from rlhf.errors import RLHFError
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+
+
+def stay_on_loopback() -> None:
+    """For a job on one node. Settings that are meant for a cluster's network have no bearing."""
+    os.environ.update(GLOO_SOCKET_IFNAME=LOOPBACK, NCCL_SOCKET_IFNAME=LOOPBACK)
+
+
+def loopback_store(port: int, rank: int, size: int, timeout: timedelta) -> Store:
+    """The store of a job on one node. torch's own listens on all interfaces, whatever its host."""
+    host = "127.0.0.1"
+    listener = socket.create_server((host, port)).detach() if rank == 0 else None
+    return TCPStore(host, port, size, rank == 0, timeout, master_listen_fd=listener)
 
 
 def route_to_peers(store: Store, rank: int, size: int) -> str | None:

@@ -7,10 +7,12 @@ import importlib
 import logging
 import math
 import os
+import pickle
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,11 +25,15 @@ if not torch.cuda.is_available():
 import deepspeed
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime import bf16_optimizer
+from deepspeed.runtime.fp16.loss_scaler import LossScaler
 from deepspeed.runtime.utils import see_memory_usage
 from deepspeed.runtime.zero import unwrap_model_for_generation
+from deepspeed.runtime.zero.config import ZeroStageEnum
 from deepspeed.utils import nvtx
+from deepspeed.utils.tensor_fragment import fragment_address
 
 from rlhf.engine.memory import full_shape
+from rlhf.errors import RLHFError, is_out_of_memory
 
 __all__ = ["deepspeed"]
 
@@ -122,7 +128,7 @@ def set_master(parameter: nn.Parameter, whole: Tensor) -> None:
 
 
 def copy_masters_to_model(ds_engine: Any) -> None:
-    """At stages 1 and 2: what DeepSpeed's step does last, for a step that we took without it."""
+    """At stages 1 and 2: what DeepSpeed's step does last."""
     ds_engine.optimizer.update_lp_params()
 
 
@@ -177,6 +183,26 @@ def deferred_write_errors(ds_engine: Any) -> Iterator[list[Exception]]:
         yield errors
     finally:
         del writer.save
+
+
+def read_file(file: Path, mmap: bool) -> Any:
+    """The content of one of a checkpoint's pickles, which may hold only tensors and plain data."""
+    try:
+        with torch.serialization.safe_globals([LossScaler, ZeroStageEnum, fragment_address]):
+            return torch.load(file, map_location="cpu", mmap=mmap, weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError) as error:
+        if is_out_of_memory(error):
+            raise
+        raise RLHFError(
+            f"{file} is not as a run writes it, with only tensors and plain data. It is not "
+            "loaded, since that could run code."
+        ) from None
+
+
+def load_checkpoint(ds_engine: Any, folder: Path, tag: str) -> bool:
+    """Returns whether there was one. DeepSpeed's own reader would run any code in the files."""
+    ds_engine.checkpoint_engine.load = lambda path, **_: read_file(path, mmap=False)
+    return ds_engine.load_checkpoint(str(folder), tag, load_module_strict=False)[0] is not None
 
 
 def gather_into(copies: dict[nn.Parameter, Tensor], model: nn.Module) -> None:

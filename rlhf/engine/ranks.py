@@ -1,6 +1,7 @@
 """Start the process group, and let the ranks decide things together."""
 
 import atexit
+import itertools
 import logging
 import os
 from collections.abc import Iterator
@@ -24,6 +25,8 @@ log = logging.getLogger(__name__)
 
 _T = TypeVar("_T")
 _DEFAULT_TIMEOUT = 1800
+_TIME_TO_FAIL = timedelta(seconds=30)  # the most by which ranks differ in reporting one error
+_failures = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -121,6 +124,31 @@ class Ranks:
             if message is not None:
                 raise RLHFError(message) from None
 
+    def check_in(self, error: BaseException | None = None) -> None:
+        """After a program's own code, which raised `error` here. Collective.
+
+        If it raised only on other ranks, this one raises RLHFError.
+        """
+        own = None if error is None else f"{type(error).__name__}: {first_line(error)}"
+        for rank, failure in enumerate(self.gather(own)):
+            if failure and not own:
+                raise RLHFError(f"The program raised on rank {rank}: {failure}")
+
+    def have_all_failed(self) -> bool:
+        """After an error: whether the other ranks call this too, so that collectives still work.
+
+        It asks the key-value store, since a rank without the error may be in any collective.
+        """
+        if self.size == 1:
+            return True
+        store = dist.PrefixStore(f"rlhf/failure/{next(_failures)}", c10d._get_default_store())
+        try:
+            store.set(str(self.rank), "")
+            store.wait(list(map(str, range(self.size))), _TIME_TO_FAIL)
+        except RuntimeError:
+            return False
+        return True
+
 
 _joined: list[Ranks] = []
 
@@ -160,15 +188,16 @@ def _join(timeout: timedelta) -> Ranks:
     os.environ.setdefault("LOCAL_RANK", "0")
 
     stop_with_launcher()
-    if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) == 1:
-        # A store in memory needs no port, and what gloo and NCCL open stays on loopback.
-        os.environ.update(GLOO_SOCKET_IFNAME=network.LOOPBACK, NCCL_SOCKET_IFNAME=network.LOOPBACK)
+    size = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+    if on_one_node := size in (1, local_ranks):
+        network.stay_on_loopback()
+    if not dist.is_initialized() and size == 1:  # a store in memory needs no port
         backend = _backend_for([devices.gpu_identity(device)])
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
         atexit.register(_leave)
-    if dist.is_initialized() and dist.get_world_size() == 1:
+    if size == 1:
         return Ranks(0, 1, device, None)
-    group = _connect(device, local_ranks, timeout)
+    group = _connect(device, on_one_node, timeout)
     ranks = Ranks(dist.get_rank(), dist.get_world_size(), device, group)
     kinds = ranks.gather(device.type)
     if len(set(kinds)) > 1:
@@ -179,17 +208,16 @@ def _join(timeout: timedelta) -> Ranks:
     return ranks
 
 
-def _connect(device: torch.device, local_ranks: int, timeout: timedelta) -> Any:
+def _connect(device: torch.device, on_one_node: bool, timeout: timedelta) -> Any:
     """Start the main group, unless the user's program has, and return a gloo group beside it."""
     if dist.is_initialized():
         store, rank, size = c10d._get_default_store(), dist.get_rank(), dist.get_world_size()
     else:
-        store, rank, size = _rendezvous(timeout)
+        store, rank, size = _rendezvous(on_one_node, timeout)
     try:
         route = None  # unknown, for a group that no launcher started
-        if "WORLD_SIZE" in os.environ:
-            on_one_host = local_ranks == int(os.environ["WORLD_SIZE"])
-            route = "127.0.0.1" if on_one_host else network.route_to_peers(store, rank, size)
+        if "WORLD_SIZE" in os.environ and not on_one_node:
+            route = network.route_to_peers(store, rank, size)
         if interface := network.choose_interface(route):
             os.environ["GLOO_SOCKET_IFNAME"] = interface
         if not dist.is_initialized():
@@ -215,11 +243,15 @@ def _backend_for(gpus: list[str]) -> str:
     return "nccl" if all(gpus) and len(set(gpus)) == len(gpus) else "gloo"
 
 
-def _rendezvous(timeout: timedelta) -> tuple[dist.Store, int, int]:
+def _rendezvous(on_one_node: bool, timeout: timedelta) -> tuple[dist.Store, int, int]:
     """Meet the other ranks at MASTER_ADDR. Returns the shared store, the rank and the size."""
     try:
-        store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
-    except (RuntimeError, ValueError) as error:
+        if on_one_node and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+            port, rank, size = (int(os.environ[x]) for x in ("MASTER_PORT", "RANK", "WORLD_SIZE"))
+            store = network.loopback_store(port, rank, size, timeout)
+        else:
+            store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+    except (RuntimeError, ValueError, KeyError, OSError) as error:
         place = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
         raise RLHFError(
             f"The ranks could not meet at {place}. Every node must be started, and be able to "

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from rlhf.engine.ranks import Ranks
-from rlhf.errors import OutOfMemory, first_line, is_out_of_memory
+from rlhf.errors import OutOfMemory, RLHFError, first_line, is_out_of_memory
 
 log = logging.getLogger(__name__)
 
@@ -99,17 +99,23 @@ def retry_when_out_of_memory(
 
     Raises:
         MemoryError: On all ranks, when a repeat has failed and the budget can go no lower.
+        RLHFError: On all ranks, if the attempt raises one on any.
     """
     last_limit = None
     while True:
-        results, failure = [], None
+        results, refusal, failure = [], None, None
         try:
             results.append(attempt())
+        except RLHFError as error:
+            refusal = error
         except (MemoryError, RuntimeError) as error:
             if not is_out_of_memory(error):
                 raise
             failure = f"on rank {ranks.rank}: {first_line(error)}"
-        failure = next(filter(None, ranks.gather(failure)), None)
+        refusals, failures = zip(*ranks.gather((refusal and str(refusal), failure)), strict=True)
+        if message := next(filter(None, refusals), None):
+            raise refusal or RLHFError(message)
+        failure = next(filter(None, failures), None)
         if failure is None:
             return results[0]
         results.clear()

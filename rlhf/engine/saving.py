@@ -11,7 +11,7 @@ from rlhf.engine.backends import TrainedBackend
 from rlhf.engine.fp32_weights import update_copies
 from rlhf.engine.memory import full_shape
 from rlhf.engine.ranks import Ranks
-from rlhf.engine.shards import MOMENTS, TAG, Shards
+from rlhf.engine.shards import MOMENTS, PREFIX, TAG, Shards
 from rlhf.errors import RLHFError, first_line
 
 
@@ -38,12 +38,16 @@ class Saver:
             for flat in self._backend.flat_masters():
                 if flat.numel() and not torch.stack(flat.detach().aminmax()).isfinite().all():
                     raise RLHFError(f"Nothing was saved: the {folder.name} has non-finite weights.")
-        names = {"optimized_names": self._backend.optimizer.names}
+        entries: dict[str, object] = {"optimized_names": self._backend.optimizer.names}
+        if self._backend.ds_engine.zero_optimization_stage():
+            # The shards have the master weights, and DeepSpeed would add the model's copy of them.
+            stored = self._module.state_dict(prefix=PREFIX, keep_vars=True).items()
+            entries["module"] = {name: x for name, x in stored if not isinstance(x, nn.Parameter)}
         with patches.deferred_write_errors(self._backend.ds_engine) as errors:
             self._backend.ds_engine.save_checkpoint(
                 str(folder),
                 TAG,
-                names,
+                entries,
                 save_latest=False,
                 exclude_frozen_parameters=self.is_partial,
             )
@@ -55,11 +59,12 @@ class Saver:
 
     def load(self, folder: Path, same_layout: bool) -> None:
         """With `same_layout` (ranks, stage and dtype as saved), each rank reads its shard."""
+        ranks = self._ranks
+        with ranks.together():  # a rank that refused its file later would leave the others waiting
+            for file in sorted((folder / TAG).glob("*_states.pt"))[ranks.rank :: ranks.size]:
+                patches.read_file(file, mmap=True)
         if same_layout:
-            loaded, _ = self._backend.ds_engine.load_checkpoint(
-                str(folder), TAG, load_module_strict=not self.is_partial
-            )
-            if loaded is None:  # DeepSpeed doesn't raise
+            if not patches.load_checkpoint(self._backend.ds_engine, folder, TAG):
                 raise RLHFError(f"{folder} holds no DeepSpeed checkpoint.")
             self._backend.copy_masters_to_model()
         else:

@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rlhf.engine.patches import read_file
+
 PREFIX = "model."  # of every weight's name in a DeepSpeed checkpoint
 TAG = "zero"  # the folder that DeepSpeed writes its own files into
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -21,9 +23,9 @@ Named = Iterator[tuple[str, Tensor]]
 
 class Shards:
     def __init__(self, folder: Path) -> None:
-        self._model = _load(min((folder / TAG).glob("*model_states.pt")))
-        files = sorted((folder / TAG).glob("*optim_states.pt"), key=_rank)
-        self._ranks = [_load(file)["optimizer_state_dict"] for file in files]  # none at stage 0
+        self._model = read_file(min((folder / TAG).glob("*model_states.pt")), mmap=True)
+        files = sorted((folder / TAG).glob("*optim_states.pt"), key=_rank)  # none at stage 0
+        self._ranks = [read_file(file, mmap=True)["optimizer_state_dict"] for file in files]
         self._is_stage_3 = any(rank.get("zero_stage") == 3 for rank in self._ranks)
 
     def weights(self) -> Named:
@@ -95,7 +97,3 @@ def _slice(shards: list[Tensor], start: int, length: int) -> list[Tensor]:
 
 def _rank(file: Path) -> int:
     return int(re.findall(r"zero_pp_rank_(\d+)", file.name)[0])
-
-
-def _load(file: Path) -> Any:
-    return torch.load(file, map_location="cpu", mmap=True, weights_only=False)

@@ -55,6 +55,7 @@ class Updater:
         self._limit = max_skipped_in_a_row
         self._counts = {"applied": 0, "skipped": 0, "retried": 0, "skipped_in_a_row": 0}
         self._last_cause = ""
+        self.is_applying = False  # it stays true if an error leaves the weights partly changed
 
     def step(self, *terms: LossTerm, likely_cause: str | None = None) -> UpdateStats:
         """Take one optimizer step with all the models of `terms`. Collective.
@@ -78,7 +79,9 @@ class Updater:
             pairs = list(zip(terms, results, strict=True))
             bad_losses = [term for term, result in pairs if not result.loss_is_finite]
             failed = bad_losses or [term for term, x in pairs if not x.gradient_is_finite]
+            self.is_applying = True
             norms = {engine: engine.step(apply=not failed) for engine in engines}
+            self.is_applying = False
             failed = failed or [term for term in terms if not math.isfinite(norms[term.engine])]
             if not failed:
                 return UpdateStats(term_stats, self._count_applied(norms))

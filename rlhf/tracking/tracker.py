@@ -35,10 +35,13 @@ class Tracker:
         self._services: list[Sink] = []
         self._health: HealthMonitor | None = None
 
-    def open(self, run_id: str, done: int, total: int, is_base_model: bool) -> None:
-        """Start logging, for a run that has already taken `done` of `total` steps."""
+    def open(
+        self, run_id: str, done: int, total: int, is_base_model: bool, repeats_last: bool = False
+    ) -> None:
+        """Start logging, after `done` of `total` steps. `repeats_last` logs step `done` anew."""
         config, folder = self._config, self._folder
-        first_step = done + 1 if done else 0
+        logged = done - repeats_last
+        first_step = logged + 1 if done else 0
         record = FolderRecord(folder)
         record.run_id = _run_id(record, run_id, is_resumed=done > 0)
         record.path = str(folder.resolve())
@@ -52,7 +55,7 @@ class Tracker:
                 log.warning("%s The run goes on without it.", error)
         if "tensorboard" in config.logger:
             self._services.append(TensorBoard(folder, first_step))
-        self._own = [Jsonl(record, first_step), Console(config.trainer, done, total)]
+        self._own = [Jsonl(record, first_step), Console(config.trainer, logged, total)]
         if isinstance(config, RLConfig):
             self._health = HealthMonitor(config, is_base_model)
             # Replay the earlier steps, so that a resumed run doesn't repeat its warnings.

@@ -1,5 +1,6 @@
 """The trainers as a program sees them: a config goes in, and `fit()` does the rest."""
 
+import copy
 import pkgutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -8,9 +9,9 @@ from typing import Any, ClassVar
 
 from rlhf.checkpoint.given import check_objects
 from rlhf.config import rules
-from rlhf.config.completeness import check_inputs, placeholder_rows
+from rlhf.config.completeness import check_inputs, function_names, placeholder_rows
 from rlhf.config.load import end_demo
-from rlhf.config.schema import Config, flatten
+from rlhf.config.schema import Config, RLConfig, flatten
 from rlhf.engine.recovery import explaining_out_of_memory
 from rlhf.errors import RLHFError
 from rlhf.loop import Loop, RunResult, Trainer
@@ -73,8 +74,11 @@ class AnyTrainer:
         given = {x.name: getattr(self, x.name) for x in fields(self) if x.name not in common}
         if is_driven:
             given["is_driven"] = True
+        config = copy.copy(self.config)
+        if isinstance(config, RLConfig):
+            config.from_python = function_names(given)
         with explaining_out_of_memory(), ExitStack() as cleanup:
-            run = Run(self.config, cleanup, rows)
+            run = Run(config, cleanup, rows)
             if any(x is not None for x in self._objects.values()):
                 run.start_from(self._objects["model"], self._objects["tokenizer"])
             trainer = build_trainer(run, **given)
@@ -147,8 +151,8 @@ class _RLTrainer(AnyTrainer):
             raise RLHFError(
                 f"{key} has no effect in drive(), where your program does the sampling."
             )
-        with self._opened(is_driven=True) as (trainer, loop), loop.running():
-            yield Driver(trainer, loop)
+        with self._opened(is_driven=True) as parts, Driver(*parts)._running() as driver:
+            yield driver
 
 
 class PPOTrainer(_RLTrainer):

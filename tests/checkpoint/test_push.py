@@ -4,13 +4,17 @@ import base64
 import http.server
 import json
 import re
+import shlex
+import socket
 import threading
 
 import huggingface_hub
 import pytest
 
+from rlhf.checkpoint import push
 from rlhf.cli import main
 from rlhf.models.loading.source import Source
+from tests.support.launching import BIN, finish, start
 from tests.support.ranks import error_of, free_port, train
 
 TOKEN, READ_TOKEN = "hf_writes", "hf_reads"
@@ -109,15 +113,31 @@ def test_a_failed_push_loses_nothing_and_a_later_one_replaces_old_weights(hub, w
     hub.is_full, run = True, tmp_path / "run"
     more = ["export.push=me/model", "export.private=false"]
     message = error_of(train, "sft", world.settings("sft", run, *more))
-    assert "storage is full" in message and f"hf upload me/model {run / 'hf'} ." in message
-    assert (run / "report.html").exists()
+    assert "storage is full" in message and (run / "report.html").exists()
 
     hub.is_full, repository = False, hub.repositories["me/model"]
+    repository["files"] = {"adapter_config.json": b"old", "pytorch_model.bin": b"old"}
+    hf, *again = shlex.split(message.partition("To try again: ")[2])
+    variables = {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_XET": "1"}
+    variables |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_UPDATE_CHECK": "1"}
+    finish(start(BIN / hf, *again, **variables))
+    assert repository["files"] == content_of(run / "hf")
+
     repository["files"] = {"model.safetensors": b"old", "LICENSE": b"mine"}
     export = ["export", str(run), str(tmp_path / "shards"), "--shard-mb", "0.03"]
     assert main([*export, "--push", "me/model", "--public"]) == 0
     assert repository["files"] == content_of(tmp_path / "shards") | {"LICENSE": b"mine"}
     assert "model.safetensors" not in repository["files"] and not repository["private"]
+
+
+def test_a_hub_that_never_answers_is_given_up(hub, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(push, "_SECONDS_TO_ANSWER", 0.1)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        url = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", url)
+        assert f"{url} does not answer" in error_of(push.open_repository, "me/model", True)
+        assert "does not answer. To try again" in error_of(push.push, tmp_path, "me/model")
+    assert "Retrying" not in caplog.text
 
 
 def test_what_would_stop_the_push_shows_before_training(hub, world, tmp_path, monkeypatch, capsys):

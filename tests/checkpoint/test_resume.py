@@ -286,3 +286,23 @@ def test_kto_and_distillation_resume_bit_for_bit(world, tmp_path, trainer):
     (copy / "reference_logprobs.safetensors").unlink(missing_ok=True)  # so they are computed again
     train(trainer, settings_of(world, trainer, copy, *more, "resume=auto"))
     assert_same_run(copy, tmp_path / "a")
+
+
+def test_a_checkpoint_holds_the_weights_once_beside_their_two_moments(world, tmp_path):
+    model = tiny.save_model(tmp_path / "m", tiny.make_model(hidden_size=128))
+    more = [f"model.path={model}", "deepspeed=zero2", "train.steps=1", "checkpoint.every=1"]
+    train("sft", world.settings("sft", tmp_path / "run", *more))
+    saved = sum(x.stat().st_size for x in (tmp_path / "run/checkpoints").rglob("*.pt"))
+    assert 2.9 < saved / sum(x.nbytes for x in tiny.weights_of(model).values()) < 3.2
+
+
+def test_an_export_of_a_run_never_has_older_weights(finished, tmp_path, capsys):
+    run = shutil.copytree(finished, tmp_path / "run")
+    next(run.glob("checkpoints/step-7/policy/zero/*.pt")).unlink()
+    assert main(["export", str(run), str(tmp_path / "out")]) == 1
+    assert "step-7 is not a whole checkpoint" in capsys.readouterr().err
+    shutil.rmtree(run / "checkpoints/step-7")
+    assert main(["export", str(run), str(tmp_path / "out")]) == 0
+    torch.testing.assert_close(
+        *map(tiny.weights_of, (tmp_path / "out", run / "hf")), atol=0, rtol=0
+    )

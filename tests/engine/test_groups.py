@@ -8,6 +8,7 @@ import sys
 import time
 from datetime import timedelta
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -111,12 +112,27 @@ def join_with(variables):
 
 @pytest.mark.slow
 def test_a_failure_to_connect_says_what_to_set():
-    for message in on_ranks(2, join_with, {"GLOO_SOCKET_IFNAME": "absent0"}):
+    two_nodes = {"LOCAL_WORLD_SIZE": "1"}
+    for message in on_ranks(2, join_with, two_nodes | {"GLOO_SOCKET_IFNAME": "absent0"}):
         assert "listened on absent0" in message and "set NCCL_SOCKET_IFNAME" in message
     with socket.create_server(("127.0.0.1", 0)) as taken:
         variables = {"MASTER_PORT": str(taken.getsockname()[1]), "WORLD_SIZE": "2"}
-        (message,) = on_ranks(1, join_with, variables)
-    assert "MASTER_PORT must be free" in message
+        for local_ranks in "12":
+            (message,) = on_ranks(1, join_with, variables | {"LOCAL_WORLD_SIZE": local_ranks})
+            assert "MASTER_PORT must be free" in message
+
+
+def listening_addresses():
+    os.environ.update(GLOO_SOCKET_IFNAME="", NCCL_SOCKET_IFNAME="^lo")  # as on a cluster
+    ranks = join(60)
+    found = {x.laddr.ip for x in psutil.Process().net_connections() if x.status == "LISTEN"}
+    return set(ranks.concatenate(list(found))), os.environ["NCCL_SOCKET_IFNAME"]
+
+
+@pytest.mark.slow
+def test_the_ranks_of_one_node_listen_on_loopback_only():
+    for addresses, for_nccl in on_ranks(2, listening_addresses):
+        assert addresses == {"127.0.0.1"} and for_nccl == network.LOOPBACK
 
 
 def timeouts_after_each(runs):

@@ -112,3 +112,10 @@ def test_a_reward_that_fails_or_hangs_in_the_background_is_named(world, tmp_path
 def test_a_programs_own_loop_refuses_it(world, tmp_path):
     trainer = rlhf.GRPOTrainer(config_of(world, tmp_path), reward=by_row)
     assert "rollout.ahead has no effect in drive()" in error_of(trainer.drive().__enter__)
+
+
+def test_a_checkpoint_holds_a_rows_columns_once_for_all_its_samples(world, tmp_path):
+    rows = [row | {"tests": f"<tests of row {i}>"} for i, row in enumerate(world.rows["grpo"])]
+    more = ["data.train=null", "checkpoint.every=1", "train.max_minutes=1e-6"]
+    rlhf.GRPOTrainer(config_of(world, tmp_path, *more), by_row, train_data=rows).fit()
+    assert (tmp_path / "checkpoints/step-1/state.json").read_text().count("<tests of row") == 6

@@ -3,7 +3,8 @@
 import copy
 import hashlib
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -53,6 +54,8 @@ class Driver:
         self._trainer, self._actor, self._loop = trainer, trainer.actor, loop
         self._rollouts, self._rows = 0, list[int]()  # of this step
         self._clock, self._start = Clock(), 0.0
+        self._own_error: BaseException | None = None  # the last that was not the program's
+        self._failure_elsewhere: RLHFError | None = None  # the program's, on another rank
 
     @property
     def step(self) -> int:
@@ -77,7 +80,7 @@ class Driver:
             self._rows = self._loop.begin_step()
             self._clock, self._start = Clock(), time.perf_counter()
         batch = self._trainer.data.train.prompts(self._rows) if own is None else own
-        with self._clock("rollout"):
+        with self._with_all_ranks(), self._clock("rollout"):
             rollout = self._actor.rollout(batch, self.step + 1, self._rollouts)
         self._rollouts += 1
         return Responses(
@@ -110,13 +113,45 @@ class Driver:
         tensors = (rollout._rollout.sequences.ids, signals["reward"].by_token)
         digests = [hashlib.sha256(tensor.numpy().data).digest() for tensor in tensors]
         own = (digests, signals["reward"].unscored)
-        if any(theirs != own for theirs in self._actor.policy.ranks.gather(own)):
-            raise RLHFError("The ranks passed different rollouts or scores to update().")
-        selection = Selection(rollout._rollout, signals)
-        result = self._trainer.finish_step(selection, self.step + 1, self._clock)
-        self._rollouts = 0
-        metrics = self._loop.end_step(result, time.perf_counter() - self._start)
+        with self._with_all_ranks():
+            if any(theirs != own for theirs in self._actor.policy.ranks.gather(own)):
+                raise RLHFError("The ranks passed different rollouts or scores to update().")
+            selection = Selection(rollout._rollout, signals)
+            result = self._trainer.finish_step(selection, self.step + 1, self._clock)
+            self._rollouts = 0
+            metrics = self._loop.end_step(result, time.perf_counter() - self._start)
         return {"step": self.step, **metrics}
+
+    @contextmanager
+    def _running(self) -> Iterator["Driver"]:
+        """Around the program's block. The other ranks learn of its error at their next call."""
+        with self._loop.running():
+            try:
+                yield self
+            except (Exception, SystemExit) as error:
+                if error is not self._own_error and not self._failure_elsewhere:
+                    self._loop.check_in(error)
+                raise
+            self._check_in()
+
+    @contextmanager
+    def _with_all_ranks(self) -> Iterator[None]:
+        """Around every collective, so that none waits for a rank whose program has raised."""
+        self._check_in()
+        try:
+            yield
+        except (Exception, SystemExit) as error:
+            self._own_error = error
+            raise
+
+    def _check_in(self) -> None:
+        if self._failure_elsewhere:  # the program has caught it, but that rank won't come back
+            raise self._failure_elsewhere
+        try:
+            self._loop.check_in()
+        except RLHFError as error:
+            self._failure_elsewhere = error
+            raise
 
     def _scores_from_signal(self, rollout: Responses, signal: str) -> BatchScores:
         if not self._actor.signals[signal]:
@@ -125,7 +160,7 @@ class Driver:
         if signal not in rollout._scores or rollout._scores[signal][1] != columns:
             episodes = zip(rollout._rollout, rollout.columns, strict=True)
             with_columns = Rollout(replace(episode, columns=row) for episode, row in episodes)
-            with self._clock("reward"):
+            with self._with_all_ranks(), self._clock("reward"):
                 scores = self._actor.score(with_columns, {signal: self._actor.signals[signal]})
             rollout._scores[signal] = scores[signal], columns
         return rollout._scores[signal][0]

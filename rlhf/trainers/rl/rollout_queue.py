@@ -20,7 +20,7 @@ class RolloutQueue:
     def __init__(self, actor: Actor) -> None:
         self._actor = actor
         self._started: dict[int, tuple[Rollout, Scoring]] = {}  # by the step that trains
-        self._stored: dict[str, Any] = {}  # the same from a checkpoint, until the first step
+        self._stored: dict[str, Any] = {}  # those of later steps, as a checkpoint holds them
 
     def take(self, rows: list[int], step: int, clock: Clock) -> tuple[Rollout, SignalScores]:
         """The step's rollout, of these rows of the training data, and its scores. Collective."""
@@ -31,25 +31,27 @@ class RolloutQueue:
             if later not in self._started:
                 own_rows = rows if later == step else self._actor.order.batch(later)
                 self._started[later] = self._actor.sample_and_score(own_rows, later, clock)
+                if later > step:
+                    rollout, scoring = self._started[later]
+                    self._stored[str(later)] = store_rollout(rollout, scoring.known)
+        self._stored.pop(str(step), None)
         rollout, scoring = self._started.pop(step)
         with clock("reward"):
             return rollout, scoring.result()
 
     def state_dict(self) -> dict[str, Any]:
         """Rewards that run in the background are not waited for. A resumed run calls them again."""
-        return self._stored | {
-            str(step): store_rollout(rollout, scoring.known)
-            for step, (rollout, scoring) in self._started.items()
-        }
+        return dict(self._stored)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._stored = dict(state)
 
     def _restore(self, first_step: int, clock: Clock) -> None:
-        for step in sorted(map(int, self._stored)):
-            rollout, known = restore_rollout(self._stored.pop(str(step)))
+        for step in sorted(set(map(int, self._stored)) - self._started.keys()):
             if step < first_step:  # a program's own loop has passed it
+                del self._stored[str(step)]
                 continue
+            rollout, known = restore_rollout(self._stored[str(step)])
             scoring = self._actor.scoring(step)
             scoring.known = known
             with clock("reward"):

@@ -16,8 +16,12 @@ from rlhf.rewards.scoring import KnownScores
 
 def store_rollout(rollout: Rollout, known: KnownScores) -> dict[str, Any]:
     """The episodes' environments are left out. Rewards that read them are among the `known`."""
+    rows = {id(episode.columns): episode.columns for episode in rollout}
+    places: dict[str, int] = {}  # the episodes of a prompt share its columns, which may be large
+    place_of = {key: places.setdefault(store(row), len(places)) for key, row in rows.items()}
     return {
-        "episodes": [_store_episode(episode) for episode in rollout],
+        "episodes": [_store_episode(x, place_of[id(x.columns)]) for x in rollout],
+        "columns": list(places),
         "failed": [asdict(failed) for failed in rollout.failed],
         "scores": {
             signal: {term: [store(vars(x)) for x in scores] for term, scores in terms.items()}
@@ -35,11 +39,13 @@ def restore_rollout(stored: dict[str, Any]) -> tuple[Rollout, KnownScores]:
         signal: {term: list(map(_restore_score, scores)) for term, scores in terms.items()}
         for signal, terms in stored["scores"].items()
     }
-    return Rollout(map(_restore_episode, stored["episodes"]), failed), known
+    columns = list(map(restore, stored["columns"]))
+    return Rollout((_restore_episode(x, columns) for x in stored["episodes"]), failed), known
 
 
-def _store_episode(episode: Episode) -> str:
+def _store_episode(episode: Episode, place_of_columns: int) -> str:
     fields = dict(vars(episode), environment=None, end_reason=episode.end_reason.value)
+    fields["columns"] = place_of_columns
     fields["turns"] = [asdict(turn) for turn in episode.turns]
     for name in TOKEN_FIELDS:
         if isinstance(tensor := fields[name], Tensor):
@@ -47,8 +53,9 @@ def _store_episode(episode: Episode) -> str:
     return store(fields)
 
 
-def _restore_episode(text: str) -> Episode:
+def _restore_episode(text: str, columns: list[Any]) -> Episode:
     fields = restore(text)
+    fields["columns"] = columns[fields["columns"]]
     fields["end_reason"] = EndReason(fields["end_reason"])
     fields["turns"] = tuple(Turn(**turn) for turn in fields["turns"])
     for name, dtype in TOKEN_FIELDS.items():
