@@ -66,6 +66,22 @@ def test_a_single_process_listens_on_loopback_only(world, tmp_path):
     assert "ETA" in output and "Traceback" not in output and "DeepSpeed" not in output
 
 
+LISTENING = """
+import os, psutil
+processes = [psutil.Process(), psutil.Process().parent()]
+print("ports", [x.laddr for p in processes for x in p.net_connections() if x.status == "LISTEN"])
+print("rank 0 opens the store:", os.environ["TORCHELASTIC_USE_AGENT_STORE"] == "False")
+"""
+
+
+def test_torchrun_itself_opens_no_port_on_one_node(tmp_path):
+    (tmp_path / "rlhf").mkdir()  # found first, in the working directory
+    (tmp_path / "rlhf/__init__.py").touch()
+    (tmp_path / "rlhf/train.py").write_text(LISTENING)
+    output = finish(start(ROOT / "launch/torchrun.sh", cwd=tmp_path, GPUS="1"))
+    assert "ports []" in output and "rank 0 opens the store: True" in output
+
+
 def test_ranks_save_and_go_when_the_launch_script_is_killed(world, tmp_path):
     launcher("deepspeed")
     settings = world.settings("sft", tmp_path, "train.steps=99999")

@@ -20,7 +20,7 @@ def model_card(config: Config, model: str, step: int, metrics: Mapping[str, floa
     is_hub_id = not Path(config.model.path or "").expanduser().exists()
     if is_hub_id and not model.endswith("critic"):
         about["base_model"] = config.model.path
-    inputs = {
+    inputs: dict[str, object] = {
         "started from": config.model.path,
         "trained on": [source.path for source in list_sources(config.data.train)]
         or "a program's rows",
