@@ -195,7 +195,7 @@ def _join(timeout: timedelta) -> Ranks:
         backend = _backend_for([devices.gpu_identity(device)])
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
         atexit.register(_leave)
-    if size == 1:
+    if dist.is_initialized() and dist.get_world_size() == 1:
         return Ranks(0, 1, device, None)
     group = _connect(device, on_one_node, timeout)
     ranks = Ranks(dist.get_rank(), dist.get_world_size(), device, group)
