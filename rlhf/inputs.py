@@ -10,15 +10,16 @@ from rlhf.chat.templates import ENCODER, choose_template
 from rlhf.chat.tool_calls import Tools
 from rlhf.config.data import Columns
 from rlhf.config.schema import Config, RLConfig, SamplingConfig
-from rlhf.data.encode import DataSpec
+from rlhf.data.encode import NO_LIMIT, DataSpec
 from rlhf.data.layouts.columns import Kind
 from rlhf.data.prepare import Data, prepare
+from rlhf.data.rules import TODAY, Rules
 from rlhf.errors import RLHFError
 from rlhf.models.loading.source import Source
 
 log = logging.getLogger(__name__)
 
-DEFAULT_MAX_LENGTH = 2048
+DEFAULT_MAX_LENGTH = 2048  # what a memory plan assumes of rows that it cannot measure
 _EPISODE_TOKENS = 4096
 
 
@@ -41,6 +42,7 @@ def load_data(
     today: datetime | None = None,
     tools: Tools = None,
     has_environment: bool = False,
+    rules: Rules = TODAY,
 ) -> Data:
     """Read and tokenize the training and held-out rows of a run.
 
@@ -59,11 +61,11 @@ def load_data(
         if (tools or has_environment) and config.rollout.max_new_tokens is None:
             config.rollout.max_new_tokens = _episode_tokens(config, source)  # which a run stores
         new_tokens = config.rollout.new_tokens
-    limit = token_limit(source, "data.max_length", config.data.max_length, new_tokens)
+    limit = token_limit(source, "data.max_length", config.data.max_length, new_tokens, rules.default_limit)
     chat, vocab_size = load_chat(config, source), source.vocab_size
     if setting is None:  # a trainer adds embeddings for tokens that only the tokenizer has
         vocab_size = max(vocab_size, max(chat.tokenizer.get_vocab().values()) + 1)
-    spec = DataSpec(Kind(config.data_kind), limit, vocab_size, config.seed, setting)
+    spec = DataSpec(Kind(config.data_kind), limit, vocab_size, config.seed, setting, rules)
     chat = replace(chat, today=today or chat.today, tools=tools, has_environment=has_environment)
     return prepare(config.data, chat, spec, given)
 
@@ -76,7 +78,7 @@ def _episode_tokens(config: SamplingConfig, source: Source) -> int:
     return max(min(room, _EPISODE_TOKENS), config.env.max_turn_tokens or 1)
 
 
-def load_ptx_data(config: RLConfig, source: Source, chat: Chat) -> Data:
+def load_ptx_data(config: RLConfig, source: Source, chat: Chat, rules: Rules = TODAY) -> Data:
     """Read and tokenize `ptx.data`, the SFT rows that are mixed into RL.
 
     They use the prompts' `chat`, but not the run's tools or the settings that describe the prompts'
@@ -84,19 +86,22 @@ def load_ptx_data(config: RLConfig, source: Source, chat: Chat) -> Data:
     """
     data = replace(config.data, train=config.ptx.data, eval=None, eval_share=None)
     data = replace(data, columns=Columns(), ignore_columns=[], winners=None, prompt_template=None)
-    limit = token_limit(source, "ptx.max_length", config.ptx.max_length, 0)
-    spec = DataSpec(Kind.SFT, limit, source.vocab_size, config.seed, "ptx.data")
+    limit = token_limit(source, "ptx.max_length", config.ptx.max_length, 0, rules.default_limit)
+    spec = DataSpec(Kind.SFT, limit, source.vocab_size, config.seed, "ptx.data", rules)
     chat = replace(chat, tools=None, has_environment=False)
     return prepare(data, chat, spec, {})
 
 
-def token_limit(source: Source, setting: str, asked: int | None, new_tokens: int) -> int:
+def token_limit(
+    source: Source, setting: str, asked: int | None, new_tokens: int, default: int | None
+) -> int:
     """The most tokens that a row may have. A limit that the model cannot hold is refused.
 
-    `asked` is the value of `setting`, and `new_tokens` will be sampled after the row.
+    `asked` is the value of `setting`, and `new_tokens` will be sampled after the row. If nothing
+    is asked, the limit is all that the model holds, up to any `default`.
     """
     if source.context is None:
-        return asked or DEFAULT_MAX_LENGTH
+        return asked or default or NO_LIMIT
     room = source.context - new_tokens
     if (asked or 1) > room:
         values = {setting: asked, "rollout.max_new_tokens": new_tokens}
@@ -104,4 +109,4 @@ def token_limit(source: Source, setting: str, asked: int | None, new_tokens: int
         raise RLHFError(
             f"{source} holds {source.context} tokens: too few for {' plus '.join(wanted)}."
         )
-    return asked or min(room, DEFAULT_MAX_LENGTH)
+    return asked or min(room, default or room)

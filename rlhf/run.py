@@ -17,6 +17,7 @@ from rlhf.checkpoint import resume
 from rlhf.checkpoint.folder import claim_output_dir
 from rlhf.checkpoint.given import save_objects, tokenizer_of
 from rlhf.checkpoint.push import open_repository, push
+from rlhf.checkpoint.upgrade import read_as_started
 from rlhf.config.schema import Config
 from rlhf.data.order import Order
 from rlhf.data.prepare import Data
@@ -60,6 +61,8 @@ class Run(Job):
         self._today = self.ranks.gather(own["today"])[0]
         # By input, fields of its `Source` that the resumed checkpoint's weights depend on.
         self._sources: dict[str, dict[str, Any]] = own["sources"]
+        # The earlier release by whose rules the data is read, if one started the run.
+        self._data_rules: str | None = own.get("data_rules")
         self._repository = None  # on the hub; only the main rank has it
         if config.export.push:
             with self.ranks.together():
@@ -107,9 +110,11 @@ class Run(Job):
         self._record("model.tokenizer", hashlib.sha256(vocabulary.encode()).hexdigest())
         return data
 
-    def read(self, setting: str, load: Callable[[], Data]) -> Data:
+    def read(self, setting: str, load: Callable[..., Data]) -> Data:
+        """`load` takes the `rules` by which the run reads its data."""
+        stored = self.checkpoint.manifest.inputs.get(setting) if self.checkpoint else None
         with self.ranks.together():
-            data = load()
+            data = read_as_started(load, self._data_rules, stored)
             self._record(setting, data.digest)
         if len(set(self.ranks.gather(data.digest))) > 1:
             raise RLHFError(
@@ -133,7 +138,12 @@ class Run(Job):
                     push(export, self._repository)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"id": self.id, "today": self._today, "sources": self._sources}
+        return {
+            "id": self.id,
+            "today": self._today,
+            "sources": self._sources,
+            "data_rules": self._data_rules,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.id = state["id"]

@@ -1,6 +1,7 @@
 """Recognise a prompt that the data already holds as the chat template would render it."""
 
 import os
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -10,6 +11,16 @@ from rlhf.chat.tool_calls import name_of
 from rlhf.errors import BadRow
 
 _ADVICE = "Give the prompt as plain text or as messages."
+_TAG = r"<[|｜][^<>\s]{1,40}>|</?(s|bos|think|\w+_of_turn)>|\[(INST|SYSTEM_PROMPT|gMASK)\]"
+_ASSISTANTS_HEADER = re.compile(
+    rf"({_TAG}) ?(assistant|model)[\n<]|<[|｜]\w*(assistant|bot)[^<>\s]*>|\[/INST\]\s*$",
+    re.IGNORECASE,
+)
+
+
+def is_any_template(text: str) -> bool:
+    """Whether the text begins with a tag of some chat template, and opens an assistant's turn."""
+    return bool(re.match(rf"\s*({_TAG})", text) and _ASSISTANTS_HEADER.search(f"{text}\n"))
 
 
 class PrerenderedPrompts:

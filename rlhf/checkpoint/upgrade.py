@@ -6,17 +6,26 @@ This module imports nothing heavy, since `rlhf train` reads a folder's record be
 """
 
 import json
+from collections import deque
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import yaml
 
 from rlhf.checkpoint.manifest import BLUEPRINT, SHAPES, STATE, Manifest, checkpoints_in
+from rlhf.data.rules import TODAY, Rule, Rules
+from rlhf.errors import RLHFError
 from rlhf.tracking.entries import LOGS
 from rlhf.tracking.ownership import CONFIG, FolderRecord, has_own_form
 
+if TYPE_CHECKING:
+    from rlhf.data.prepare import Data
+
+_T = TypeVar("_T")
+_MOST_ATTEMPTS = 32  # at reading a stored run's data
 _NOT_MODELS = ("data.train", "ptx.data", "model.tokenizer", "model=", "commit of ")
 
 
@@ -41,11 +50,91 @@ def read_state(checkpoint: Path, manifest: Manifest) -> dict[str, Any]:
     if "kl" in state and "start" not in state["kl"]:
         state["kl"]["start"] = yaml.safe_load((checkpoint / CONFIG).read_bytes())["kl"]["coef"]
     state["run"].setdefault("today", datetime.now().isoformat())
+    # Only runs that 91643e1 started have no commits among their inputs.
+    old = [name for name in models if f"commit of {name}" not in manifest.inputs]
+    state["run"].setdefault("data_rules", "91643e1" if old else "0d0596d")
     if "sources" not in state["run"]:
-        # Only runs that 91643e1 started have no commits among their inputs.
-        old = [name for name in models if f"commit of {name}" not in manifest.inputs]
         state["run"]["sources"] = {name: _as_91643e1_trained(checkpoint, manifest) for name in old}
     return state
+
+
+def read_as_started(load: Callable[..., "Data"], release: str | None, digest: str | None) -> "Data":
+    """Call `load(rules=...)` with the rules of the `release` that started a run. None is this one.
+
+    Earlier releases guessed where an input had several readings. Their guess is found again by
+    trying the readings until the rows have the checkpoint's `digest`. If none does, the data has
+    changed, and the outcome is that of the first attempt.
+    """
+    if release is None:
+        return load(rules=TODAY)
+    make_rules = _RULES[release]
+    untried: deque[tuple[int, ...]] = deque([()])
+    for _ in range(_MOST_ATTEMPTS):
+        rules = make_rules(untried.popleft())
+        with suppress(RLHFError):
+            data = load(rules=rules)
+            if digest in (None, data.digest):
+                return data
+        untried += rules.other_picks()
+        if not untried:
+            break
+    return load(rules=make_rules(()))
+
+
+class _Rules0d0596d(Rules):
+    lacks = frozenset({
+        *(Rule.PROMPT_FLAGS, Rule.ROW_CHECKS, Rule.CUT_OFF),
+        *(Rule.TRAJECTORIES, Rule.JSON_SPLITS, Rule.FEATURES),
+    })  # fmt: skip
+    default_limit = 2048
+    unread_files = r"(readme|licen[cs]e|dataset_info).*|.*\.zip"
+
+    def __init__(self, picks: tuple[int, ...]) -> None:
+        """`picks` has the index of the reading to take at each choice. Later ones take 0."""
+        self._picks = picks
+        self._sizes: list[int] = []  # of each choice so far
+        self._taken: list[Any] = []
+
+    def choose(self, readings: Sequence[_T], doubt: str | None) -> _T:
+        if len(readings) == 1:
+            return readings[0]
+        # The digest doesn't cover held-out rows, so those are read as the training rows were.
+        ordered = sorted(readings, key=lambda reading: reading not in self._taken)
+        number = len(self._sizes)
+        self._sizes.append(len(readings))
+        self._taken.append(ordered[self._picks[number] if number < len(self._picks) else 0])
+        return self._taken[-1]
+
+    def other_picks(self) -> list[tuple[int, ...]]:
+        """The picks that differ from those taken in one later choice."""
+        return [
+            (*self._picks, *[0] * skipped, index)
+            for skipped, size in enumerate(self._sizes[len(self._picks) :])
+            for index in range(1, size)
+        ]
+
+    def numbered_winners(
+        self, endings: tuple[str, str], numbers: Collection[str], doubt: str
+    ) -> tuple[str, ...]:
+        """A reversed pair has the same digest, so this reading can't be found by trying."""
+        found = set(numbers)
+        if endings == ("1", "2") and found & {"0", "1", "2"} != {"0", "1"}:
+            return ("1", "2", "0")
+        if found == {"1"} or not found <= {"0", "1", "2"}:
+            return endings
+        return ("0", "1", "2") if "0" in found else ("1", "2")
+
+
+class _Rules91643e1(_Rules0d0596d):
+    lacks = _Rules0d0596d.lacks | {Rule.FLAGS, Rule.TURN_LISTS}
+
+    def numbered_winners(
+        self, endings: tuple[str, str], numbers: Collection[str], doubt: str
+    ) -> tuple[str, ...]:
+        return ("1", "2", "0") if endings == ("1", "2") else endings
+
+
+_RULES = {"0d0596d": _Rules0d0596d, "91643e1": _Rules91643e1}
 
 
 def base_options(exported_type: str, base_type: str) -> dict[str, Any]:

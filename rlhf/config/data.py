@@ -70,7 +70,7 @@ class DataSource:
     path: Text
     proportion: Annotated[Positive, Field(le=100_000)] = 1.0
     name: Text | None = None  # a hub data set's config, or a workbook's sheet
-    split: Text | None = None
+    split: Text | None = None  # of a data set, a folder or a JSON object
     revision: Text | None = None
     encoding: Text | None = None
     columns: Columns | None = None  # in place of data.columns
@@ -91,7 +91,7 @@ class DataConfig:
     eval_share: Annotated[float, Field(gt=0, lt=1)] | None = None
     """Hold out this share of data.train, with no prompt on both sides."""
     max_length: Count | None = None
-    """Token limit of a row (in RL, of a prompt). Default: what the model holds, up to 2048."""
+    """Token limit of a row (in RL, of a prompt). Default: all that the model holds."""
     truncate_prompt: Literal["left", "right"] | None = None
     """Cut a long prompt on this side, keeping its template. null drops the row."""
     truncate_response: bool = True

@@ -204,7 +204,7 @@ class PtxConfig:
     batch_size: Count | None = None
     """Rows of ptx.data in an optimizer step. Default: as many as a minibatch has responses."""
     max_length: Count | None = None
-    """Token limit of a row of ptx.data. Default: the model's context length, up to 2048."""
+    """Token limit of a row of ptx.data. Default: all that the model holds."""
 
 
 @section

@@ -13,6 +13,7 @@ import sys
 from collections import Counter, deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -64,7 +65,6 @@ class TableStats:
     truncated: int = 0
     dropped: Counter[str] = field(default_factory=Counter)  # by reason
     notes: Counter[str] = field(default_factory=Counter)  # on kept rows, for the user to know
-    marked: Counter[str] = field(default_factory=Counter)  # kept prompts, by a column like `skip`
     columns: Counter[str] = field(default_factory=Counter)  # of the kept rows
     first_problem: str | None = None  # the message for the first malformed row that was skipped
     # A hash of the kept rows, by which a resumed run recognises its data. It hashes their fields,
@@ -87,7 +87,6 @@ class TableStats:
         self.truncated += chunk.truncated
         self.dropped.update(chunk.dropped)
         self.notes.update(chunk.notes)
-        self.marked.update(chunk.marked)
         self.columns.update(chunk.columns)
         self.first_problem = self.first_problem or chunk.first_problem
 
@@ -124,7 +123,6 @@ class ChunkEncoder:
                 continue
             stats.truncated += result.is_truncated
             stats.notes.update(result.notes)
-            stats.marked.update(reader.marking_columns(clean))
             stats.columns.update(row.fields.keys())
             digest_inputs[index] = f"{len(result.examples)}{to_json(row.fields)}".encode()
             shared = {"origin": row.origin}
@@ -142,28 +140,29 @@ def tokenize_table(encode: ChunkEncoder) -> tuple[Any, TableStats]:
     """A source's examples as a memory-mapped `datasets.Dataset`, from the cache if possible."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rlhf"
     examples_file = Path(os.environ.get("RLHF_CACHE") or default) / f"{_key(encode)}.arrow"
-    stats_file = examples_file.with_suffix(".json")
+    if entry := _read_entry(examples_file):  # with no lock, which a read-only cache can't give
+        return entry
     try:
         examples_file.parent.mkdir(parents=True, exist_ok=True)
         # One rank of a node does the work, and the others find it done.
         with filelock.FileLock(examples_file.with_suffix(".lock")):
-            if not (stats_file.exists() and examples_file.exists()):
-                _write_entry(examples_file, stats_file, encode)
+            return _read_entry(examples_file) or _write_entry(examples_file, encode)
     except OSError as error:
         raise RLHFError(
             f"Cannot write the tokenized rows of {encode.opened.table.name} to {examples_file} "
             f"({error.strerror or first_line(error)}). Make room there, or set RLHF_CACHE to "
             "another folder."
         ) from None
-    stored = json.loads(stats_file.read_text())
-    stored |= {name: Counter(x) for name, x in stored.items() if isinstance(x, dict)}
-    return datasets.Dataset.from_file(str(examples_file)), TableStats(**stored)
 
 
 def _key(encode: ChunkEncoder) -> str:
     package, spec, config = Path(__file__).parents[1], encode.spec, encode.config
     inputs = [
-        (encode.opened.table.name, encode.opened.table.digest),
+        (encode.opened.table.name, encode.opened.table.digest, encode.opened.use),
+        (
+            sorted(spec.rules.lacks),
+            [(x.column, sorted(x.drops)) for x in encode.opened.reader.flags],
+        ),
         # The proportion applies after tokenizing, so all proportions share one cached file.
         asdict(encode.opened.source) | {"proportion": 1},
         (encode.chat.digest, spec.kind, spec.limit, spec.vocab_size, config.template == "auto"),
@@ -174,17 +173,34 @@ def _key(encode: ChunkEncoder) -> str:
     return hashlib.sha256(to_json(inputs).encode()).hexdigest()[:32]
 
 
-def _write_entry(examples_file: Path, stats_file: Path, encode: ChunkEncoder) -> None:
-    """Write both files or neither. The statistics come last, and show that the entry is whole."""
-    stats_file.unlink(missing_ok=True)
-    draft = stats_file.with_suffix(".partial")
+def _read_entry(examples_file: Path) -> tuple[Any, TableStats] | None:
+    """None if the entry is missing or damaged."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        stored = json.loads(examples_file.with_suffix(".json").read_text())
+        if stored.pop("checksum") == _checksum(examples_file):
+            stored |= {name: Counter(x) for name, x in stored.items() if isinstance(x, dict)}
+            return datasets.Dataset.from_file(str(examples_file)), TableStats(**stored)
+    return None
+
+
+def _write_entry(examples_file: Path, encode: ChunkEncoder) -> tuple[Any, TableStats]:
+    """The statistics come last, with a checksum that shows if the examples are whole."""
+    draft = examples_file.with_suffix(".partial")  # another run may have the old file mapped
     try:
-        draft.write_text(json.dumps(vars(_write(examples_file, encode))))
-        draft.replace(stats_file)
+        stats = _write(draft, encode)
+        draft.replace(examples_file)
+        draft.write_text(json.dumps(vars(stats) | {"checksum": _checksum(examples_file)}))
+        draft.replace(examples_file.with_suffix(".json"))
     except BaseException:
         examples_file.unlink(missing_ok=True)
         draft.unlink(missing_ok=True)
         raise
+    return datasets.Dataset.from_file(str(examples_file)), stats
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as content:
+        return hashlib.file_digest(content, "sha256").hexdigest()
 
 
 def _write(path: Path, encode: ChunkEncoder) -> TableStats:

@@ -10,17 +10,20 @@ from typing import Any
 from rlhf.batch import Messages, Prompt
 from rlhf.chat.encoder import Chat, Encoded
 from rlhf.chat.messages import as_messages, is_trained, reasoning_keys, with_system
+from rlhf.chat.prerendered import is_any_template
 from rlhf.chat.render import TemplateInputs
 from rlhf.chat.templates import PLAIN
 from rlhf.chat.tool_calls import read_tools
 from rlhf.config.data import DataConfig
 from rlhf.data.layouts.columns import Kind
-from rlhf.data.layouts.records import Dropped, Record
+from rlhf.data.layouts.records import CUT_OFF, Dropped, Record
 from rlhf.data.read.sources import to_json
+from rlhf.data.rules import TODAY, Rule, Rules
 from rlhf.data.stored import store
 from rlhf.errors import BadRow
 
 Example = dict[str, Any]  # its keys are columns of the cache
+NO_LIMIT = 2**31  # for a model that has no context length
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,7 @@ class DataSpec:
     vocab_size: int  # the model's, which may be smaller than the tokenizer's
     seed: int  # for drawing a fraction of a source
     setting: str | None = None  # what messages call the rows, if not `data.train` and `data.eval`
+    rules: Rules = TODAY
 
 
 class EncodedRecord:
@@ -49,8 +53,9 @@ class EncodedRecord:
 
         prompt = as_messages(record.prompt)
         # The plain template puts nothing between turns, so only a user may choose it for those.
-        is_plain = config.template == "auto" and chat.renderer.source.endswith(PLAIN)
-        if is_plain and any(turn["role"] == "assistant" for turn in prompt):
+        is_plain = chat.renderer.source.endswith(PLAIN)
+        has_turns = any(turn["role"] == "assistant" for turn in prompt)
+        if is_plain and has_turns and config.template == "auto":
             raise BadRow(
                 "it has several turns, and the template is plain. Set data.template=dialogue"
             )
@@ -59,6 +64,9 @@ class EncodedRecord:
             raise Dropped("empty prompt")
         inputs = replace(TemplateInputs.of_row(row), tools=read_tools(record.tools))
         self._inputs = chat.with_tools(inputs)
+        self._is_raw_text = spec.kind == Kind.SFT and not record.responses
+        if spec.rules.has(Rule.ROW_CHECKS) and not is_plain and not self._is_raw_text:
+            self._refuse_foreign_template(prompt)
         examples = self._examples(record) if any(texts) else [self._without_prompt()]
         highest = max(max([0, *x["ids"], *x.get("rejected", [])]) for x in examples)
         if highest >= spec.vocab_size:
@@ -70,8 +78,17 @@ class EncodedRecord:
         group = int.from_bytes(hashlib.sha256(task.encode()).digest()[:7])
         self.examples: list[Example] = [example | {"group": group} for example in examples]
 
+    def _refuse_foreign_template(self, prompt: Messages) -> None:
+        is_rendered = any(is_any_template(x["content"]) for x in prompt if x["role"] == "user")
+        if is_rendered and self._chat.prerendered_frame(prompt, self._inputs) is None:
+            raise BadRow(
+                "the prompt is rendered with another model's chat template, and this model's would "
+                "be put around it. Give the prompt as plain text or as messages, or set "
+                "data.template=plain to use it as it is"
+            )
+
     def _examples(self, record: Record) -> list[Example]:
-        if self._kind == Kind.SFT and not record.responses:
+        if self._is_raw_text:
             return [self._demonstration(self._raw_text(record))]
         record = replace(record, prompt=with_system(record.prompt, self._chat.system))
         if self._kind == Kind.PROMPTS:
@@ -206,10 +223,17 @@ class EncodedRecord:
             answers = [turn for turn in messages[first:] if turn["role"] == "assistant"]
             if trains_tokens and not any(map(is_trained, answers)):
                 raise Dropped("no assistant's turn is marked for training")
-            rows.append(
-                self._chat.encode(messages, first, self._inputs, self._max_tokens, trains_tokens)
-            )
+            row = self._chat.encode(messages, first, self._inputs, self._max_tokens, trains_tokens)
+            rows.append(self._without_stop(row) if response[-1].get(CUT_OFF) else row)
         return rows
+
+    def _without_stop(self, row: Encoded) -> Encoded:
+        """The row up to the token that the template ends its response with."""
+        last = max((index for index, x in enumerate(row.response) if x), default=None)
+        if last is None or row.ids[last] not in self._chat.stop_ids:
+            return row
+        notes = row.notes | {"response was cut off, so no stop is trained after it"}
+        return Encoded(row.ids[:last], row.response[:last], notes)
 
     def _truncate(self, rows: list[Encoded]) -> list[Encoded]:
         """Cut off the ends. A cut response loses its terminator, so no false stop is trained."""

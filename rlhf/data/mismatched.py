@@ -13,6 +13,8 @@ _MOST_SHIFTS = 256  # trying all would take quadratic time on a large held-out s
 class Mismatched:
     """A row's partner is another row of its batch, and stays the same for the whole run.
 
+    If a batch has only one prompt, as a lone last row does, its partners come from outside it.
+
     Attributes:
         partners: For each example, the one whose response it gets.
     """
@@ -23,6 +25,11 @@ class Mismatched:
         self.partners, prompts = np.arange(len(examples)), examples.prompt_hashes
         for rows in map(np.asarray, batches):
             self.partners[rows] = np.roll(rows, _shift(prompts[rows]))
+            if (prompts[rows] == prompts[rows[0]]).all():
+                nearby = (rows[0] + np.arange(1, _MOST_SHIFTS)) % len(examples)
+                others = nearby[prompts[nearby] != prompts[rows[0]]]
+                if len(others) or len(rows) == 1:
+                    self.partners[rows] = np.resize(others if len(others) else nearby, len(rows))
 
     def sequences(self, rows: Sequence[int]) -> Sequences:
         """The prompts of these B examples, each followed by its partner's response."""

@@ -11,12 +11,14 @@ from rlhf.config.data import Columns, DataConfig, DataSource, list_sources
 from rlhf.data.layouts.columns import Kind, known_columns, needs_label, recognise, used_columns
 from rlhf.data.layouts.prompt_template import PromptTemplate
 from rlhf.data.layouts.records import Dropped, RecordReader
+from rlhf.data.layouts.rivals import find_rivals
 from rlhf.data.layouts.row_flags import find_label
 from rlhf.data.layouts.survey import survey
 from rlhf.data.read.sources import Table, open_objects, open_source
 from rlhf.data.rows import MAX_ROW_CHARACTERS, Row, chunked
+from rlhf.data.rules import TODAY, Rule, Rules
 from rlhf.errors import BadRow, RLHFError
-from rlhf.values import canonical
+from rlhf.values import canonical, spelling
 
 _ROWS_TO_RECOGNISE = 50
 _NO_WINNER_COLUMN = "has no effect, since the rows are not read as two responses with a winner."
@@ -40,6 +42,7 @@ def open_sources(
     given: dict[str, Any],
     setting: str | None = None,
     has_environment: bool = False,
+    rules: Rules = TODAY,
 ) -> list[OpenedSource]:
     """Open the training sources, and then the held-out ones.
 
@@ -51,7 +54,7 @@ def open_sources(
     for use, sources in (("train", config.train), ("eval", config.eval)):
         rows, named = given.get(use), setting or f"data.{use}"
         for source in list_sources(sources if rows is None else f"{use}_data"):
-            item = _open(named, use, source, rows, kind, config, has_environment)
+            item = _open(named, use, source, rows, kind, config, has_environment, rules)
             if source.winners and not item.reader.winners and kind != Kind.PROMPTS:
                 raise RLHFError(f"{item.where}: winners {_NO_WINNER_COLUMN}")
             opened.append(item)
@@ -68,6 +71,7 @@ def _open(
     kind: Kind,
     config: DataConfig,
     has_environment: bool,
+    rules: Rules,
 ) -> OpenedSource:
     """`rows` are those that a program passed in place of the source's path, or None."""
     source = replace(
@@ -80,9 +84,10 @@ def _open(
     where, mapping = f"{setting}={source.path}", source.columns or Columns()
     template = PromptTemplate(source.prompt_template) if source.prompt_template else None
     if rows is None:
-        table = open_source(setting, use, source, known_columns(mapping, template, has_environment))
+        known = known_columns(mapping, template, has_environment)
+        table = open_source(setting, use, source, known, rules)
     else:
-        table = open_objects(source.path, rows)
+        table = open_objects(source.path, rows, rules)
     if not config.skip_bad_rows:
         table = replace(table, rows=partial(_up_to_unreadable_row, table))
     head = next(chunked(table.rows(), _ROWS_TO_RECOGNISE, 4 * MAX_ROW_CHARACTERS), [])
@@ -99,10 +104,30 @@ def _open(
             columns["label"] = find_label(sample, ignored | used_columns(layout, kind, columns))
     except BadRow as fault:
         raise RLHFError(f"{head[0].origin}: {fault}.") from None
-    reader = RecordReader(kind, layout, columns, template, has_environment)
-    reader = survey(where, table, source, reader, set(map(canonical, sample)))
+    rivals = find_rivals(kind, layout, columns, source) if rules.has(Rule.ROW_CHECKS) else {}
+    if has_environment:  # which gets the whole row, and may show any of it
+        rivals.pop("prompt", None)
+    classes = _named_classes(table, kind, columns, source) if rules.has(Rule.FEATURES) else {}
+    reader = RecordReader(kind, layout, columns, template, has_environment, rules, classes, rivals)
+    is_trained = setting in ("data.train", "ptx.data")
+    reader = survey(where, table, source, reader, set(map(canonical, sample)), is_trained)
     has_messages = any(_has_messages(reader, row) for row in head)
     return OpenedSource(use, where, source, table, reader, has_messages)
+
+
+def _named_classes(
+    table: Table, kind: Kind, columns: dict[str, str], source: DataSource
+) -> dict[str, list[str]]:
+    """The columns whose classes are read by name: not a target, or winners set by their index."""
+    if kind == Kind.REGRESSION:
+        return {}
+    winners = set(map(spelling, source.winners or ()))
+    return {
+        column: names
+        for column, names in table.classes.items()
+        if canonical(column) not in (columns.get("winner"), columns.get("safer"))
+        or not (winners and winners.isdisjoint(map(spelling, names)))
+    }
 
 
 def _up_to_unreadable_row(table: Table) -> Iterator[Row]:

@@ -1,7 +1,6 @@
 """Make a run's examples from the `data` settings, with a summary that accounts for every row."""
 
 import hashlib
-import logging
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,14 +12,12 @@ from rlhf.chat.encoder import Chat
 from rlhf.chat.templates import set_template
 from rlhf.config.data import DataConfig
 from rlhf.data.cache import ChunkEncoder, TableStats, tokenize_table
-from rlhf.data.encode import DataSpec
+from rlhf.data.encode import NO_LIMIT, DataSpec
 from rlhf.data.examples import Examples
 from rlhf.data.layouts.columns import Kind
 from rlhf.data.opening import OpenedSource, open_sources
 from rlhf.data.read.sources import to_json
 from rlhf.errors import RLHFError
-
-log = logging.getLogger(__name__)
 
 MAX_EXAMPLES = 100_000_000  # a proportion may repeat a source up to this size
 
@@ -64,7 +61,7 @@ def prepare(config: DataConfig, chat: Chat, spec: DataSpec, given: dict[str, Any
 
     `chat` gets the template that `config` asks for. See `open_sources` for `given`.
     """
-    opened = open_sources(config, spec.kind, given, spec.setting, chat.has_environment)
+    opened = open_sources(config, spec.kind, given, spec.setting, chat.has_environment, spec.rules)
     tokenizer, is_base_model = chat.tokenizer, not chat.tokenizer.chat_template
     has_messages = config.system is not None or any(source.has_messages for source in opened)
     default = "dialogue" if has_messages or chat.has_environment else "plain"
@@ -118,13 +115,6 @@ def _tokenize(encode: ChunkEncoder) -> _TokenizedSource:
     source = _TokenizedSource(encode.opened, *tokenize_table(encode))
     if not len(source.store):
         raise RLHFError(f"No usable rows remain.\n{_summarize(source, encode.spec.limit)}")
-    marked, total = source.stats.marked, source.stats.read
-    if rows := [f"the {n:,} of {total:,} rows that {x!r} marks" for x, n in marked.items()]:
-        log.warning(
-            "%s: keeping %s, since such a column leaves rows out only in supervised training. "
-            "Remove those rows, or set data.ignore_columns=[%s] to end this warning.",
-            *(source.opened.where, " and ".join(rows), ",".join(marked)),
-        )
     return source
 
 
@@ -193,9 +183,8 @@ def _summarize(source: _TokenizedSource, limit: int) -> str:
     if len(source.store):
         lengths = source.store.data.column("length").to_numpy()
         low, middle, high, top = np.percentile(lengths, [0, 50, 95, 100]).round().astype(int)
-        lines.append(
-            f"  tokens: {low} to {top}, median {middle}, 95% within {high} (limit {limit})"
-        )
+        of_limit = "" if limit == NO_LIMIT else f" (limit {limit})"
+        lines.append(f"  tokens: {low} to {top}, median {middle}, 95% within {high}{of_limit}")
     elif any("long" in reason or "truncation" in reason for reason in stats.dropped):
         lines.append(
             f"  The limit is {limit} tokens: see data.max_length and data.truncate_prompt."

@@ -1,12 +1,15 @@
-"""Keep a row's fields as JSON text, and get back the tuples, sets and keys that JSON lacks.
+"""Keep a row's fields as JSON text, and get back the tuples, bytes, dates and such that JSON lacks.
 
-A program's rows may have them, and its reward function expects them as they were: a table from a
-number to a colour is of no use once its keys are text.
+Parquet files and a program's rows may have them, and a reward function expects them as they were:
+a table from a number to a colour is of no use once its keys are text.
 """
 
 import json
 from collections.abc import Callable
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
 from typing import Any
+from uuid import UUID
 
 _KIND = "\0kind"  # the key of an object that stands for another value
 _LONGEST_INT = 10_000  # bits. Python refuses to print a much longer number in decimal.
@@ -16,6 +19,13 @@ _BUILD: dict[str, Callable[[Any], Any]] = {
     "frozenset": frozenset,
     "dict": dict,
     "int": lambda digits: int(digits, 16),
+    "bytes": bytes.fromhex,
+    "timedelta": lambda microseconds: timedelta(microseconds=microseconds),
+    "datetime": datetime.fromisoformat,
+    "date": date.fromisoformat,
+    "time": time.fromisoformat,
+    "Decimal": Decimal,
+    "UUID": UUID,
 }
 
 
@@ -44,4 +54,11 @@ def _encoded(value: Any) -> Any:
     if isinstance(value, set | frozenset):  # sorted, since their order differs between processes
         kind = "set" if isinstance(value, set) else "frozenset"
         return {_KIND: kind, "value": sorted(map(_encoded, value), key=json.dumps)}
+    if isinstance(value, bytes):
+        return {_KIND: "bytes", "value": value.hex()}
+    if isinstance(value, timedelta):
+        return {_KIND: "timedelta", "value": value // timedelta(microseconds=1)}
+    for of_text in (datetime, date, time, Decimal, UUID):  # a datetime is also a date
+        if isinstance(value, of_text) and str(value) != "NaT":  # pandas' missing time
+            return {_KIND: of_text.__name__, "value": str(value)}
     return _encoded(value.tolist()) if hasattr(value, "tolist") else str(value)

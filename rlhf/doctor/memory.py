@@ -1,6 +1,7 @@
 """The memory plan that a run would make, from the models' configs alone."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from rlhf.config.schema import (
 from rlhf.config.sections import DeepSpeedConfig
 from rlhf.engine.memory import free_bytes
 from rlhf.errors import RLHFError
-from rlhf.inputs import token_limit
+from rlhf.inputs import DEFAULT_MAX_LENGTH, token_limit
 from rlhf.models.loading.source import Source, find_model
 from rlhf.planning import advice
 from rlhf.planning.choose import choose, choose_budgets, peak
@@ -84,14 +85,15 @@ def planned_hardware(gpus: int | None, gib: float | None) -> Hardware:
 
 
 def _longest_row(source: Source, config: Config) -> int:
+    limit_of = partial(token_limit, source, default=DEFAULT_MAX_LENGTH)
     if not isinstance(config, SamplingConfig):
-        limit = token_limit(source, "data.max_length", config.data.max_length, 0)
+        limit = limit_of("data.max_length", config.data.max_length, 0)
         regresses = isinstance(config, RewardConfig) and config.loss.kind == "regression"
         return limit if config.trainer in ("sft", "kto") or regresses else 2 * limit
     new_tokens = config.rollout.new_tokens
-    row = token_limit(source, "data.max_length", config.data.max_length, new_tokens) + new_tokens
+    row = limit_of("data.max_length", config.data.max_length, new_tokens) + new_tokens
     if isinstance(config, RLConfig) and config.ptx.coef:
-        return max(row, token_limit(source, "ptx.max_length", config.ptx.max_length, 0))
+        return max(row, limit_of("ptx.max_length", config.ptx.max_length, 0))
     return row
 
 

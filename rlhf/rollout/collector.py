@@ -15,6 +15,7 @@ from rlhf.engine.recovery import retry_when_out_of_memory
 from rlhf.environments.session import Session
 from rlhf.environments.spec import EnvironmentSpec
 from rlhf.episodes import Episode, FailedEpisode, Rollout
+from rlhf.inputs import DEFAULT_MAX_LENGTH
 from rlhf.kernels.exact import NotExactError
 from rlhf.models.policy import Policy
 from rlhf.rollout.exchange import gather_episodes
@@ -50,7 +51,9 @@ class CollectorSpec:
             first = examples.prompts([0])
             example = make_task(data.chat, first.prompts[0], first.columns[0], (config.seed,))
             environments.check_data(examples.columns, example)
-            longest_prompt = data.limit  # `reset` may add to a prompt
+            # `reset` may add to a prompt. Without a limit, the model's whole context is too much.
+            expected = config.data.max_length or longest_prompt + DEFAULT_MAX_LENGTH
+            longest_prompt = min(expected, data.limit)
         penalizes = isinstance(config, RLConfig) and config.reward.unfinished_penalty > 0
         self.player = Player(
             config.rollout, config.env, data.chat, data.limit, environments, penalizes

@@ -16,7 +16,7 @@ from rlhf.errors import BadRow, did_you_mean
 from rlhf.values import canonical
 
 # For each part of a row, the columns that usually hold it, likeliest first.
-_USUAL_NAMES = {
+USUAL_NAMES = {
     "prompt": ("prompt", "instruction", "question", "query", "problem", "input", "context"),
     "input": ("input", "context"),  # what an instruction is about
     "system": ("system", "system_prompt"),
@@ -60,7 +60,7 @@ _SIDE_SCORE_NAMES = (
     "rating_{}",
 )
 # Where a list holds an object for each response, the keys of its text, and of its rank or score.
-ITEM_TEXT_KEYS = (*_USUAL_NAMES["response"], "text", "content")
+ITEM_TEXT_KEYS = (*USUAL_NAMES["response"], "text", "content")
 ITEM_RATING_SIGNS = {
     **dict.fromkeys(("rank", "ranking"), -1),
     **dict.fromkeys(("score", "overall_score", "rating", "reward"), 1),
@@ -152,9 +152,9 @@ def known_columns(
     mapping: Columns, template: PromptTemplate | None, has_environment: bool
 ) -> set[str]:
     """Every column name that has a meaning, given the user's `data.columns` and prompt template."""
-    usual = {name for names in (*_USUAL_NAMES.values(), *RESPONSE_PAIR_NAMES) for name in names}
+    usual = {name for names in (*USUAL_NAMES.values(), *RESPONSE_PAIR_NAMES) for name in names}
     if has_environment:  # the header may have none, and a cell such as "left" must not pass for it
-        usual = {*_USUAL_NAMES["prompt"], *_USUAL_NAMES["messages"]}
+        usual = {*USUAL_NAMES["prompt"], *USUAL_NAMES["messages"]}
     return usual | {*_mapped_columns(mapping).values(), *(template.columns if template else ())}
 
 
@@ -259,7 +259,7 @@ def _messages_hold_the_prompt(
     kind: Kind, values: Mapping[str, Any], columns: Mapping[str, str], mapped: Collection[str]
 ) -> bool:
     """Whether the prompt is in the row's conversation, rather than in an `input` or a `context`."""
-    if "prompt" in mapped or columns.get("prompt") not in _USUAL_NAMES["input"]:
+    if "prompt" in mapped or columns.get("prompt") not in USUAL_NAMES["input"]:
         return False
     role = _last_role(values, columns)
     if role != "assistant":
@@ -316,7 +316,7 @@ def _mapping_advice(values: Mapping[str, Any], columns: Mapping[str, str]) -> st
 def _usual_columns(values: Mapping[str, Any], mapped: Mapping[str, str]) -> dict[str, str]:
     """The column of each part, going by the usual names."""
     found = {
-        part: next((x for x in names if x in values), "") for part, names in _USUAL_NAMES.items()
+        part: next((x for x in names if x in values), "") for part, names in USUAL_NAMES.items()
     }
     found["response_a"], found["response_b"] = next(
         (pair for pair in RESPONSE_PAIR_NAMES if all(name in values for name in pair)), ("", "")

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -14,12 +14,15 @@ from rlhf.data.layouts.columns import Kind, Layout, needs_label, parts_of, setti
 from rlhf.data.layouts.fields import Fields
 from rlhf.data.layouts.prompt_template import PromptTemplate
 from rlhf.data.layouts.responses import Responses, read_responses
+from rlhf.data.layouts.rivals import Rivals, refuse_rivals
 from rlhf.data.layouts.row_flags import RowFlag, is_good
 from rlhf.data.layouts.winners import WinnerColumn
 from rlhf.data.rows import Row
+from rlhf.data.rules import Rule, Rules
 from rlhf.errors import BadRow
-from rlhf.values import canonical, spelling
+from rlhf.values import as_flag, canonical, spelling
 
+CUT_OFF = "is_cut_off"  # the key that marks the last message of a response that did not end
 # The part that holds the prompt, in the layouts that need no response.
 _PROMPT_PARTS = {Layout.PROMPT: "prompt", Layout.CONVERSATION: "messages", Layout.TEXT: "text"}
 
@@ -63,9 +66,11 @@ class RecordReader:
     columns: dict[str, str]  # of each part of a row
     template: PromptTemplate | None
     has_environment: bool  # which starts each episode, so a row needs no prompt
+    rules: Rules
+    classes: Mapping[str, Sequence[str]]  # for a column of class indices, the names to read
+    rivals: Rivals
     winners: WinnerColumn | None = None
     flags: Sequence[RowFlag] = ()  # the columns that leave a row out
-    marks: Sequence[RowFlag] = ()  # among prompts, the same columns only mark it
 
     @cached_property
     def _used(self) -> set[str]:
@@ -81,22 +86,30 @@ class RecordReader:
         rest = f"; {fate}: {', '.join(others)}" if others else ""
         return f"{self.layout} (columns: {', '.join(used)}{rest})"
 
-    def marking_columns(self, source: Row) -> list[str]:
-        """For a prompt, the columns that would leave its row out of supervised training."""
-        if not self.marks:
-            return []
-        row = Fields(source.fields, self.columns)
-        flags = [flag for flag in self.marks if flag.column not in self._used]
-        return [flag.column for flag in flags if spelling(row.by_name(flag.column)) in flag.drops]
+    def named(self, source: Row) -> dict[str, Any]:
+        """The row's fields, with the name of each class. The index -1 stands for no class."""
+        names = {
+            column: classes[index] if 0 <= index < len(classes) else None
+            for column, classes in self.classes.items()
+            if isinstance(index := source.fields.get(column), int)
+        }
+        return source.fields | names
 
     def read(self, source: Row) -> Record:
         """Raises BadRow if the row is malformed, and Dropped if it is of no use."""
         if source.problem:
             raise BadRow(source.problem)
-        row = Fields(source.fields, self.columns)
+        row = Fields(self.named(source), self.columns)
         for flag in self.flags:
             if reason := flag.reason_to_drop(row):
                 raise Dropped(reason)
+        record = self._record(source, row)
+        refuse_rivals(source.origin, row, self.rivals, record.prompt)
+        if self.rules.has(Rule.CUT_OFF) and record.responses:
+            record = replace(record, responses=self._with_cut_off_marks(row, record.responses))
+        return record
+
+    def _record(self, source: Row, row: Fields) -> Record:
         tools = _tools(row.optional("tools"))
         if self.has_environment and self._lacks_prompt(row):
             return Record(_in_context(row, ""), [], [], tools=tools)
@@ -106,15 +119,36 @@ class RecordReader:
             return Record(row.text("text"), [], [])
         prompt, frame = self._prompt(row), self.template.frame if self.template else ("", "")
         if prompt is not None and self.kind == Kind.PROMPTS:
+            self._refuse_prefill(prompt)
             return Record(_in_context(row, prompt), [], [], frame, tools)
         values, scores = read_responses(row, self.layout, self.winners)
-        if not self.template:
-            prompt, values = _last_exchange(prompt, values)
+        if not self.template and self.rules.has(Rule.TURN_LISTS):
+            prompt, values = _from_turn_lists(prompt, values)
         if prompt is None and all(isinstance(x, str) and not parse_transcript(x) for x in values):
             prompt, values = self._split_off_prompt(source.fields, list(map(str, values)))
         labels = self._labels(row, scores)
-        prompt, responses = _continuations(prompt, values)
-        return Record(_in_context(row, prompt), responses, scores, frame, tools, labels=labels)
+        shared, responses = _continuations(prompt, values, self.rules.has(Rule.TRAJECTORIES))
+        if shared is prompt:
+            self._refuse_prefill(shared)
+        return Record(_in_context(row, shared), responses, scores, frame, tools, labels=labels)
+
+    def _refuse_prefill(self, prompt: Prompt) -> None:
+        is_checked = self.rules.has(Rule.ROW_CHECKS) and not self.has_environment
+        if is_checked and as_messages(prompt)[-1]["role"] == "assistant":
+            raise BadRow(
+                "the prompt ends in a turn of the assistant. If the response is to continue that "
+                "turn, give the prompt as text that the chat template has already rendered. If "
+                "the turn is the answer, name the column with data.columns.messages=NAME"
+            )
+
+    def _with_cut_off_marks(self, row: Fields, responses: list[Messages]) -> list[Messages]:
+        """Mark the responses that the row says were cut off, as those of `rlhf generate` do."""
+        if len(responses) > (2 if self.layout == Layout.CHOSEN else 1):
+            return responses
+        return [
+            [*turns[:-1], turns[-1] | {CUT_OFF: True}] if _was_cut_off(row, side) else turns
+            for turns, side in zip(responses, ("", "rejected_"), strict=False)
+        ]
 
     def _lacks_prompt(self, row: Fields) -> bool:
         if self.layout == Layout.TASK:
@@ -135,7 +169,7 @@ class RecordReader:
             return signs
         has_margin = row.optional("margin") not in (None, "")
         reads_margin = has_margin and "margin" in parts_of(self.layout, self.kind)
-        return [row.number("margin"), 0.0] if reads_margin else []
+        return [0.0 if x < 0 else row.number("margin") for x in scores] if reads_margin else []
 
     def _split_off_prompt(self, fields: dict[str, Any], texts: list[str]) -> tuple[str, Responses]:
         """Take the words that all the texts start with as the prompt, and the rest as responses.
@@ -184,6 +218,13 @@ class RecordReader:
         return replace(record, trains_every_turn=True)
 
 
+def _was_cut_off(row: Fields, prefix: str) -> bool:
+    finished, reason = row.by_name(f"{prefix}finished"), row.by_name(f"{prefix}finish_reason")
+    if finished is not None:
+        return as_flag(finished) is False
+    return reason is not None and spelling(reason) == "length"
+
+
 def _tools(value: Any) -> list[Any] | None:
     """A list of tools or a single one, which a cell holds as JSON. Other text names no tools."""
     if isinstance(value, dict):
@@ -195,7 +236,9 @@ def _tools(value: Any) -> list[Any] | None:
     return None
 
 
-def _last_exchange(prompt: Prompt | None, responses: Responses) -> tuple[Prompt | None, Responses]:
+def _from_turn_lists(
+    prompt: Prompt | None, responses: Responses
+) -> tuple[Prompt | None, Responses]:
     """Unpack a row whose cells list each party's turns as JSON, as Chatbot Arena's CSV files do."""
     questions = _json_texts(prompt)
     if not questions or len(responses) != 2:
@@ -203,11 +246,9 @@ def _last_exchange(prompt: Prompt | None, responses: Responses) -> tuple[Prompt 
     first, second = map(_json_texts, responses)
     if not len(first) == len(second) == len(questions):
         return prompt, responses
-    if first[:-1] != second[:-1]:
-        raise Dropped("the conversations differ before the last turn")
-    earlier = _history(list(zip(questions[:-1], first[:-1], strict=True)))
-    prompt = earlier + as_messages(questions[-1]) if earlier else questions[-1]
-    return prompt, [first[-1], second[-1]]
+    if len(questions) == 1:
+        return questions[0], [first[0], second[0]]
+    return None, [_history(list(zip(questions, x, strict=True))) for x in (first, second)]
 
 
 def _json_texts(value: Any) -> list[str]:
@@ -254,21 +295,30 @@ def _history(value: Any) -> Messages:
     return turns
 
 
-def _continuations(prompt: Prompt | None, values: Responses) -> tuple[Prompt, list[Messages]]:
+def _continuations(
+    prompt: Prompt | None, values: Responses, may_part_early: bool
+) -> tuple[Prompt, list[Messages]]:
     """The prompt, and each response as the messages that follow it.
 
-    A row's responses may be bare, or whole conversations that repeat the prompt.
+    A row's responses may be bare, or whole conversations that repeat the prompt. Those part at a
+    turn of the assistant, and all from there on is the response.
     """
     wholes = [parse_transcript(x) if isinstance(x, str) and prompt is None else x for x in values]
     if all(isinstance(x, list) and x[0]["role"] != "assistant" for x in wholes):
         chats = [x for x in wholes if isinstance(x, list)]
         if any(chat[-1]["role"] != "assistant" for chat in chats):
             raise Dropped("the last turn is not the assistant's")
-        if any(chat[:-1] != chats[0][:-1] for chat in chats):
-            raise Dropped("the conversations differ before the last turn")
+        end, last = 0, min(map(len, chats)) - 1
+        while end < last and all(chat[end] == chats[0][end] for chat in chats):
+            end += 1
+        parts_early = any(len(chat) > end + 1 for chat in chats)
+        if any(x[end]["role"] != "assistant" for x in chats) or (
+            parts_early and not may_part_early
+        ):
+            raise Dropped("the conversations have different prompts")
         system, _ = _split_off_system(as_messages(prompt or ""))
         system = [] if chats[0][0]["role"] == "system" else system
-        return system + chats[0][:-1], [chat[-1:] for chat in chats]
+        return system + chats[0][:end], [chat[end:] for chat in chats]
     if prompt is None:
         raise BadRow("it has no prompt, and its responses are not whole conversations")
     return prompt, [

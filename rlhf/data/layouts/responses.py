@@ -20,7 +20,8 @@ def read_responses(
     if layout in (Layout.RESPONSE, Layout.TARGET):
         return [row.text_or_messages("response")], [0.0]
     if layout == Layout.CHOSEN:
-        return [row.text_or_messages("chosen"), row.text_or_messages("rejected")], [0.0, -1.0]
+        chosen, rejected = _one_or_several(row, "chosen"), _one_or_several(row, "rejected")
+        return chosen + rejected, [0.0] * len(chosen) + [-1.0] * len(rejected)
     if "response_a" not in REQUIRED_PARTS[layout]:
         return _listed_responses(row, layout)
     sides = [row.text_or_messages("response_a"), row.text_or_messages("response_b")]
@@ -31,12 +32,24 @@ def read_responses(
     return sides, scores[::-1] if layout == Layout.SAFETY else scores
 
 
+def _one_or_several(row: Fields, part: str) -> Responses:
+    """A list of texts or of conversations is several responses. A list of messages is one."""
+    items = row.optional(part)
+    if not isinstance(items, list) or not items or isinstance(items[0], dict):
+        return [row.text_or_messages(part)]
+    return _each_response(items, row.columns[part])
+
+
+def _each_response(items: list[Any], name: str) -> Responses:
+    if len(items) > MAX_RESPONSES:
+        raise BadRow(f"field {name!r} has {len(items):,} responses; the limit is {MAX_RESPONSES}")
+    return [text_or_messages(item, f"{name}[{i}]") for i, item in enumerate(items)]
+
+
 def _listed_responses(row: Fields, layout: Layout) -> tuple[Responses, list[float]]:
     parts = REQUIRED_PARTS[layout]
     name = row.columns[parts[0]]
     items = as_list(row[parts[0]], name)
-    if len(items) > MAX_RESPONSES:
-        raise BadRow(f"field {name!r} has {len(items):,} responses; the limit is {MAX_RESPONSES}")
     if layout == Layout.SCORED:
         scores = row.numbers("scores")
     elif layout == Layout.RANKED:
@@ -50,7 +63,7 @@ def _listed_responses(row: Fields, layout: Layout) -> tuple[Responses, list[floa
         raise BadRow(f"field {name!r} has no responses")
     if len(scores) != len(items):
         raise BadRow(f"field {name!r} has {len(items)} responses and {len(scores)} {parts[-1]}")
-    return [text_or_messages(item, f"{name}[{i}]") for i, item in enumerate(items)], scores
+    return _each_response(items, name), scores
 
 
 def _rated_item(item: Any, field: str) -> tuple[Any, float]:

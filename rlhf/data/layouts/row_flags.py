@@ -1,31 +1,29 @@
 """Columns that say whether a row is to be trained on: labels, loss flags and weights."""
 
-import logging
 import math
-from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 from rlhf.data.layouts.columns import Kind, Layout
 from rlhf.data.layouts.fields import Fields
+from rlhf.data.rules import Rules
 from rlhf.errors import BadRow
 from rlhf.values import FALSE, TRUE, canonical, describe_value, spelling
 
-log = logging.getLogger(__name__)
-
 # Columns that judge the response. SFT doesn't learn a response that they call bad.
-_LABELS = (
+LABELS = (
     *("label", "labels", "kto_tag", "desirable", "is_desirable", "correct", "is_correct"),
     *("is_good", "accepted", "approved", "is_chosen", "feedback", "thumbs", "thumbs_up", "verdict"),
 )
+_ANY_LABEL = ("label", "labels")  # these names don't say that the column holds verdicts
 # Under these names a number is a grade, so only a word such as "bad" is read.
 _GRADES = ("rating", "quality", "status")
 _LOSS_FLAGS = ("loss", "loss_mask", "train", "trainable", "train_on")
 _WEIGHTS = ("weight", "sample_weight", "loss_weight", "loss_scale")
+_SKIPS = ("skip", "exclude", "ignore")  # true leaves the row out
 _INVERTED_LABELS = ("is_rejected", "is_bad")  # true says that the response is bad
-_INVERTED = ("skip", "exclude", "ignore", *_INVERTED_LABELS)  # true leaves the row out
+_INVERTED = (*_SKIPS, *_INVERTED_LABELS)
 
 _BAD_WORDS = frozenset({
     *("false", "bad", "rejected", "reject", "incorrect", "wrong", "undesirable", "fail", "failed"),
@@ -41,7 +39,6 @@ _GOOD_OR_CLASS = frozenset({"1", "+1", "yes", "positive"})
 _BAD, _GOOD = _BAD_WORDS | _BAD_OR_CLASS, _GOOD_WORDS | _GOOD_OR_CLASS
 _YES, _NO = _GOOD_OR_CLASS | {"true"}, _BAD_OR_CLASS | {"false"}
 _EMPTY = frozenset({"", "null", "nan"})
-_ROWS_THAT_RULE_OUT_CHANCE = 20
 
 
 @dataclass(frozen=True)
@@ -52,6 +49,8 @@ class RowFlag:
         column: Its canonical name.
         drops: The values, as `spelling` gives them, that leave the row out.
         is_label: Whether it judges the response, which a column of that name may not do.
+        may_be_class: The values that leave a row out only if the user names the column.
+        is_late: Whether the source's first rows lack it, so that each value is checked by itself.
         is_mapped: Whether the user named it. Then each of its values must be a known one.
         weight: For a column of weights, the one that an ordinary row has.
     """
@@ -59,6 +58,8 @@ class RowFlag:
     column: str
     drops: frozenset[str]
     is_label: bool = False
+    may_be_class: frozenset[str] = frozenset()
+    is_late: bool = False
     is_mapped: bool = False
     weight: float | None = None
 
@@ -66,6 +67,8 @@ class RowFlag:
         """Why the row is left out, or None. Raises BadRow for a value that can't be honoured."""
         value = row.by_name(self.column)
         said = spelling(value)
+        if self.is_late and value is not None and (doubt := _doubt(self, {said} - _EMPTY, False)):
+            raise BadRow(doubt)
         if said in self.drops:
             return f"{self.column} is {said}"
         if self.is_mapped and said not in _GOOD | _BAD:
@@ -81,7 +84,7 @@ class RowFlag:
 
 
 def possible_flags(
-    kind: Kind, layout: Layout, label: str | None, taken: Collection[str]
+    kind: Kind, layout: Layout, label: str | None, taken: Collection[str], is_trained: bool
 ) -> list[RowFlag]:
     """A flag for every usual name, since such a column may first appear far down a file.
 
@@ -89,16 +92,17 @@ def possible_flags(
     """
     if kind == Kind.ANSWERS:  # here every column is the reward function's
         return []
-    flags = [RowFlag(name, FALSE) for name in _LOSS_FLAGS]
-    flags += [RowFlag(name, TRUE) for name in _INVERTED]
+    flags = [RowFlag(name, TRUE) for name in _SKIPS]
+    if kind != Kind.PROMPTS or is_trained:
+        flags += [RowFlag(name, FALSE) for name in _LOSS_FLAGS]
+        weight = None if kind == Kind.PROMPTS else 1.0  # a reward function can apply a weight
+        flags += [RowFlag(name, frozenset({"0", "false"}), weight=weight) for name in _WEIGHTS]
     if kind != Kind.PROMPTS:
+        flags += [RowFlag(name, TRUE) for name in _INVERTED_LABELS]
         flags += [RowFlag("rejected", frozenset({"true"}))]  # "yes" or "1" may be a rejected answer
-    flags += [RowFlag(name, frozenset({"0", "false"}), weight=1.0) for name in _WEIGHTS]
     if label is None and kind == Kind.SFT:
-        # Beside raw text or a preference, a number is a class or an index rather than a verdict.
-        judges_one_response = layout in (Layout.RESPONSE, Layout.CONVERSATION)
-        bad = _BAD if judges_one_response else _BAD_WORDS
-        flags += [RowFlag(name, bad, is_label=True) for name in _LABELS]
+        has_one_response = layout in (Layout.RESPONSE, Layout.CONVERSATION)
+        flags += [_label_flag(name, has_one_response) for name in LABELS]
         flags += [RowFlag(name, _BAD_WORDS, is_label=True) for name in _GRADES]
     flags = [flag for flag in flags if flag.column not in taken and flag.column != label]
     if label and kind == Kind.SFT:
@@ -106,11 +110,21 @@ def possible_flags(
     return flags
 
 
+def _label_flag(name: str, has_one_response: bool) -> RowFlag:
+    if name in _ANY_LABEL and not has_one_response:
+        # Beside raw text or a preference, a number is a class or an index, and a word may be one.
+        return RowFlag(name, _BAD_WORDS, is_label=True, may_be_class=_BAD_WORDS)
+    is_verdict = has_one_response and name not in _ANY_LABEL
+    return RowFlag(
+        name, _BAD, is_label=True, may_be_class=frozenset() if is_verdict else _BAD_OR_CLASS
+    )
+
+
 def find_label(sample: Mapping[str, Any], taken: Collection[str]) -> str:
     """The column that calls a response good or bad, by its usual name, unless it is `taken`."""
     values = {canonical(name): spelling(value) for name, value in sample.items()}
     grades = [name for name in _GRADES if values.get(name) in _GOOD_WORDS | _BAD_WORDS]
-    for name in (*_LABELS, *_INVERTED_LABELS, *grades):
+    for name in (*LABELS, *_INVERTED_LABELS, *grades):
         if name in values and name not in taken:
             return name
     raise BadRow(
@@ -132,82 +146,78 @@ def _bad_values(label: str) -> frozenset[str]:
     return (_BAD - _NO) | _YES if label in (*_INVERTED, "rejected") else _BAD
 
 
-def repeats_answer(label: str, response: str) -> bool:
-    """Whether both say yes or both say no. Each is given as `spelling` gives it."""
-    both = {label, response}
-    return both <= _YES or both <= _NO
-
-
-def settle_flag(where: str, flag: RowFlag, counts: Counter[str], repeats: int) -> RowFlag:
+def settle_flag(
+    where: str, flag: RowFlag, values: set[str], follows_response: bool, rules: Rules
+) -> RowFlag:
     """Decide from all the values of a column whether it is the flag that its name suggests.
 
-    `repeats` is the number of rows in which `repeats_answer` holds. A label that leaves rows out,
-    or might have, gets a warning that names the reading taken.
+    `follows_response` says that each value goes with a response of its own, as a class does.
     """
-    values = set(counts) - _EMPTY
+    values = values - _EMPTY
     if flag.is_mapped:
         return flag
     if flag.weight is not None:
         weights = {_as_weight(value) for value in values} - {None, 0.0}
         return replace(flag, weight=weights.pop()) if len(weights) == 1 else flag
-    if not flag.is_label:
-        return _settle_switch(where, flag, counts)
-    is_binary = values <= _GOOD | _BAD
-    if not is_binary or (flag.column == "label" and "negative" in values):
-        flag = replace(flag, drops=flag.drops & _BAD_WORDS)
-    # In a yes-or-no task the label repeats the answer, and "no" is as good an answer as "yes".
-    if repeats == counts.total() >= _ROWS_THAT_RULE_OUT_CHANCE:
-        flag = replace(flag, drops=frozenset())
-    _explain_label(where, flag, counts)
-    return flag
+    # It leaves out the rows of all its values, of those that are no class or number, or none.
+    options = [flag.drops, flag.drops & _BAD_WORDS, flag.drops - {"0", "1"}, frozenset()]
+    if _is_no_flag(flag, values, follows_response):
+        options.reverse()
+    readings = [replace(flag, drops=x) for x in dict.fromkeys(x & values for x in options)]
+    doubt = _doubt(flag, values, follows_response)
+    return rules.choose(readings, doubt and f"{where}: {doubt}.")
 
 
-def _settle_switch(where: str, flag: RowFlag, counts: Counter[str]) -> RowFlag:
-    """Settle a column such as `skip` or `loss`, and warn of kept rows whose value is unclear."""
-    values = set(counts) - _EMPTY
-    odd = values - _GOOD - _BAD
-    is_mostly_odd = sum(counts[x] for x in odd) > sum(counts[x] for x in values - odd)
-    if flag.column == "rejected" and is_mostly_odd:
-        return replace(flag, drops=frozenset())  # it holds answers, of which one may be "True"
-    keeps = _NO if "true" in flag.drops else _YES
-    if any(_as_weight(value) is not None for value in odd):  # counts, or a measured loss
-        flag = replace(flag, drops=flag.drops - {"0", "1"})
-    if values != odd and (unclear := _rows_with(flag.column, counts, values - flag.drops - keeps)):
-        log.warning(
-            "%s: training on %s, which is not clearly true or false. Correct those values, or "
-            "set data.ignore_columns=%s if that column means something else.",
-            *(where, unclear, flag.column),
+def _is_no_flag(flag: RowFlag, values: set[str], follows_response: bool) -> bool:
+    """Whether the column plainly holds something else, such as classes or measured losses."""
+    others = values - _GOOD - _BAD
+    if flag.column == "rejected":  # answers, of which one may be "True"
+        return bool(others)
+    if values & (_GOOD_WORDS | _BAD_WORDS):
+        return False
+    if flag.column in _ANY_LABEL:
+        are_indices = len(others) > 1 and all(value.isdigit() for value in values)
+        return are_indices or not values & flag.drops or (follows_response and bool(others))
+    if flag.column in _WEIGHTS:
+        return not values & flag.drops
+    is_measured = flag.column == "loss" and any(_as_weight(x) is not None for x in others)
+    # Under a name such as `skip`, any text may be the reason for it.
+    is_text = values == others and not (flag.column in _INVERTED and _are_words(values))
+    return is_measured or is_text or flag.column in _GRADES
+
+
+def _are_words(values: set[str]) -> bool:
+    return not any(value.startswith(("[", "{", "(")) for value in values)
+
+
+def _doubt(flag: RowFlag, values: set[str], follows_response: bool) -> str | None:
+    """What has two readings in the column, with the settings that decide. None if nothing has."""
+    name = flag.column
+    if flag.is_mapped or flag.weight is not None:
+        return None
+    ignore = f"to train on every row, set data.ignore_columns={name}"
+    if name == "rejected" and {"true", "false"} <= values:  # flags, whatever else is there
+        unknown = values - TRUE - FALSE
+    elif _is_no_flag(flag, values, follows_response):
+        return None
+    elif name in _WEIGHTS:
+        unknown = values - flag.drops if len(values - flag.drops) > 1 else set()
+    else:
+        unknown = values - (_GOOD | _BAD if flag.is_label else TRUE | FALSE)
+    if unknown:
+        listed = ", ".join(sorted(unknown)[:5])
+        return (
+            f"field {name!r} may say which rows to leave out, but has the unclear value {listed}. "
+            f"If it does, change such values to true or false; {ignore}"
         )
-    return flag
-
-
-def _rows_with(column: str, counts: Counter[str], values: Collection[str]) -> str:
-    """A phrase for the rows that have one of `values`. It is empty if there are none."""
-    found = sorted(value for value in values if counts[value])
-    if not found:
-        return ""
-    share = f"{sum(counts[value] for value in found):,} of {counts.total():,} rows"
-    listed = " or ".join(found[:5]) + (" or the like" if len(found) > 5 else "")
-    return f"the {share} whose {column!r} is {listed}"
-
-
-def _explain_label(where: str, flag: RowFlag, counts: Counter[str]) -> None:
-    rows_with = partial(_rows_with, flag.column, counts)
-    if dropped := rows_with(flag.drops):
-        log.warning(
-            "%s: leaving out %s, as bad responses. If that column means something else, set "
-            "data.ignore_columns=%s.",
-            *(where, dropped, flag.column),
+    bad = values & (flag.drops if follows_response else flag.may_be_class)
+    if flag.is_label and bad:
+        return (
+            f"field {name!r} may be a class, or say that a response is bad where it is "
+            f"{' or '.join(sorted(bad))}. To leave out those rows, set data.columns.label={name}; "
+            f"{ignore}"
         )
-    elif (kept := rows_with(_BAD)) and flag.column not in _GRADES:
-        log.warning(
-            "%s: training on %s, since that column seems to hold classes. If it marks bad "
-            "responses, set data.columns.label=%s; if not, data.ignore_columns=%s.",
-            *(where, kept, flag.column, flag.column),
-        )
-    has_verdicts = any(counts[word] for word in _GOOD_WORDS | _BAD_WORDS)
-    if has_verdicts and (unknown := rows_with(set(counts) - _GOOD - _BAD - _EMPTY)):
-        log.warning("%s: training on %s, which is not a known word for bad.", where, unknown)
+    return None
 
 
 def _as_weight(said: str) -> float | None:

@@ -1,17 +1,14 @@
 """Read the column that says which of two responses won."""
 
-import logging
 import re
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from rlhf.data.layouts.fields import Fields
+from rlhf.data.rules import Rules
 from rlhf.errors import BadRow
 from rlhf.values import describe_value, spelling
-
-log = logging.getLogger(__name__)
 
 FIRST, SECOND, TIE = 0, 1, 2
 _SCORES = {FIRST: [1.0, 0.0], SECOND: [0.0, 1.0], TIE: [0.0, 0.0]}
@@ -73,43 +70,28 @@ class WinnerColumn:
 
 
 def choose_winner_values(
-    where: str, column: str, sides: tuple[str, str], counts: Counter[str]
+    where: str, column: str, sides: tuple[str, str], values: Collection[str], rules: Rules
 ) -> tuple[str, ...]:
-    """Decide what 0, 1 and 2 mean in a winner column, and warn if they could mean something else.
+    """`WinnerColumn.values` for a column with these `values` in the whole source.
 
-    `counts` covers the whole source. The result is `WinnerColumn.values`. It is empty if nothing
-    speaks for any reading, and a row with a number is then refused.
+    Data sets disagree on what numbers mean, so they count only if the two columns end in them.
     """
-    found, suffixes = {x for x in _DIGITS if counts[x]}, _suffixes(sides)
-    values: tuple[str, ...]
-    if suffixes == ("0", "1") and "2" not in found:
-        return suffixes
-    if not found:
-        return ()
-    if suffixes == ("1", "2") and found != {"0", "1"}:
-        values = ("1", "2", "0") if "0" in found else ("1", "2")
-    elif found == {"1"} or any(re.fullmatch(r"-\d+|[3-9]", x) for x in counts):
-        # 1 alone may be either side, and a wider range is a scale of its own.
-        return () if suffixes == ("a", "b") else suffixes
-    elif "0" in found:
-        values = ("0", "1", "2") if "2" in found else ("0", "1")
+    numbers, endings = sorted(x for x in values if re.fullmatch(r"-?\d+", x)), _suffixes(sides)
+    if set(numbers) <= set(endings):
+        return endings if numbers else ()
+    if "2" in numbers:
+        readings = ("1,2,0", "0,1,2") if "0" in numbers else ("1,2", "2,1")
     else:
-        values = ("1", "2")
-    log.warning("%s: %s", where, _explanation(column, sides, values, counts))
-    return values
-
-
-def _explanation(column: str, sides: Sequence[str], values: Sequence[str], n: Counter[str]) -> str:
-    meanings = [f"{sides[FIRST]} wins", f"{sides[SECOND]} wins", "a tie"]
-    taken = [
-        f"{x} as {meaning} ({n[x]:,} rows)" for x, meaning in zip(values, meanings, strict=False)
-    ]
-    other = "[1,2,0]" if values[FIRST] == "0" else "[0,1,2]"
-    return (
-        f"the numbers in {column!r} can be read in more than one way. Reading {', '.join(taken)}, "
-        f"which is data.winners=[{','.join(values)}]. Set that to confirm it, or set your own "
-        f"[FIRST,SECOND,TIE], such as data.winners={other}."
+        readings = ("-1,1,0", "1,-1,0") if "-1" in numbers else ("0,1", "1,0")
+    one, other = (
+        f"if {x.split(',')[0]} means that {sides[0]} wins, set data.winners=[{x}]" for x in readings
     )
+    doubt = (
+        f"{where}: the numbers in {column!r} ({', '.join(numbers[:9])}) can be read in more than "
+        f"one way. See what the data set's description says: {one}; {other}. The order is "
+        "[FIRST,SECOND,TIE]."
+    )
+    return rules.numbered_winners(endings, numbers, doubt)
 
 
 def _suffixes(sides: Sequence[str]) -> tuple[str, str]:

@@ -7,9 +7,7 @@ its files SPLIT-00000-of-00001. The files chosen are those that `datasets.load_d
 would train on a Test.csv, since it matches only lower case, and would read a run's logs as data.
 """
 
-import logging
 import re
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -19,21 +17,17 @@ from datasets.utils.metadata import MetadataConfigs
 from huggingface_hub import DatasetCard
 
 from rlhf.config.data import DataSource
-from rlhf.data.read.local_files import FORMATS, file_format, glob_files, no_data_files
+from rlhf.data.read.local_files import FORMATS, file_format, glob_files, is_data_name, no_data_files
+from rlhf.data.read.splits import choose_split, files_of_split
+from rlhf.data.rules import TODAY, Rules
 from rlhf.errors import RLHFError, first_line
 
-log = logging.getLogger(__name__)
-
-# The usual names of the split for each use, best first.
-_SPLITS = {
-    "train": ("train", "training"),
-    "eval": ("validation", "valid", "val", "dev", "eval", "evaluation", "test", "testing"),
-}
-_SHARD_NAME = re.compile(r"(\w+(?:\.\w+)*)-\d{5}-of-\d{5}.*")
 _FILE_KEYS = {"config_name", "data_files", "data_dir", "default", "description", "version"}
 
 
-def folder_files(where: str, use: str, source: DataSource, folder: Path) -> list[Path]:
+def folder_files(
+    where: str, use: str, source: DataSource, folder: Path, rules: Rules
+) -> list[Path]:
     """The files of the source's `name` and `split`, or of the default split for this `use`.
 
     The list is empty if only `datasets` can read them as the source asks. That is so for a slice
@@ -43,14 +37,14 @@ def folder_files(where: str, use: str, source: DataSource, folder: Path) -> list
         return []
     configs = _declared_configs(where, folder)
     if not configs:
-        return _files_by_name(where, use, source, _subfolder(where, source, folder))
+        return _files_by_name(where, use, source, _subfolder(where, source, folder), rules)
     config = configs[_choose_config(where, source, folder, configs)]
     folder = folder / config.get("data_dir", "")
     if set(config) - _FILE_KEYS:
         return []
     if "data_files" not in config:
-        return _files_by_name(where, use, source, folder)
-    splits = _declared_splits(config, folder)
+        return _files_by_name(where, use, source, folder, rules)
+    splits = _declared_splits(config, folder, rules)
     split = choose_split(where, use, source, splits)
     if not splits[split]:
         raise RLHFError(f"{where}: the files that README.md lists for {split!r} are not there.")
@@ -63,21 +57,6 @@ def names_config(where: str, source: DataSource, folder: Path) -> bool:
         return False
     is_subfolder = (folder / source.name).is_dir()
     return is_subfolder or source.name == "default" or bool(_declared_configs(where, folder))
-
-
-def choose_split(where: str, use: str, source: DataSource, splits: Collection[str]) -> str:
-    """The source's `split`, or else the one of `splits` that is meant for this `use`."""
-    for wanted in [source.split] if source.split else _SPLITS[use]:
-        if wanted in splits:
-            return wanted
-    if not source.split:
-        similar = [split for split in splits if any(_mentions(split, x) for x in _SPLITS[use])]
-        if len(similar) == 1:
-            log.info("%s: reading the split %r.", where, similar[0])
-            return similar[0]
-    raise RLHFError(
-        f"{where} has the splits {', '.join(splits)}. Name one: {{path:NAME,split:SPLIT}}"
-    )
 
 
 def _declared_configs(where: str, folder: Path) -> dict[str, dict[str, Any]]:
@@ -120,16 +99,16 @@ def _choose_config(
 def _is_downloaded(config: dict[str, Any], folder: Path) -> bool:
     folder = folder / config.get("data_dir", "")
     if "data_files" in config:
-        return any(_declared_splits(config, folder).values())
+        return any(_declared_splits(config, folder, TODAY).values())
     return folder.is_dir()
 
 
-def _declared_splits(config: dict[str, Any], folder: Path) -> dict[str, list[Path]]:
+def _declared_splits(config: dict[str, Any], folder: Path, rules: Rules) -> dict[str, list[Path]]:
     """The files of each split that are there. A download may have left some out."""
     splits: dict[str, list[Path]] = {}
     for split, patterns in config["data_files"].items():
         files = (file for pattern in patterns for file in glob_files(pattern, folder))
-        splits[split] = [file for file in files if not _is_documentation(file)]
+        splits[split] = [file for file in files if is_data_name(file.name, rules)]
     return splits
 
 
@@ -144,64 +123,20 @@ def _subfolder(where: str, source: DataSource, folder: Path) -> Path:
     raise RLHFError(f"{where} has no config or subfolder named {source.name!r}.")
 
 
-def _files_by_name(where: str, use: str, source: DataSource, folder: Path) -> list[Path]:
-    """The data files whose names say that they belong to the split, so no test row is trained."""
-    files = [file for file in sorted(folder.rglob("*")) if _is_data(file, folder)]
-    if not files:
+def _files_by_name(
+    where: str, use: str, source: DataSource, folder: Path, rules: Rules
+) -> list[Path]:
+    names = [x.relative_to(folder) for x in sorted(folder.rglob("*")) if _is_data(x, folder, rules)]
+    if not names:
         raise no_data_files(where)
-    names = {file: str(file.relative_to(folder)) for file in files}
-    if not source.split and not any(map(_mentions_usual_split, names.values())):
-        return files
-    if shards := _shards_by_split(files, folder):
-        chosen = shards[choose_split(where, use, source, shards)]
-        if len(parents := sorted({file.parent.name for file in chosen})) > 1:
-            log.warning(
-                "%s: reading the subfolders %s together. For just one: {path:NAME,name:%s}",
-                *(where, ", ".join(parents), parents[0]),
-            )
-        return chosen
-    wanted = (source.split,) if source.split else _SPLITS[use]
-    for split in wanted:
-        if chosen := [file for file in files if _mentions(names[file], split)]:
-            if len(chosen) < len(files):
-                counts = (len(chosen), split, len(files))
-                log.info("%s: reading the %d files named %r, of %d.", where, *counts)
-            return chosen
-    raise RLHFError(f"{where} has no file named {wanted[0]!r}. Name the files, or a glob.")
+    return [folder / name for name in files_of_split(where, use, source, names, rules)]
 
 
-def _shards_by_split(files: list[Path], folder: Path) -> dict[str, list[Path]]:
-    """Group files that are named SPLIT-00000-of-00001. Empty if that isn't how they are named."""
-    found = {file: _SHARD_NAME.fullmatch(file.name) for file in files}
-    # The hub puts its shards in data/, and then reads nothing else.
-    found = {x: name for x, name in found.items() if name and x.parent == folder / "data"} or found
-    shards: dict[str, list[Path]] = {}
-    for file, name in found.items():
-        if name is None:
-            return {}
-        shards.setdefault(name[1], []).append(file)
-    return shards if any(map(_mentions_usual_split, shards)) else {}
-
-
-def _mentions_usual_split(name: str) -> bool:
-    return any(_mentions(name, split) for splits in _SPLITS.values() for split in splits)
-
-
-def _mentions(name: str, split: str) -> bool:
-    """Whether the split stands in the name as a whole word: "train_2" does, "pretrain" doesn't."""
-    end = r"(?![a-z0-9])" if split[-1:].isdigit() else r"(?![a-z])"
-    return bool(re.search(rf"(?<![a-z]){re.escape(split.lower())}{end}", name.lower()))
-
-
-def _is_data(file: Path, folder: Path) -> bool:
-    if not file.is_file() or file_format(file) not in FORMATS or _is_documentation(file):
-        return False
+def _is_data(file: Path, folder: Path, rules: Rules) -> bool:
     inside = file.relative_to(folder)
-    is_hidden = any(part.startswith((".", "~$")) for part in inside.parts)
+    is_hidden = any(part.startswith(".") for part in inside.parts)
     # A run marks its output_dir with a file named .run, and its logs are not data.
     is_output = any((folder / parent / ".run").exists() for parent in inside.parents[:-1])
-    return not is_hidden and not is_output
-
-
-def _is_documentation(file: Path) -> bool:
-    return bool(re.match(r"(?i)readme|licen[cs]e|dataset_info", file.name))
+    if is_hidden or is_output or not file.is_file():
+        return False
+    return is_data_name(file.name, rules) and file_format(file) in FORMATS

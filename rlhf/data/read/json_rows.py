@@ -5,15 +5,15 @@ No form is held in memory whole.
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
 from rlhf.data.read.text import MAX_STORED_ROW, lines
 from rlhf.data.rows import MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, Row, make_row, numbered_rows
 from rlhf.errors import RLHFError
 
-# The keys under which a file such as {"data": [...]} holds its rows.
-_WRAPPER_KEYS = ("data", "rows", "records", "items", "examples", "instances", "train")
+# Given the keys under which a file's one object has lists of objects, the key of its rows, if any.
+ChooseKey = Callable[[list[str]], str | None]
 _SEPARATORS = re.compile(r"[\s,\ufeff]*")
 _DECODER = json.JSONDecoder(strict=False)  # a raw tab in a string is unambiguous
 _BLOCK = 2**20  # characters
@@ -23,11 +23,14 @@ class _TooLarge(RLHFError):
     """A JSON value is longer than any row may be."""
 
 
-def json_rows(name: str, file: TextIO) -> Iterator[Row]:
+def json_rows(name: str, file: TextIO, choose_key: ChooseKey) -> Iterator[Row]:
     """The rows of a JSON or JSONL file, whatever its extension says. `name` is for messages."""
     is_jsonl = _is_jsonl(file)
-    file.seek(0)
-    return _jsonl_rows(name, file) if is_jsonl else _document_rows(_Document(name, file))
+    document = _Document(name, file)
+    if not is_jsonl and document.peek() == "{":
+        return _object_rows(document, choose_key)
+    choose_key([])  # which refuses a split that was asked for
+    return _jsonl_rows(name, file) if is_jsonl else _document_rows(document)
 
 
 def _is_jsonl(file: TextIO) -> bool:
@@ -56,8 +59,12 @@ class _Document:
     """A position in a JSON file, of which only the value being read is in memory."""
 
     def __init__(self, name: str, file: TextIO) -> None:
-        self.name = name
-        self._file, self._text, self._position = file, "", 0
+        self.name, self._file = name, file
+        self.rewind()
+
+    def rewind(self) -> None:
+        self._file.seek(0)
+        self._text, self._position = "", 0
         self._line = self._column = 1  # of the position
 
     @property
@@ -128,9 +135,6 @@ def _document_rows(document: _Document) -> Iterator[Row]:
             yield make_row(f"{origin} (row {number})", value)
         if document.peek():
             raise RLHFError(f"{document.origin}: there is more after the end of the array.")
-        return
-    if document.peek():
-        yield from _first_value_rows(document)
     while document.peek():
         yield make_row(document.origin, document.value())
 
@@ -141,25 +145,30 @@ def _array_items(document: _Document) -> Iterator[tuple[str, Any]]:
         yield document.origin, document.value()
 
 
-def _first_value_rows(document: _Document) -> Iterable[Row]:
-    """The file's first value as a row, or the rows that it wraps, as {"data": [...]} does."""
+def _object_rows(document: _Document, choose_key: ChooseKey) -> Iterator[Row]:
+    """The rows that the file's one object wraps, as {"data": [...]} does, or else each object."""
     origin = document.origin
     try:
         value = document.value()
     except _TooLarge as error:
-        return numbered_rows(document.name, _streamed_wrapped_rows(document, error))
-    for key in _WRAPPER_KEYS if isinstance(value, dict) and not document.peek() else ():
-        rows = value.get(key)
-        if isinstance(rows, list) and rows and isinstance(rows[0], dict):
-            return numbered_rows(document.name, rows)
-    return [make_row(origin, value)]
+        key = choose_key(list(dict.fromkeys(key for key, _ in _streamed_items(document, error))))
+        if key is None:
+            raise
+        items = (item for found, item in _streamed_items(document, error) if found == key)
+        yield from numbered_rows(document.name, items)
+        return
+    keys = [k for k, x in value.items() if isinstance(x, list) and x and isinstance(x[0], dict)]
+    key = choose_key([] if document.peek() else keys)
+    yield from numbered_rows(document.name, value[key]) if key else [make_row(origin, value)]
+    while document.peek():
+        yield make_row(document.origin, document.value())
 
 
-def _streamed_wrapped_rows(document: _Document, too_large_error: _TooLarge) -> Iterator[Any]:
-    """The rows in a wrapper that is too large to decode at once."""
+def _streamed_items(document: _Document, too_large_error: _TooLarge) -> Iterator[tuple[str, Any]]:
+    """Each key and item of the lists of objects in a wrapper too large to decode at once."""
+    document.rewind()
+    document.take("{")
     found = False
-    if not document.take("{"):
-        raise too_large_error
     while not document.take("}"):
         key = document.value()
         if not document.take(":"):
@@ -167,15 +176,13 @@ def _streamed_wrapped_rows(document: _Document, too_large_error: _TooLarge) -> I
         if not document.take("["):
             document.value()
             continue
-        holds_rows = not found and key in _WRAPPER_KEYS and document.peek() == "{"
-        if not (holds_rows or found or document.peek() in '{"]'):
+        holds_rows = document.peek() == "{"
+        if not (found or document.peek() in '{"]'):
             raise too_large_error  # rather than walk through millions of numbers
         for _, item in _array_items(document):
             if holds_rows:
-                yield item
+                yield key, item
         found = found or holds_rows
-    if not found:
-        raise too_large_error
 
 
 def _problem(error: Exception) -> str:

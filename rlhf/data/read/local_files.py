@@ -5,9 +5,11 @@ This module imports nothing heavy, so a command can report a missing file before
 
 import glob
 import re
+import zipfile
 from pathlib import Path
 
 from rlhf.config.data import DEMO_PREFIX, DataSource, Sources, list_sources
+from rlhf.data.rules import TODAY, Rules
 from rlhf.errors import RLHFError
 
 FORMATS = ("jsonl", "ndjson", "json", "csv", "tsv", "txt", "xlsx", "xlsm", "parquet")
@@ -17,7 +19,7 @@ _DEMO_DIR = Path(__file__).parents[1] / "demo"
 def require_local_files(setting: str, sources: Sources) -> None:
     """Raise RLHFError if a source names a file, a folder or a glob that isn't there.
 
-    A path that may be a hub id passes, and no file is opened. `setting` starts the message.
+    A path that may be a hub id passes, and no rows are read. `setting` starts the message.
     """
     for source in list_sources(sources):
         if not local_path(source).is_dir():
@@ -43,7 +45,10 @@ def matching_files(where: str, source: DataSource) -> list[Path]:
         if files := glob_files(str(path)):
             return files
         raise no_data_files(where)
-    if re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source.path) and file_format(path) not in FORMATS:
+    if re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source.path) and _ending(path.name) not in (
+        *FORMATS,
+        "zip",
+    ):
         return []
     raise RLHFError(f"{where}: no such file or folder.")
 
@@ -55,8 +60,32 @@ def glob_files(pattern: str, folder: Path = Path()) -> list[Path]:
 
 
 def file_format(path: Path) -> str:
-    """The file's extension, without a final .gz."""
-    return path.name.lower().removesuffix(".gz").rpartition(".")[2]
+    """The file's extension, without a final .gz. That of a zip file is the one of its data file."""
+    return _ending(zipped_file(path) or path.name)
+
+
+def zipped_file(path: Path) -> str | None:
+    """The name of the data file in a zip file, if `path` is one that holds any."""
+    if path.suffix.lower() != ".zip" or not zipfile.is_zipfile(path):
+        return None
+    try:
+        with zipfile.ZipFile(path) as archive:
+            names = [x for x in archive.namelist() if is_data_name(Path(x).name, TODAY)]
+    except zipfile.BadZipFile as error:
+        raise RLHFError(f"{path}: cannot read it ({error}).") from None
+    names = [name for name in names if _ending(name) in FORMATS]
+    if len(names) > 1:
+        raise RLHFError(f"{path} holds several data files: {', '.join(names[:9])}. Unpack it.")
+    return names[0] if names else None
+
+
+def is_data_name(name: str, rules: Rules) -> bool:
+    """False for a hidden file, for Excel's lock file, and for one that describes a data set."""
+    return not name.startswith((".", "~$")) and not re.fullmatch(rules.unread_files, name.lower())
+
+
+def _ending(name: str) -> str:
+    return name.lower().removesuffix(".gz").rpartition(".")[2]
 
 
 def no_data_files(where: str) -> RLHFError:

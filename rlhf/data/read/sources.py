@@ -3,10 +3,11 @@
 import hashlib
 import io
 import json
+import zipfile
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,19 +17,25 @@ import pyarrow
 import pyarrow.parquet
 
 from rlhf.config.data import DataSource
-from rlhf.data.read.folders import choose_split, folder_files, names_config
-from rlhf.data.read.json_rows import json_rows
+from rlhf.data.read.folders import folder_files, names_config
+from rlhf.data.read.json_rows import ChooseKey, json_rows
 from rlhf.data.read.local_files import FORMATS, file_format, local_path, matching_files
+from rlhf.data.read.splits import choose_key, choose_split
 from rlhf.data.read.spreadsheets import delimited_rows, excel_rows
 from rlhf.data.read.text import ENCODING_ADVICE, MAX_STORED_ROW, detect_encoding, lines, open_bytes
 from rlhf.data.rows import HAS_LARGE_ROW, TOO_LARGE, Row, make_row, numbered_rows
+from rlhf.data.rules import TODAY, Rule, Rules
 from rlhf.data.stored import store
 from rlhf.errors import RLHFError, first_line
 
 _WORKBOOKS = {"xlsx", "xlsm"}
 _BINARY_FORMATS = {*_WORKBOOKS, "parquet"}
-_DAMAGE = (UnicodeError, OSError, EOFError, zlib.error, LookupError, pyarrow.ArrowException)
+_DAMAGE = (
+    *(UnicodeError, OSError, EOFError, LookupError, pyarrow.ArrowException),
+    *(zlib.error, zipfile.BadZipFile, RuntimeError),  # the last is for a zip file with a password
+)
 _PARQUET_BATCH_ROWS = 16  # few, since each may have millions of characters
+_HASHED_ROWS = 1000
 
 
 @dataclass(frozen=True)
@@ -41,15 +48,19 @@ class Table:
         rows: Each call starts again from the first row.
         fills_nulls: Whether it is stored by Arrow, which gives each nested object the keys of all
             the others, as nulls.
+        classes: For each column that is a `datasets.ClassLabel`, the names of its classes.
     """
 
     name: str
     digest: str
     rows: Callable[[], Iterator[Row]]
     fills_nulls: bool = False
+    classes: dict[str, list[str]] = field(default_factory=dict)
 
 
-def open_source(setting: str, use: str, source: DataSource, known: Collection[str]) -> Table:
+def open_source(
+    setting: str, use: str, source: DataSource, known: Collection[str], rules: Rules = TODAY
+) -> Table:
     """Open a file, a folder, a glob or a hub data set.
 
     `setting` starts its messages, and `use` ("train" or "eval") decides the default split. A
@@ -63,7 +74,7 @@ def open_source(setting: str, use: str, source: DataSource, known: Collection[st
         return _from_datasets(where, use, source, partial(datasets.load_from_disk, str(path)))
     if path.is_dir():
         _refuse_options(where, source, "revision")
-        files = folder_files(where, use, source, path)
+        files = folder_files(where, use, source, path, rules)
     else:
         files = matching_files(where, source)
     if not files:
@@ -75,30 +86,50 @@ def open_source(setting: str, use: str, source: DataSource, known: Collection[st
 
     formats = {file_format(file) for file in files}
     if not path.is_dir():
-        _refuse_options(where, source, "revision", "split")
+        _refuse_options(where, source, "revision")
+        if formats != {"json"}:
+            _refuse_options(where, source, "split")
         if not formats <= _WORKBOOKS:
             _refuse_options(where, source, "name")
     if formats <= _BINARY_FORMATS:
         _refuse_options(where, source, "encoding")
     needs_sheet = not (path.is_dir() and names_config(where, source, path))
-    return _from_files(source, files, known, needs_sheet)
+    choose = partial(choose_key, where, use, source, path.is_dir(), rules)
+    return _from_files(source, files, known, needs_sheet, choose, rules)
 
 
-def open_objects(name: str, data: Any) -> Table:
+def open_objects(name: str, data: Any, rules: Rules = TODAY) -> Table:
     """Open a `datasets.Dataset`, a pandas DataFrame, or a list of dicts or of prompts."""
-    if isinstance(data, datasets.Dataset):
+    is_arrow = isinstance(data, datasets.Dataset | datasets.IterableDataset)
+    classes = _classes(data.features or {}) if is_arrow else {}
+    digest = hashlib.sha256(to_json(classes).encode())
+    # A transform may give other rows each time, so those are read once, as a list's are.
+    if isinstance(data, datasets.Dataset) and not (
+        data.format["type"] == "custom" and rules.has(Rule.FEATURES)
+    ):
+        # Not its fingerprint, which stays the same if a function of `map` reads a changed file.
+        digest.update(str(data.features).encode())
+        for table in data.with_format("arrow").iter(_HASHED_ROWS):
+            for batch in table.to_batches():
+                digest.update(batch.serialize())
         rows = partial(numbered_rows, name, data.with_format(None))
-        return Table(name, data._fingerprint, rows, fills_nulls=True)
+        return Table(name, digest.hexdigest(), rows, True, classes)
     if hasattr(data, "columns") and hasattr(data, "notna"):
         data = data.astype(object).where(data.notna(), None).to_dict("records")
     if isinstance(data, str | bytes | dict) or not isinstance(data, Iterable):
         raise RLHFError(
             f"{name} takes a Dataset, a DataFrame or a list of rows, not {type(data).__name__}."
         )
-    digest, items = hashlib.sha256(), list(data)
+    items = list(data)
     for row in numbered_rows(name, items):
         digest.update(store(row.problem or row.fields).encode())
-    return Table(name, digest.hexdigest(), partial(numbered_rows, name, items))
+    return Table(
+        name,
+        digest.hexdigest(),
+        partial(numbered_rows, name, items),
+        is_arrow and rules.has(Rule.FEATURES),
+        classes,
+    )
 
 
 def to_json(value: Any) -> str:
@@ -110,32 +141,44 @@ def to_json(value: Any) -> str:
 
 
 def _from_files(
-    source: DataSource, files: list[Path], known: Collection[str], needs_sheet: bool
+    source: DataSource,
+    files: list[Path],
+    known: Collection[str],
+    needs_sheet: bool,
+    choose: ChooseKey,
+    rules: Rules,
 ) -> Table:
     path = local_path(source)
     names = {file: source.path if file == path else str(file) for file in files}
-    digest, encodings = hashlib.sha256(), {}
+    digest, encodings, classes = hashlib.sha256(), {}, {}
     for file, name in names.items():
         if file_format(file) not in FORMATS:
             raise RLHFError(f"{name}: cannot tell its format. Known endings: {', '.join(FORMATS)}.")
         with _reading(name), file.open("rb") as content:
             digest.update(file.name.encode() + hashlib.file_digest(content, "sha256").digest())
             if file_format(file) not in _BINARY_FORMATS:
-                encodings[file] = source.encoding or detect_encoding(file)
+                encodings[file] = source.encoding or detect_encoding(file, rules)
                 digest.update(encodings[file].encode())
+            elif file_format(file) == "parquet":
+                for column, labels in _parquet_classes(file).items():
+                    if classes.setdefault(column, labels) != labels:
+                        raise RLHFError(
+                            f"{name}: {column!r} has other classes than in the files before it. "
+                            "List them as separate sources."
+                        )
 
     def rows() -> Iterator[Row]:
         for file in files:
             with _reading(names[file]):
                 if file in encodings:
-                    yield from _text_rows(names[file], file, encodings[file], known)
+                    yield from _text_rows(names[file], file, encodings[file], known, choose)
                 elif file_format(file) == "parquet":
                     yield from _parquet_rows(names[file], file)
                 else:
                     yield from excel_rows(names[file], file, source.name, known, needs_sheet)
 
     has_parquet = any(file_format(file) == "parquet" for file in files)
-    return Table(source.path, digest.hexdigest(), rows, fills_nulls=has_parquet)
+    return Table(source.path, digest.hexdigest(), rows, has_parquet, classes)
 
 
 @contextmanager
@@ -148,19 +191,34 @@ def _reading(name: str) -> Iterator[None]:
         raise RLHFError(f"{name}: cannot read it ({first_line(error)}).{advice}") from None
 
 
-def _text_rows(name: str, path: Path, encoding: str, known: Collection[str]) -> Iterator[Row]:
+def _text_rows(
+    name: str, path: Path, encoding: str, known: Collection[str], choose: ChooseKey
+) -> Iterator[Row]:
     # Every kind of line end reads as a newline, inside quoted cells too.
     with io.TextIOWrapper(open_bytes(path), encoding, newline=None) as file:
         if file_format(path) in ("csv", "tsv"):
-            yield from delimited_rows(name, file, known)
+            yield from delimited_rows(name, file, known, file_format(path) == "tsv")
         elif file_format(path) != "txt":
-            yield from json_rows(name, file)
+            yield from json_rows(name, file, choose)
         else:
             for origin, line in lines(name, file):
                 if line is None:
                     yield Row(origin, {}, TOO_LARGE)
                 elif line.strip():
                     yield make_row(origin, line.removesuffix("\n"))
+
+
+def _classes(features: dict[str, Any]) -> dict[str, list[str]]:
+    return {name: x.names for name, x in features.items() if isinstance(x, datasets.ClassLabel)}
+
+
+def _parquet_classes(path: Path) -> dict[str, list[str]]:
+    """`datasets` keeps its features in the metadata of the Parquet files that it writes."""
+    with open_bytes(path) as content:
+        schema = pyarrow.parquet.read_schema(content)
+    if b"ClassLabel" not in (schema.metadata or {}).get(b"huggingface", b""):
+        return {}
+    return _classes(datasets.Features.from_arrow_schema(schema))
 
 
 def _parquet_rows(name: str, path: Path) -> Iterator[Row]:

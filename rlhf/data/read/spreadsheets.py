@@ -10,7 +10,6 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any, TextIO
 
-from rlhf.data.read.local_files import file_format
 from rlhf.data.read.text import MAX_STORED_ROW, open_bytes
 from rlhf.data.rows import HAS_LARGE_ROW, MAX_ROW_CHARACTERS, TOO_LARGE, Row, make_row
 from rlhf.errors import RLHFError, first_line
@@ -22,12 +21,12 @@ _XML_ROW_OR_STRING = re.compile(rb"<(\w+:)?(row|si)[ />]")
 Cells = tuple[str, list[str]]  # a row's origin, and its cells
 
 
-def delimited_rows(name: str, file: TextIO, known: Collection[str]) -> Iterator[Row]:
+def delimited_rows(name: str, file: TextIO, known: Collection[str], is_tsv: bool) -> Iterator[Row]:
     """The rows of a CSV or TSV file. Its delimiter is the one that reveals most `known` columns."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     head = [line.lstrip("\ufeff") for _ in range(_HEADER_WITHIN) if (line := file.readline(2**16))]
     # With a single column every delimiter fits equally, and the first of them is taken.
-    marks = "\t,;|" if file_format(Path(name)) == "tsv" else ",;\t|"
+    marks = "\t,;|" if is_tsv else ",;\t|"
     trials = [
         (mark, next(csv.reader([line], delimiter=mark), [])) for line in head for mark in marks
     ]

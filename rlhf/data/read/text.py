@@ -1,16 +1,18 @@
-"""Open a text file in whatever way it was saved: gzipped or not, in any usual encoding."""
+"""Open a text file in whatever way it was saved: packed or not, in any usual encoding."""
 
 import gzip
+import itertools
 import logging
-import re
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, TextIO, cast
 
 import chardet
 
+from rlhf.data.read.local_files import zipped_file
 from rlhf.data.rows import MAX_ROW_CHARACTERS
-from rlhf.errors import RLHFError
+from rlhf.data.rules import Rules
 
 log = logging.getLogger(__name__)
 
@@ -20,21 +22,20 @@ ENCODING_ADVICE = "Save it as UTF-8, or name its encoding, as in {path:FILE,enco
 
 # What editors and spreadsheets save text in. Rarer candidates make chardet wrong more often.
 _ENCODINGS = (
-    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
-    *("cp932", "euc_jis_2004", "gb18030", "big5hkscs", "cp949", "cp874", "koi8-r", "mac-roman"),
-    *(f"cp{page}" for page in range(1250, 1259)),
+    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
+    *("cp932", "euc_jis_2004", "gb18030", "big5hkscs", "cp949", "cp874", "koi8-r"),
+    *("mac-roman", "cp850", "iso8859-2", *(f"cp{page}" for page in range(1250, 1259))),
 )
-# A few accented letters fit several code pages about equally, and Windows-1252 is the likeliest.
-_PRIOR = {"cp1252": 0.02}
-_SAMPLE_BYTES = 2**16
-_SEARCHED_BYTES = 2**28
-# A long run of ASCII, whose middle is dropped. That is a multiple of four bytes, which keeps UTF-16
-# and UTF-32 aligned.
-_ASCII_STRETCH = re.compile(rb"([\x01-\x7f]{32})(?:[\x01-\x7f]{4})+([\x01-\x7f]{32})")
+_WESTERN = "cp1252"
+_CLEAR_LEAD = 1.25  # the ratio of two confidences at which chardet tells the encodings apart
+_LINE_BYTES, _MOST_LINES = 4096, 2000  # that chardet is given
 
 
 def open_bytes(path: Path) -> IO[bytes]:
-    """Open a file, and unpack it if it is gzipped."""
+    """Open a file, and unpack it if it is gzipped or zipped."""
+    if name := zipped_file(path):
+        with zipfile.ZipFile(path) as archive:  # the open member keeps the file open
+            return archive.open(name)
     with path.open("rb") as file:
         is_gzipped = file.read(2) == b"\x1f\x8b"
     return cast(IO[bytes], gzip.open(path)) if is_gzipped else path.open("rb")
@@ -50,52 +51,36 @@ def lines(name: str, file: TextIO) -> Iterator[tuple[str, str | None]]:
             line = file.readline(MAX_ROW_CHARACTERS)
 
 
-def detect_encoding(path: Path) -> str:
-    """The encoding that chardet finds. Any but UTF-8 is named in a warning."""
-    sample = _sample(path)
+def detect_encoding(path: Path, rules: Rules) -> str:
+    """The encoding that chardet is sure of, or Windows-1252 if it finds none clearly likelier."""
+    with open_bytes(path) as file:
+        # Lines of ASCII read alike in every candidate. Those of UTF-16 have zero bytes.
+        pieces = iter(lambda: file.readline(_LINE_BYTES), b"")
+        texts = list(
+            itertools.islice((x for x in pieces if not x.isascii() or 0 in x), _MOST_LINES)
+        )
     guesses = chardet.detect_all(
-        sample,
-        max_bytes=_SAMPLE_BYTES,
-        include_encodings=_ENCODINGS,
-        ignore_threshold=True,
-        compat_names=False,
+        b"".join(texts), include_encodings=_ENCODINGS, ignore_threshold=True, compat_names=False
     )
-    best = max(guesses, key=lambda x: x["confidence"] + _PRIOR.get(str(x["encoding"]), 0))
-    encoding = best["encoding"] or "utf-8"  # control characters make it look binary
-    is_code_page = not encoding.startswith("utf")
-    if encoding.startswith("utf-8") or (is_code_page and sample.isascii()):
-        return "utf-8"
-    if is_code_page:
-        _refuse_mixture(path, sample, encoding)
-    log.warning(
-        "%s is not UTF-8, and is read as %s. If its text looks wrong, the source's encoding "
-        "overrides that: {path:FILE,encoding:NAME}",
-        *(path, encoding),
-    )
+    # It names no encoding for text with control characters.
+    scores = {x["encoding"] or "utf-8": x["confidence"] for x in guesses}
+    best = next(iter(scores))
+    if best.startswith("utf"):
+        return best.removesuffix("-sig")
+    is_western = scores.get(_WESTERN, 0) * _CLEAR_LEAD > scores[best]
+    readings = list(dict.fromkeys([_WESTERN if is_western else best, _WESTERN, *scores]))
+    doubt = None
+    if _is_partly_utf8(texts, is_western):
+        doubt = f"{path} mixes encodings: only some lines are UTF-8. {ENCODING_ADVICE}"
+    elif not is_western and scores[best] <= chardet.MINIMUM_THRESHOLD:
+        doubt = f"{path} is not UTF-8, and may be {' or '.join(readings[:3])}. {ENCODING_ADVICE}"
+    encoding = rules.choose(readings, doubt)
+    log.info("%s is read as %s.", path, encoding)
     return encoding
 
 
-def _sample(path: Path) -> bytes:
-    """The file's first characters beyond ASCII, each with a little of the text around it.
-
-    ASCII reads alike in most encodings, so a sample that is nearly all ASCII would mislead.
-    """
-    with open_bytes(path) as file:
-        sample = _ASCII_STRETCH.sub(rb"\1\2", file.read(_SAMPLE_BYTES))
-        while len(sample) <= _SAMPLE_BYTES and file.tell() < _SEARCHED_BYTES:
-            block = file.read(_SAMPLE_BYTES)
-            if not block:
-                break
-            if not block.isascii():
-                sample += _ASCII_STRETCH.sub(rb"\1\2", block)
-    return sample
-
-
-def _refuse_mixture(path: Path, sample: bytes, encoding: str) -> None:
-    """Refuse a file that is partly UTF-8, since a code page would turn that part into nonsense."""
-    texts = [line for line in sample.splitlines() if not line.isascii()]
-    valid = sum(line.decode("utf-8", "ignore").encode() == line for line in texts)
+def _is_partly_utf8(texts: list[bytes], is_western: bool) -> bool:
+    """A code page would turn that part into nonsense."""
+    valid = sum(text.decode("utf-8", "ignore").encode() == text for text in texts)
     # A short line of Chinese or Korean is sometimes valid UTF-8 by chance.
-    by_chance = 0 if encoding == "cp1252" else len(texts) // 5
-    if valid > by_chance:
-        raise RLHFError(f"{path} mixes encodings: only some lines are UTF-8. {ENCODING_ADVICE}")
+    return valid > (0 if is_western else len(texts) // 5)

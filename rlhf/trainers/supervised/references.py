@@ -11,6 +11,7 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from rlhf.batch import Sequences
+from rlhf.checkpoint.files import writing
 from rlhf.data.examples import Examples
 from rlhf.data.prepare import Data
 from rlhf.engine.engine import Engine
@@ -70,7 +71,7 @@ def reference_logprobs(
             log.info("Computing the reference log-probs of %d examples.", sum(map(len, missing)))
         for rows in progress(missing, "reference", run.ranks.is_main):
             table[rows] = compute(examples, rows)
-    with run.ranks.together():
+    with run.ranks.together(), writing(run.folder / _FILE):
         if run.ranks.is_main:
             (run.folder / f".{_FILE}").write_bytes(save(tables))
             (run.folder / f".{_FILE}").replace(run.folder / _FILE)
