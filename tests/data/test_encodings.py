@@ -1,17 +1,17 @@
-"""Bytes to text: the encoding is detected, named, and can be overridden."""
+"""Bytes to text: the encoding is detected or refused, and can be named."""
 
 import pytest
 
 from tests.support.ranks import error_of
 from tests.support.views import prompts
 
+RUSSIAN = "Где находится вокзал? Он рядом с площадью."
 TEXTS = [
-    ("cp1250", "Gdzie jest książka? Leży na stole, obok żółtej łyżki."),
-    ("cp1250", "Kde je nádraží? Příliš daleko, půjdeme pěšky."),
-    ("cp1251", "Где находится вокзал? Он рядом с площадью."),
+    ("cp1251", RUSSIAN),
     ("cp1252", "Où est la bibliothèque ? À côté du café."),
     ("cp1252", "¿Qué año es mañana? Será el próximo año, señor."),
     ("cp1252", "It’s £5 – “cheap”."),
+    ("cp1252", "José Müller"),
     ("cp932", "駅はどこですか。まっすぐ行って右です。"),
     ("gb18030", "火车站在哪里？一直走然后右转。"),
     ("utf-16", "駅はどこですか。"),
@@ -26,15 +26,28 @@ def save(folder, lines, encoding):
 
 
 @pytest.mark.parametrize(("encoding", "text"), TEXTS)
-def test_an_encoding_is_found_and_named(load, notes, tmp_path, encoding, text):
+def test_an_encoding_is_found(load, tmp_path, encoding, text):
     assert prompts(load(save(tmp_path, [text], encoding), kind="prompts")) == [text]
-    warning = notes()
-    assert f"is read as {encoding}." in warning and "encoding:NAME" in warning
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1250", "Gdzie jest książka? Leży na stole, obok żółtej łyżki."),
+        ("iso8859-2", "Kde je nádraží? Příliš daleko, půjdeme pěšky."),
+        ("cp1254", "Teşekkür ederim, çok iyiyim"),
+        ("cp850", "Schöne Füße"),
+    ],
+)
+def test_an_encoding_in_doubt_is_refused_until_it_is_named(load, tmp_path, encoding, text):
+    file = save(tmp_path, [text], encoding)
+    assert "is not UTF-8, and may be" in error_of(lambda: load(file, kind="prompts"))
+    assert prompts(load(f"{{path:{file},encoding:{encoding}}}", kind="prompts")) == [text]
 
 
 @pytest.mark.parametrize("encoding", ["cp1251", "utf-8"])
 def test_the_first_letter_beyond_ascii_may_be_far_down(load, tmp_path, encoding):
-    lines = ["An English question that is rather long. " * 10] * 600 + [TEXTS[2][1]] * 3
+    lines = ["An English question that is rather long. " * 10] * 600 + [RUSSIAN] * 3
     data = load(save(tmp_path, lines, encoding), kind="prompts", limit=200)
     assert prompts(data) == lines[-3:]
 

@@ -88,14 +88,14 @@ def test_configs_are_never_merged(read, load, two_configs):
     assert read(download(two_configs, [], default)) == ["socratic/train", "socratic/train again"]
 
 
-def test_a_download_of_some_files_only(read, notes, tmp_path):
+def test_a_download_of_some_files_only(read, tmp_path):
     card = CARD.partition("- config_name: whole")[0] + "---\n"
     one = download(tmp_path / "one", ["socratic/train"], card)
     assert read(one) == ["socratic/train", "socratic/train again"]
     assert "are not there" in error_of(lambda: read(one, split="test"))
     no_card = download(tmp_path / "bare", ["main/train", "socratic/train"])
     assert read(no_card, name="main") == ["main/train", "main/train again"]
-    assert len(read(no_card)) == 4 and "subfolders main, socratic together" in notes()
+    assert "in each of main, socratic" in error_of(lambda: read(no_card))
 
 
 @pytest.mark.parametrize(
@@ -126,8 +126,43 @@ def test_a_plain_folder_leaves_out_test_files_and_a_runs_output(read, tmp_path):
     (tmp_path / "out").mkdir()
     for name in ("training.txt", "testing.txt", "out/training.txt", "out/.run", "hard_2.txt"):
         (tmp_path / name).write_text(name)
-    assert read(tmp_path) == ["training.txt"]
+    assert "the name of hard_2.txt doesn't say which split" in error_of(lambda: read(tmp_path))
+    assert read(tmp_path, split="training") == ["training.txt"]
     assert read(tmp_path, split="hard_2") == ["hard_2.txt"]
+    (tmp_path / "hard_2.txt").unlink()
+    assert read(tmp_path) == ["training.txt"]
+
+
+def with_files(folder, names):
+    for name in names.split():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(name)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("data", "others"),
+    [
+        ("faq.txt license_questions.txt", "LICENSE.txt README_zh.txt dataset_infos.json"),
+        ("a_train.txt b_training.txt", "test.txt"),
+        ("train/a/1.txt train/b/1.txt", "test/1.txt"),
+    ],
+)
+def test_a_folder_loses_no_file_of_the_split(read, tmp_path, data, others):
+    (tmp_path / "train").mkdir()
+    assert read(with_files(tmp_path, f"{data} {others}")) == data.split()
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        ("en/train.txt fr/train.txt", "in each of en, fr"),
+        ("train.txt train_test.txt", "train_test.txt doesn't say which split"),
+        ("rows.csv rows.txt.gz", "rows.csv and rows.txt.gz may be copies"),
+    ],
+)
+def test_a_folder_with_two_readings_is_refused(read, tmp_path, names, message):
+    assert message in error_of(lambda: read(with_files(tmp_path, names)))
 
 
 def test_a_splits_name_may_have_capitals(read, tmp_path):

@@ -96,6 +96,43 @@ def test_preferences_and_their_prompts(load, row, is_chat):
     assert prompts(load([row], kind="prompts")) == ["q" if row.get("prompt") == "q" else asked]
 
 
+def test_conversations_that_part_early_are_a_pair_from_there_on(load):
+    sides = {"chosen": [USER, ANSWER, USER, WORSE], "rejected": [USER, WORSE]}
+    assert demonstrations(load([sides])) == [f"{DIALOGUE}\n\nUser: q\n\nAssistant:« b<eos>»"]
+    other = sides | {"rejected": [USER | {"content": "r"}, WORSE]}
+    data = load([sides, other], kind="response pairs")
+    assert len(data.train) == 1 and "1: the conversations have different prompts" in data.summary
+
+
+def test_lists_of_chosen_and_rejected_texts_make_every_pair(load):
+    rows = [{"prompt": "q", "chosen": ["a", "b"], "rejected": ["c", "d"]}]
+    expected = [(f"q{x}<eos>", f"q{y}<eos>") for x in "ab" for y in "cd"]
+    assert pairs(load(rows, kind="pairs")) == expected
+
+
+@pytest.mark.parametrize("kind", ["prompts", "sft"])
+def test_a_prompt_that_ends_in_the_assistants_turn_is_refused(load, kind):
+    with pytest.raises(rlhf.RLHFError, match="ends in a turn of the assistant"):
+        load([{"prompt": [USER, ANSWER], "completion": "b"}], kind=kind)
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    [
+        "<|im_start|>user\nq<|im_end|>\n<|im_start|>assistant\n",
+        "<|start_header_id|>user<|end_header_id|>\n\nq<|eot_id|><|start_header_id|>assistant<|end_header_id|>",
+        "<bos><start_of_turn>user\nq<end_of_turn>\n<start_of_turn>model\n",
+        "<s>[INST] q [/INST]",
+        "<｜User｜>q<｜Assistant｜><think>",
+    ],
+)
+def test_a_prompt_in_another_models_template_is_not_wrapped(load, prompt):
+    with pytest.raises(rlhf.RLHFError, match="another model's chat template"):
+        load([prompt], "data.template=dialogue", kind="prompts")
+    assert prompts(load([prompt], "data.template=plain", kind="prompts")) == [prompt]
+    assert len(load([f"What is {prompt}?"], "data.template=dialogue", kind="prompts").train) == 1
+
+
 def test_texts_that_share_an_unmarked_prompt(load):
     row = {"chosen": "The sky is blue", "rejected": "The sky is black"}
     assert pairs(load([row], kind="pairs")) == [("The sky is blue<eos>", "The sky is black<eos>")]
@@ -195,7 +232,7 @@ def test_a_bad_row_is_named_or_skipped(load, tmp_path, good, bad, message):
 def test_an_unknown_layout_and_an_ambiguous_winner(load):
     with pytest.raises(rlhf.RLHFError, match=r"found 'foo'.*data\.columns"):
         load([{"foo": "x"}])
-    with pytest.raises(rlhf.RLHFError, match="must be a, b or tie, not the number 1"):
+    with pytest.raises(rlhf.RLHFError, match="can be read in more than one way"):
         load([{"prompt": "q", "response_a": "a", "response_b": "b", "winner": 1}], kind="pairs")
 
 

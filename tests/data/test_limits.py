@@ -103,6 +103,10 @@ def test_large_rows_are_not_all_in_memory_at_once(tmp_path, monkeypatch, form):
         assert sum(row.fields["prompt"] == text for row in table.rows()) == count
 
 
+def rows_in(text):
+    return list(json_rows.json_rows("d", io.StringIO(text), lambda keys: None))
+
+
 values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(max_size=8),
     lambda inner: st.lists(inner, max_size=3),
@@ -120,7 +124,7 @@ def test_json_reads_alike_wherever_its_blocks_end(rows, indent, block):
         json.loads(broken)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(json_rows, "_BLOCK", block)
-        assert [row.fields for row in json_rows.json_rows("d", io.StringIO(text))] == rows
-        message = error_of(lambda: list(json_rows.json_rows("d", io.StringIO(broken))))
+        assert [row.fields for row in rows_in(text)] == rows
+        message = error_of(lambda: rows_in(broken))
     assert f"line {expected.value.lineno}: " in message
     assert f"at column {expected.value.colno})" in message

@@ -27,8 +27,8 @@ def votes(sides, *values, column="label"):
     [
         ("label", True, False),
         ("Label", "TRUE", " False "),
-        ("label", 1, 0),
-        ("label", 1.0, -1.0),
+        ("correct", 1, 0),
+        ("thumbs", 1.0, -1.0),
         ("label", "good", "Bad."),
         ("label", "chosen", "rejected"),
         ("kto_tag", True, False),
@@ -48,38 +48,61 @@ def test_a_row_that_is_marked_as_bad_is_not_learnt(load, column, good, bad):
     assert f"1: {column.lower()} is " in data.summary and "not read" not in data.summary
 
 
-def test_a_label_counts_in_every_sft_layout_and_far_down_the_file(load):
+def test_a_verdict_counts_in_every_sft_layout_and_far_down_the_file(load):
     turns = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}]
     for row in (
         {"messages": turns},
         {"text": "qa"},
         {"prompt": "q", "chosen": "a", "rejected": "b"},
     ):
-        data = load([row] * 60 + [row | {"label": False}])
-        assert len(data.train) == 60 and "1: label is false" in data.summary
+        data = load([row] * 60 + [row | {"is_good": False}])
+        assert len(data.train) == 60 and "1: is_good is false" in data.summary
+    late = [{"messages": turns}] * 60 + [{"messages": turns, "label": 0}]
+    assert "row 61: field 'label' may be a class" in error_of(lambda: load(late))
 
 
-def test_labels_that_are_classes_leave_every_row_in(load, notes):
-    assert learnt(load(answers("label", 0, 1, 2))) == [0, 1, 2]
-    assert "training on the 1 of 3 rows whose 'label' is 0" in notes()
-    assert len(load([{"text": "a review", "label": x} for x in (0, 1)]).train) == 2
-    assert "data.columns.label=label" in notes()
-    yes_or_no = [{"prompt": "q", "response": r, "label": r == "Yes."} for r in ("Yes.", "No.")]
-    assert len(load(yes_or_no * 10).train) == 20
-    assert len(load(yes_or_no).train) == 1  # two rows may agree by chance
-    assert learnt(load(answers("loss", 0.0, 1.37))) == [0, 1]
-    assert learnt(load(answers("rating", 0, 1))) == [0, 1]
-    assert learnt(load(answers("label", "good", "bad", "so-so"))) == [0, 2]
-    assert "1 of 3 rows whose 'label' is so_so, which is not a known word" in notes()
+def classified(column, responses, labels):
+    pairs = list(zip(responses, labels, strict=True)) * 2
+    return [{"prompt": "q", "response": response, column: x} for response, x in pairs]
 
 
-def test_the_reading_of_a_label_is_named_and_can_be_changed(load, notes):
-    rows = answers("label", 1, 0, 0)
-    assert learnt(load(rows)) == [0]
-    warning = notes()
-    assert "the 2 of 3 rows whose 'label' is 0" in warning and "ignore_columns=label" in warning
-    data = load(rows, "data.ignore_columns=label")
-    assert learnt(data) == [0, 1, 2] and "not read: label" in data.summary and not notes()
+@pytest.mark.parametrize(
+    "rows",
+    [
+        answers("label", 0, 1, 2, 3),
+        answers("label", "sport", "news"),
+        classified("label", ["Sad", "Calm", "Glad"], ["negative", "neutral", "positive"]),
+        [{"text": "a review", "label": x} for x in (0, 1)],
+        answers("loss", 0.0, 1.37),
+        answers("rating", 0, 1),
+        answers("correct", "A", "B"),
+        answers("rejected", "True.", "Paris", "Rome"),
+    ],
+)
+def test_a_column_that_plainly_is_no_flag_leaves_every_row_in(load, notes, rows):
+    assert len(load(rows).train) == len(rows) and not notes()
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        answers("label", 1, 0),
+        answers("label", "positive", "negative"),
+        classified("label", ["It is spam.", "It is ham."], [True, False]),
+        classified("is_correct", ["Yes, it is.", "No, it isn't."], [1, 0]),
+        [{"text": "a mail", "label": x} for x in (True, False)],
+    ],
+)
+def test_a_label_that_may_be_a_class_is_refused_until_a_setting_decides(load, rows):
+    column = list(rows[0])[-1]
+    as_verdict, as_class = f"data.columns.label={column}", f"data.ignore_columns={column}"
+    message = error_of(lambda: load(rows))
+    assert as_verdict in message and as_class in message
+    assert len(load(rows, as_verdict).train) == len(rows) // 2
+    assert len(load(rows, as_class).train) == len(rows)
+
+
+def test_a_named_label_has_only_known_values(load):
     assert learnt(load(answers("ok", "no", "yes"), "data.columns.label=ok")) == [1]
     message = error_of(lambda: load(answers("ok", "yes", "meh"), "data.columns.label=ok"))
     assert "row 2: field 'ok' must be true or false" in message
@@ -111,6 +134,7 @@ def test_rl_leaves_such_columns_to_the_reward(load, notes):
         ("response1 response2", "a", "second", "draw"),
         ("response_0 response_1", 0, 1.0, 0.5),
         ("response_0 response_1", "0E+00", "1,00", "**Tie**"),
+        ("response1 response2", 1, 2, "tie"),
         ("left right", "leftvote", "right", "tievote"),
         ("response_left response_right", "left", "right", "neither"),
     ],
@@ -130,7 +154,6 @@ def test_a_winner_that_is_a_model_or_the_text_itself(load):
     ("sides", "values", "setting"),
     [
         ("response1 response2", (1, 2, 0), "[1,2,0]"),
-        ("response1 response2", (1, 2), "[1,2]"),
         ("response1 response2", (0, 1), "[0,1]"),
         ("response_0 response_1", (0, 1, 2), "[0,1,2]"),
         ("response_0 response_1", (1, 2), "[1,2]"),
@@ -138,26 +161,21 @@ def test_a_winner_that_is_a_model_or_the_text_itself(load):
         ("response_a response_b", (1, 2), "[1,2]"),
     ],
 )
-def test_numbers_with_two_readings_get_a_warning(load, notes, sides, values, setting):
-    # The value that decides the reading comes after the rows by which the layout is recognised.
+def test_numbers_with_two_readings_are_refused(load, sides, values, setting):
+    # The value that raises the doubt comes after the rows by which the layout is recognised.
     rows = votes(sides, *[values[0]] * 60, *values[1:])
-    assert pairs(load(rows, kind="pairs")) == [FIRST] * 60 + [SECOND]
-    warning = notes()
-    assert f"{values[0]} as {sides.split()[0]} wins (60 rows)" in warning
-    assert f"which is data.winners={setting}" in warning
-    assert pairs(load(rows, f"data.winners={setting}", kind="pairs"))[-1] == SECOND and not notes()
+    assert f"set data.winners={setting}" in error_of(lambda: load(rows, kind="pairs"))
+    assert pairs(load(rows, f"data.winners={setting}", kind="pairs")) == [FIRST] * 60 + [SECOND]
 
 
-def test_the_setting_gives_the_other_reading(load, notes, tmp_path):
+def test_the_setting_gives_either_reading(load, tmp_path):
     rows = votes("response_1 response_2", *[0, 1] * 40, *[2] * 5)
     file = tiny.write_rows(tmp_path / "d.jsonl", rows)
-    assert len(load(file, kind="pairs").train) == 45
-    assert "such as data.winners=[0,1,2]" in notes()
     assert pairs(load(file, "data.winners=[0,1,2]", kind="pairs")) == [FIRST, SECOND] * 40
     assert pairs(load(f"{{path:{file},winners:[1,0,2]}}", kind="pairs")) == [SECOND, FIRST] * 40
     for values, setting in (((-1, 1), "[-1,1,0]"), ((True, False), "[true,false]")):
         rows = votes("response_a response_b", *values)
-        assert "data.winners=[FIRST,SECOND,TIE]" in error_of(lambda x=rows: load(x, kind="pairs"))
+        assert "[FIRST,SECOND,TIE]" in error_of(lambda x=rows: load(x, kind="pairs"))
         assert pairs(load(rows, f"data.winners={setting}", kind="pairs")) == [FIRST, SECOND]
 
 
@@ -182,7 +200,9 @@ def test_turns_that_are_json_lists_in_cells(load):
     one = {"prompt": '["q"]', "response_a": '["a"]', "response_b": '["b"]', "winner": "b"}
     two = {"prompt": '["q","r"]', "response_a": '["x","a"]', "response_b": '["y","b"]'}
     data = load([one, one | two], kind="pairs")
-    assert pairs(data) == [SECOND] and "1: the conversations differ" in data.summary
+    turns = "User: q\n\nAssistant: {}<eos>\n\nUser: r\n\nAssistant: {}<eos>"
+    assert pairs(data)[1] == (turns.format("y", "b"), turns.format("x", "a"))
+    assert pairs(load([one], kind="pairs")) == [SECOND]
 
 
 @pytest.mark.parametrize(
@@ -227,28 +247,87 @@ def test_a_mapped_label_whose_name_says_bad(load, column):
 
 
 @pytest.mark.parametrize(
-    ("column", "off", "on"),
-    [("skip", True, False), ("exclude", "yes", "no"), ("train", 0, 1), ("rejected", True, False)],
+    ("column", "values"),
+    [
+        ("label", ("good", "bad", "unsure")),
+        ("label", (1, 0, 2)),
+        ("is_correct", (1, 0, "unsure")),
+        ("quality", ("good", "poor")),
+        ("skip", (True, False, "maybe")),
+        ("exclude", ("", "duplicate")),
+        ("train", (0, 1, 2)),
+        ("rejected", (True, False, "maybe")),
+    ],
 )
-def test_an_odd_value_does_not_switch_a_flag_off(load, notes, column, off, on):
-    assert learnt(load(answers(column, off, on, "maybe"))) == [1, 2]
-    assert f"training on the 1 of 3 rows whose {column!r} is maybe" in notes()
-
-
-def test_a_flag_that_holds_counts_or_answers_leaves_rows_in(load, notes):
-    assert learnt(load(answers("skip", 0, 1, 2, True))) == [0, 1, 2]
-    assert "training on the 2 of 4 rows whose 'skip' is 1 or 2" in notes()
-    assert learnt(load(answers("rejected", "True.", "Paris", "Rome"))) == [0, 1, 2]
+def test_an_unclear_value_among_flags_is_refused(load, column, values):
+    rows = answers(column, *values)
+    assert f"has the unclear value {values[-1]}." in error_of(lambda: load(rows))
+    assert len(load(rows, f"data.ignore_columns={column}").train) == len(rows)
 
 
 @pytest.mark.parametrize(("column", "value"), [("skip", True), ("weight", 0), ("loss", False)])
 @pytest.mark.parametrize("before", [1, 60])
-def test_prompts_with_a_loss_flag_are_kept_with_one_warning(load, notes, column, value, before):
-    rows = [{"prompt": "q"}] * before + [{"prompt": "q", column: x} for x in (value, value, "odd")]
-    for _ in range(2):  # the second time, from the cache
-        data = load(rows, kind="prompts")
-        assert len(data.train) == len(rows) and f"not in the prompt: {column}" in data.summary
-        (warning,) = notes().splitlines()
-        assert f"keeping the 2 of {len(rows)} rows that {column!r} marks" in warning
-    data = load(rows, f"data.ignore_columns={column}", kind="prompts")
-    assert len(data.train) == len(rows) and not notes()
+def test_a_flag_leaves_a_prompt_out(load, column, value, before):
+    rows = [{"prompt": "q"}] * before + [{"prompt": "r", column: value}]
+    assert prompts(load(rows, kind="prompts")) == ["q"] * before
+    assert len(load(rows, f"data.ignore_columns={column}", kind="prompts").train) == len(rows)
+
+
+def test_a_weight_that_may_be_a_tasks_number_is_refused_in_rl(load):
+    rows = [{"prompt": "q", "weight": x} for x in (0, 3, 7)]
+    assert "data.ignore_columns=weight" in error_of(lambda: load(rows, kind="prompts"))
+
+
+@pytest.mark.parametrize(
+    ("row", "kind", "setting"),
+    [
+        (
+            {"problem": "q", "solution": "So 4.", "answer": "4"},
+            "sft",
+            "data.columns.response=solution",
+        ),
+        (
+            {"prompt": "q", "response": "a", "completion": "b"},
+            "sft",
+            "data.columns.response=response",
+        ),
+        ({"prompt": "q", "input": "i"}, "prompts", "data.ignore_columns=input"),
+        ({"question": "q", "choices": ["a", "b"]}, "prompts", "data.ignore_columns=choices"),
+        (
+            {"instruction": "i", "question": "q"},
+            "prompts",
+            r"data.prompt_template={question}\n\n{instruction}",
+        ),
+        (
+            {"prompt": "q", "response": "a", "score": 1, "rating": 5},
+            "regression",
+            "data.columns.score=rating",
+        ),
+        (votes("left right", "a")[0] | {"winner": "b"}, "pairs", "data.columns.winner=label"),
+        (
+            answers("label", 1)[0] | {"correct": 0},
+            "labelled responses",
+            "data.columns.label=correct",
+        ),
+    ],
+)
+def test_two_columns_for_one_part_are_refused_until_a_setting_decides(load, row, kind, setting):
+    assert setting in error_of(lambda: load([row], "data.skip_bad_rows=true", kind=kind))
+    assert len(load([row], setting, kind=kind).train) == 1
+
+
+@pytest.mark.parametrize(
+    "more", [{"answer": "4"}, {"output": "a"}, {"question": "the  sum"}, {"context": ""}]
+)
+def test_a_column_that_adds_nothing_or_is_the_ground_truth_is_no_rival(load, more):
+    rows = [{"prompt": "Find the sum", "response": "a"} | more]
+    assert demonstrations(load(rows)) == ["Find the sum«a<eos>»"]
+
+
+@pytest.mark.parametrize("mark", [{"finished": False}, {"finish_reason": "length"}])
+def test_no_stop_is_trained_after_a_response_that_was_cut_off(load, mark):
+    row = {"prompt": "q", "response": "a"}
+    assert demonstrations(load([row | mark, row | {"finished": True}])) == ["q«a»", "q«a<eos>»"]
+    pair = {"prompt": "q", "chosen": "a", "rejected": "b"}
+    pair |= {f"rejected_{name}": value for name, value in mark.items()}
+    assert pairs(load([pair], kind="response pairs")) == [("qa<eos>", "qb")]

@@ -8,6 +8,7 @@ import pytest
 
 FOLDER = Path(os.environ.get("RLHF_PUBLIC_DATA", "/nonexistent"))
 ALL, NO_PAIRS = ("sft", "pairs", "prompts"), ("sft", "prompts")
+PANDALM = "data.columns.winner=annotator1 data.winners=[1,2,0] data.skip_bad_rows=true"
 FILES = [
     ("sentiment/sft.jsonl", 2000, NO_PAIRS),
     ("sentiment/pairs.train.jsonl", 2000, ALL),
@@ -20,7 +21,7 @@ FILES = [
     ("hh_rlhf/helpful-base.test.jsonl.gz", 2351, ALL),
     ("webgpt/webgpt.test.json", 900, ALL),
     # Six of its answers are the JSON value true.
-    ("pandalm/testset-v1.json data.columns.winner=annotator1 data.skip_bad_rows=true", 974, ALL),
+    (f"pandalm/testset-v1.json {PANDALM}", 974, ALL),
     ("pku_saferlhf/train_sample.json", 32, ALL),
     ("gsm8k/train.jsonl.gz", 7473, NO_PAIRS),
     ("gsm8k/test.jsonl", 1319, NO_PAIRS),

@@ -2,11 +2,17 @@ import csv
 import gzip
 import io
 import json
+import zipfile
+from datetime import UTC, date, datetime, time, timedelta
+from decimal import Decimal
 from pathlib import Path
 
 import datasets
+import filelock
 import openpyxl
 import pandas as pd
+import pyarrow
+import pyarrow.parquet
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -172,6 +178,82 @@ def test_a_named_encoding_and_an_option_that_would_do_nothing(load, tmp_path):
     assert prompts(load(f"{{path:{tmp_path}/d.csv,encoding:cp1251}}", kind="prompts")) == ["Привет"]
     with pytest.raises(rlhf.RLHFError, match="split has no effect"):
         load(f"{{path:{tmp_path}/d.csv,split:test}}")
+
+
+def test_a_zipped_file_is_read_if_it_holds_one_data_file(load, tmp_path):
+    datasets.Dataset.from_list(ROWS).to_parquet(tmp_path / "d.parquet")
+    for file in (tiny.write_rows(tmp_path / "d.jsonl", ROWS), tmp_path / "d.parquet"):
+        with zipfile.ZipFile(tmp_path / "d.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+            archive.write(file, f"data/{file.name}")
+            archive.writestr(f"__MACOSX/._{file.name}", "")
+            archive.writestr("README.txt", "About")
+        assert demonstrations(load(tmp_path / "d.zip")) == EXPECTED
+    with zipfile.ZipFile(tmp_path / "d.zip", "a") as archive:
+        archive.writestr("test.csv", "")
+    with pytest.raises(rlhf.RLHFError, match="several data files"):
+        load(tmp_path / "d.zip")
+
+
+def test_the_splits_of_a_json_object(load, tmp_path):
+    file = tmp_path / "d.json"
+    file.write_text(json.dumps({"train": ROWS[:1], "test": ROWS[1:]}))
+    data = load(file, f"data.eval={file}")
+    assert demonstrations(data) + demonstrations(data, "eval") == EXPECTED
+    for keys in (["train"], ["data", "examples"]):
+        file.write_text(json.dumps(dict.fromkeys(keys, ROWS)))
+        with pytest.raises(rlhf.RLHFError, match=f"has the splits {', '.join(keys)}"):
+            load(ROWS, f"data.eval={file}")
+        assert demonstrations(load(f"{{path:{file},split:{keys[-1]}}}")) == EXPECTED
+
+
+def test_a_dataset_is_read_as_its_rows_are_now(load):
+    for rows, expected in zip((ROWS[:1], ROWS[1:]), EXPECTED, strict=True):
+        dataset = datasets.Dataset.from_list(rows)
+        dataset._fingerprint = "unchanged"
+        assert demonstrations(load(dataset)) == [expected]
+    changed = dataset.with_transform(lambda batch: batch | {"response": ["x"]})
+    assert demonstrations(load(changed)) == ["007«x<eos>»"]
+
+
+def test_a_class_is_read_by_its_name_and_reaches_a_reward_as_its_index(load, tmp_path):
+    rows = [row | {"label": x} for row, x in zip(ROWS, ("correct", "incorrect"), strict=True)]
+    dataset = datasets.Dataset.from_list(rows).class_encode_column("label")
+    dataset.to_parquet(tmp_path / "d.parquet")
+    for source in (dataset, dataset.to_iterable_dataset(), tmp_path / "d.parquet"):
+        assert load(source, kind="labelled responses").train.verdicts.tolist() == [True, False]
+        assert demonstrations(load(source)) == EXPECTED[:1]
+    assert load(dataset, kind="prompts").train.prompts([1]).columns[0]["label"] == 1
+    assert load(dataset, kind="regression").train.labelled([1]).labels.tolist() == [[1]]
+
+
+def test_parquets_types_reach_a_reward_as_they_are(load, tmp_path):
+    row = {"prompt": "q", "raw": b"42\xff", "price": Decimal("1.10"), "day": date(2020, 1, 2)}
+    row |= {"at": datetime(2020, 1, 2, 3, tzinfo=UTC), "clock": [time(3)], "took": timedelta(1, 2)}
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), tmp_path / "d.parquet")
+    assert load(tmp_path / "d.parquet", kind="prompts").train.prompts([0]).columns == [row]
+
+
+@pytest.mark.parametrize("ending", ["arrow", "json"])
+@pytest.mark.parametrize("filler", [b"", b"\0"])
+def test_a_damaged_cache_is_built_again(load, tmp_path, monkeypatch, ending, filler):
+    monkeypatch.setenv("RLHF_CACHE", str(tmp_path))
+    load(ROWS)
+    file = next(tmp_path.glob(f"*.{ending}"))
+    content = file.read_bytes()
+    file.write_bytes(content[:-200] + filler * 200)
+    assert demonstrations(load(ROWS)) == EXPECTED and file.read_bytes() == content
+
+
+def test_a_read_only_cache_gives_the_entries_that_it_has(load, tmp_path, monkeypatch):
+    def read_only(*_):
+        raise PermissionError(13, "Permission denied")
+
+    monkeypatch.setenv("RLHF_CACHE", str(tmp_path))
+    load(ROWS)
+    monkeypatch.setattr(filelock, "FileLock", read_only)  # root could write whatever the mode
+    assert demonstrations(load(ROWS)) == EXPECTED
+    with pytest.raises(rlhf.RLHFError, match="set RLHF_CACHE"):
+        load(ROWS[:1])
 
 
 def test_a_kill_while_a_deleted_cache_file_is_made_again(load, tmp_path, monkeypatch):

@@ -89,6 +89,12 @@ def test_a_mismatched_response_comes_from_another_prompt_and_keeps_to_the_limit(
     assert shown == ["A«C+<eos>»", "A«C-<eos>»", "B«A+<eos>»", "Ccc«B-»"]
 
 
+@pytest.mark.parametrize("prompts", ["ABC", "AAA"])
+def test_a_row_that_is_alone_in_its_batch_has_another_as_its_partner(load, prompts):
+    data = load([{"prompt": x, "completion": "a", "label": True} for x in prompts], kind=KIND)
+    assert Mismatched(data.train, [[0, 1], [2]], limit=9).partners.tolist()[2] == 0
+
+
 def test_rlhf_data_shows_the_labels(world, capsys):
     settings = [f"model.path={world.model()}", f"data.train={world.data['dpo']}"]
     assert main(["data", "kto", *settings]) == 0

@@ -27,7 +27,7 @@ _ENCODINGS = (
     *("mac-roman", "cp850", "iso8859-2", *(f"cp{page}" for page in range(1250, 1259))),
 )
 _WESTERN = "cp1252"
-_CLEAR_LEAD = 1.25  # the ratio of two confidences at which chardet tells the encodings apart
+_CLEAR_LEAD = 0.008  # confidences that are closer than this don't tell two encodings apart
 _LINE_BYTES, _MOST_LINES = 4096, 2000  # that chardet is given
 
 
@@ -59,20 +59,24 @@ def detect_encoding(path: Path, rules: Rules) -> str:
         texts = list(
             itertools.islice((x for x in pieces if not x.isascii() or 0 in x), _MOST_LINES)
         )
+    content = b"".join(texts)
     guesses = chardet.detect_all(
-        b"".join(texts), include_encodings=_ENCODINGS, ignore_threshold=True, compat_names=False
+        content, include_encodings=_ENCODINGS, ignore_threshold=True, compat_names=False
     )
     # It names no encoding for text with control characters.
     scores = {x["encoding"] or "utf-8": x["confidence"] for x in guesses}
     best = next(iter(scores))
     if best.startswith("utf"):
         return best.removesuffix("-sig")
-    is_western = scores.get(_WESTERN, 0) * _CLEAR_LEAD > scores[best]
+    likely = {
+        content.decode(x, "replace") for x in scores if scores[x] > scores[best] - _CLEAR_LEAD
+    }
+    is_western = _WESTERN in scores and content.decode(_WESTERN, "replace") in likely
     readings = list(dict.fromkeys([_WESTERN if is_western else best, _WESTERN, *scores]))
     doubt = None
     if _is_partly_utf8(texts, is_western):
         doubt = f"{path} mixes encodings: only some lines are UTF-8. {ENCODING_ADVICE}"
-    elif not is_western and scores[best] <= chardet.MINIMUM_THRESHOLD:
+    elif not is_western and (len(likely) > 1 or scores[best] <= chardet.MINIMUM_THRESHOLD):
         doubt = f"{path} is not UTF-8, and may be {' or '.join(readings[:3])}. {ENCODING_ADVICE}"
     encoding = rules.choose(readings, doubt)
     log.info("%s is read as %s.", path, encoding)
