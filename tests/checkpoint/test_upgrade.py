@@ -8,17 +8,24 @@ experts. 0d0596d ran PPO with `rollout.ahead`, so its checkpoint also holds a ro
 
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
+import rlhf
+from rlhf.checkpoint.upgrade import read_as_started
 from rlhf.cli import main
+from rlhf.inputs import load_data
+from rlhf.models.loading.source import find_model
 from rlhf.tracking.ownership import FolderRecord
+from tests.checkpoint import stored_data
 from tests.support import tiny
 
 STORED = ["--config", "run/checkpoints/step-2/config.yaml", "resume=auto"]
+READINGS = json.loads((Path(__file__).parent / "releases/readings.json").read_text())
 
 
 @pytest.fixture
@@ -53,4 +60,47 @@ def test_an_upgraded_run_resumes_again_from_its_new_checkpoint(enter, notes):
     assert main(["train", "sft", *STORED, "train.max_minutes=1e-6"]) == 0
     assert main(["train", "sft", *STORED]) == 0
     assert "Resuming from run/checkpoints/step-3." in notes
+    state = json.loads(Path("run/checkpoints/step-4/state.json").read_text())
+    assert state["run"]["data_rules"] == "91643e1"
     assert_ends_as_the_release_did()
+
+
+@pytest.fixture(scope="module")
+def long_model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    tiny.make_model(vocab_size=300, max_position_embeddings=8192).config.save_pretrained(folder)
+    tiny.byte_tokenizer().save_pretrained(folder)
+    return find_model("model.path", str(folder), False)
+
+
+def loader(name, model, folder, *settings):
+    trainer, path, given = stored_data.write(name, folder)
+    return partial(
+        load_data, rlhf.load_config(trainer, [f"data.train={path}", *settings]), model, given
+    )
+
+
+@pytest.mark.parametrize("name", stored_data.SOURCES)
+def test_a_stored_run_reads_its_data_as_its_release_did(long_model, tmp_path, name):
+    load = loader(name, long_model, tmp_path)
+    for release, readings in READINGS.items():
+        if expected := readings.get(name):  # unless that release refused it
+            assert stored_data.reading(read_as_started(load, release, expected[0])) == expected
+
+
+def test_a_stored_runs_held_out_rows_are_read_as_its_training_rows(long_model, tmp_path):
+    load = loader("stray label", long_model, tmp_path, f"data.eval={tmp_path}")
+    data = read_as_started(load, "0d0596d", READINGS["0d0596d"]["stray label"][0])
+    assert len(data.eval) == len(data.train) == 3
+
+
+def test_no_reading_hides_that_a_stored_runs_data_has_changed(long_model, tmp_path):
+    load, (digest, _) = loader("label", long_model, tmp_path), READINGS["0d0596d"]["label"]
+    (tmp_path / "rows.jsonl").write_text((tmp_path / "rows.jsonl").read_text().replace("r2", "r3"))
+    assert read_as_started(load, "0d0596d", digest).digest != digest
+
+
+def test_a_new_run_keeps_the_long_rows_that_a_stored_one_cuts(long_model, tmp_path):
+    load = loader("long", long_model, tmp_path)
+    assert "3 kept, 0 truncated" in read_as_started(load, None, None).summary
+    assert "2 kept, 1 truncated" in read_as_started(load, "0d0596d", None).summary

@@ -227,15 +227,15 @@ def test_long_rows_are_tokenized_a_few_at_a_time_and_only_up_to_the_limit(load, 
     assert sizes == [2, 2, 1] and max(lengths) < 10_000
 
 
-@pytest.mark.parametrize("full", [".arrow", ".partial"])
+@pytest.mark.parametrize("full", ["wb", "w"], ids=["examples", "statistics"])
 def test_a_full_disk_gives_one_message_and_leaves_no_partial_file(
     load, tmp_path, monkeypatch, full
 ):
-    def open_on_a_full_disk(path, *arguments, **options):
-        if path.suffix != full:
-            return real_open(path, *arguments, **options)
+    def open_on_a_full_disk(path, mode="r", *arguments, **options):
+        if mode != full:
+            return real_open(path, mode, *arguments, **options)
         path.touch()
-        return real_open(Path("/dev/full"), *arguments, **options)
+        return real_open(Path("/dev/full"), mode, *arguments, **options)
 
     if not Path("/dev/full").exists():
         pytest.skip("needs /dev/full")

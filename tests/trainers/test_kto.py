@@ -58,3 +58,12 @@ def test_lopsided_labels_get_a_warning(world, tmp_path, notes, good, warning):
 
 def test_a_batch_of_one_is_refused():
     assert "raise train.batch_size" in error_of(rlhf.load_config, "kto", ["train.batch_size=1"])
+
+
+def test_a_full_disk_names_the_file_of_the_reference_logprobs(world, tmp_path, monkeypatch):
+    def full(_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr("rlhf.trainers.supervised.references.save", full)
+    message = error_of(lambda: train("kto", world.settings("kto", tmp_path)))
+    assert f"{tmp_path}/reference_logprobs.safetensors: No space left" in message
