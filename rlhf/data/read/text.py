@@ -3,6 +3,7 @@
 import gzip
 import itertools
 import logging
+import re
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -27,8 +28,12 @@ _ENCODINGS = (
     *("mac-roman", "cp850", "iso8859-2", *(f"cp{page}" for page in range(1250, 1259))),
 )
 _WESTERN = "cp1252"
+_OTHER_SCRIPT = re.compile(
+    rb"[\xc0-\xff]{4}|[\xa1-\xff]{6}"
+)  # Western accents come one or two at a time
 _CLEAR_LEAD = 0.008  # confidences that are closer than this don't tell two encodings apart
-_LINE_BYTES, _MOST_LINES = 4096, 2000  # that chardet is given
+_LINE_BYTES, _SEARCHED_LINES = 2048, 2**17
+_MOST_LINES = 2000  # that chardet is given
 
 
 def open_bytes(path: Path) -> IO[bytes]:
@@ -53,12 +58,7 @@ def lines(name: str, file: TextIO) -> Iterator[tuple[str, str | None]]:
 
 def detect_encoding(path: Path, rules: Rules) -> str:
     """The encoding that chardet is sure of, or Windows-1252 if it finds none clearly likelier."""
-    with open_bytes(path) as file:
-        # Lines of ASCII read alike in every candidate. Those of UTF-16 have zero bytes.
-        pieces = iter(lambda: file.readline(_LINE_BYTES), b"")
-        texts = list(
-            itertools.islice((x for x in pieces if not x.isascii() or 0 in x), _MOST_LINES)
-        )
+    texts = _lines_beyond_ascii(path)
     content = b"".join(texts)
     guesses = chardet.detect_all(
         content, include_encodings=_ENCODINGS, ignore_threshold=True, compat_names=False
@@ -68,10 +68,13 @@ def detect_encoding(path: Path, rules: Rules) -> str:
     best = next(iter(scores))
     if best.startswith("utf"):
         return best.removesuffix("-sig")
+    if content.isascii():
+        return "utf-8"
     likely = {
         content.decode(x, "replace") for x in scores if scores[x] > scores[best] - _CLEAR_LEAD
     }
     is_western = _WESTERN in scores and content.decode(_WESTERN, "replace") in likely
+    is_western = is_western and not _OTHER_SCRIPT.search(content)
     readings = list(dict.fromkeys([_WESTERN if is_western else best, _WESTERN, *scores]))
     doubt = None
     if _is_partly_utf8(texts, is_western):
@@ -83,8 +86,22 @@ def detect_encoding(path: Path, rules: Rules) -> str:
     return encoding
 
 
+def _lines_beyond_ascii(path: Path) -> list[bytes]:
+    """The other lines read alike in every candidate, and chardet would look no further than them.
+
+    UTF-16 has zero bytes, and needs a line end at its very start to stay aligned.
+    """
+    with open_bytes(path) as file:
+        pieces = itertools.islice(iter(lambda: file.readline(_LINE_BYTES), b""), _SEARCHED_LINES)
+        texts = (
+            x for i, x in enumerate(pieces) if not x.isascii() or 0 in x or (i, x) == (0, b"\n")
+        )
+        return list(itertools.islice(texts, _MOST_LINES))
+
+
 def _is_partly_utf8(texts: list[bytes], is_western: bool) -> bool:
     """A code page would turn that part into nonsense."""
+    texts = [text for text in texts if not text.isascii()]
     valid = sum(text.decode("utf-8", "ignore").encode() == text for text in texts)
     # A short line of Chinese or Korean is sometimes valid UTF-8 by chance.
     return valid > (0 if is_western else len(texts) // 5)
