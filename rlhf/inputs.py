@@ -61,7 +61,9 @@ def load_data(
         if (tools or has_environment) and config.rollout.max_new_tokens is None:
             config.rollout.max_new_tokens = _episode_tokens(config, source)  # which a run stores
         new_tokens = config.rollout.new_tokens
-    limit = token_limit(source, "data.max_length", config.data.max_length, new_tokens, rules.default_limit)
+    limit = token_limit(
+        source, "data.max_length", config.data.max_length, new_tokens, rules.default_limit
+    )
     chat, vocab_size = load_chat(config, source), source.vocab_size
     if setting is None:  # a trainer adds embeddings for tokens that only the tokenizer has
         vocab_size = max(vocab_size, max(chat.tokenizer.get_vocab().values()) + 1)

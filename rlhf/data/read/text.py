@@ -31,6 +31,8 @@ _WESTERN = "cp1252"
 _OTHER_SCRIPT = re.compile(
     rb"[\xc0-\xff]{4}|[\xa1-\xff]{6}"
 )  # Western accents come one or two at a time
+# The middle of a long run of ASCII would drown the letters that tell encodings apart.
+_ASCII_RUN = re.compile(rb"([\x01-\x7f]{32})(?:[\x01-\x7f]{4})+([\x01-\x7f]{32})")
 _CLEAR_LEAD = 0.008  # confidences that are closer than this don't tell two encodings apart
 _LINE_BYTES, _SEARCHED_LINES = 2048, 2**17
 _MOST_LINES = 2000  # that chardet is given
@@ -59,7 +61,7 @@ def lines(name: str, file: TextIO) -> Iterator[tuple[str, str | None]]:
 def detect_encoding(path: Path, rules: Rules) -> str:
     """The encoding that chardet is sure of, or Windows-1252 if it finds none clearly likelier."""
     texts = _lines_beyond_ascii(path)
-    content = b"".join(texts)
+    content = _ASCII_RUN.sub(rb"\1\2", b"".join(texts))
     guesses = chardet.detect_all(
         content, include_encodings=_ENCODINGS, ignore_threshold=True, compat_names=False
     )
