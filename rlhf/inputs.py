@@ -19,7 +19,6 @@ from rlhf.models.loading.source import Source
 
 log = logging.getLogger(__name__)
 
-DEFAULT_MAX_LENGTH = 2048  # what a memory plan assumes of rows that it cannot measure
 _EPISODE_TOKENS = 4096
 
 

@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field
 from rlhf.config.fields import Count, Positive, Text, Texts, section
 
 DEMO_PREFIX = "demo:"  # marks a data file that ships in the package
+ASSUMED_TOKENS = 2048  # what a memory plan assumes of a text that it cannot measure
 
 
 def _label_as_text(value: Any) -> Any:

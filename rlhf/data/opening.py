@@ -10,7 +10,7 @@ import datasets
 from rlhf.config.data import Columns, DataConfig, DataSource, list_sources
 from rlhf.data.layouts.columns import Kind, known_columns, needs_label, recognise, used_columns
 from rlhf.data.layouts.prompt_template import PromptTemplate
-from rlhf.data.layouts.records import Dropped, RecordReader
+from rlhf.data.layouts.records import CUT_OFF_COLUMNS, Dropped, RecordReader
 from rlhf.data.layouts.rivals import find_rivals
 from rlhf.data.layouts.row_flags import find_label
 from rlhf.data.layouts.survey import survey
@@ -108,7 +108,11 @@ def _open(
     if has_environment:  # which gets the whole row, and may show any of it
         rivals.pop("prompt", None)
     classes = _named_classes(table, kind, columns, source) if rules.has(Rule.FEATURES) else {}
-    reader = RecordReader(kind, layout, columns, template, has_environment, rules, classes, rivals)
+    trains_stop = kind in (Kind.SFT, Kind.RESPONSE_PAIRS, Kind.LABELLED)
+    cut_off = CUT_OFF_COLUMNS - ignored if trains_stop and rules.has(Rule.CUT_OFF) else frozenset()
+    reader = RecordReader(
+        kind, layout, columns, template, has_environment, rules, classes, rivals, cut_off
+    )
     is_trained = setting in ("data.train", "ptx.data")
     reader = survey(where, table, source, reader, set(map(canonical, sample)), is_trained)
     has_messages = any(_has_messages(reader, row) for row in head)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from rlhf.config.data import ASSUMED_TOKENS
 from rlhf.config.rewards import source_name, term_configs
 from rlhf.config.schema import (
     Config,
@@ -20,7 +21,7 @@ from rlhf.config.schema import (
 from rlhf.config.sections import DeepSpeedConfig
 from rlhf.engine.memory import free_bytes
 from rlhf.errors import RLHFError
-from rlhf.inputs import DEFAULT_MAX_LENGTH, token_limit
+from rlhf.inputs import token_limit
 from rlhf.models.loading.source import Source, find_model
 from rlhf.planning import advice
 from rlhf.planning.choose import choose, choose_budgets, peak
@@ -85,7 +86,7 @@ def planned_hardware(gpus: int | None, gib: float | None) -> Hardware:
 
 
 def _longest_row(source: Source, config: Config) -> int:
-    limit_of = partial(token_limit, source, default=DEFAULT_MAX_LENGTH)
+    limit_of = partial(token_limit, source, default=ASSUMED_TOKENS)
     if not isinstance(config, SamplingConfig):
         limit = limit_of("data.max_length", config.data.max_length, 0)
         regresses = isinstance(config, RewardConfig) and config.loss.kind == "regression"

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from rlhf.config.data import ASSUMED_TOKENS
 from rlhf.config.schema import RLConfig
 from rlhf.data.layouts.columns import Kind
 from rlhf.data.untokenized import read_untokenized
 from rlhf.errors import RLHFError
 from rlhf.inference import statistics
-from rlhf.inputs import DEFAULT_MAX_LENGTH
 from rlhf.job import Job
 from rlhf.models.loading.source import Source
 from rlhf.models.normalizer import is_cost_model
@@ -71,7 +71,7 @@ def _read_pairs(config: RLConfig, kind: Kind, limit: int | None) -> list[_Respon
 
 
 def _scores(job: Job, spec: RewardModelSpec, responses: list[_Response]) -> np.ndarray:
-    runtime = job.make_runtime([spec.model], DEFAULT_MAX_LENGTH)
+    runtime = job.make_runtime([spec.model], ASSUMED_TOKENS)
     engine = runtime.load_frozen(spec.model)
     scores = []
     starts = range(0, len(responses), _BATCH_SIZE)

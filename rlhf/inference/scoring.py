@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from rlhf.chat.templates import set_template
+from rlhf.config.data import ASSUMED_TOKENS
 from rlhf.config.schema import RLConfig
 from rlhf.data.layouts.columns import Kind
 from rlhf.data.untokenized import read_untokenized
 from rlhf.inference.generating import reward_columns
-from rlhf.inputs import DEFAULT_MAX_LENGTH, load_chat
+from rlhf.inputs import load_chat
 from rlhf.job import Job
 from rlhf.rewards.mixture import MixtureSpec
 from rlhf.rewards.scores import RewardInput, tokenize_response
@@ -35,7 +36,7 @@ def score(
         rows = list(read_untokenized(config.data, Kind.ANSWERS, {"train": typed}, "--data"))
     columns = {name for row in rows for name in reward_columns(row.fields)} - {"finished"}
     spec = MixtureSpec(job, parts, columns, chat)
-    reward = spec.load(job.make_runtime(spec.models, DEFAULT_MAX_LENGTH))
+    reward = spec.load(job.make_runtime(spec.models, ASSUMED_TOKENS))
     starts = range(0, len(rows), _BATCH_SIZE)
     for start in progress(starts, "score", job.ranks.is_main and not typed):
         batch = rows[start : start + _BATCH_SIZE]

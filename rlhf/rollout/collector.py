@@ -8,6 +8,7 @@ from contextlib import closing
 import torch
 
 from rlhf.batch import Prompts
+from rlhf.config.data import ASSUMED_TOKENS
 from rlhf.config.schema import RLConfig, SamplingConfig
 from rlhf.data.prepare import Data
 from rlhf.engine.engine import Engine
@@ -15,7 +16,6 @@ from rlhf.engine.recovery import retry_when_out_of_memory
 from rlhf.environments.session import Session
 from rlhf.environments.spec import EnvironmentSpec
 from rlhf.episodes import Episode, FailedEpisode, Rollout
-from rlhf.inputs import DEFAULT_MAX_LENGTH
 from rlhf.kernels.exact import NotExactError
 from rlhf.models.policy import Policy
 from rlhf.rollout.exchange import gather_episodes
@@ -52,7 +52,7 @@ class CollectorSpec:
             example = make_task(data.chat, first.prompts[0], first.columns[0], (config.seed,))
             environments.check_data(examples.columns, example)
             # `reset` may add to a prompt. Without a limit, the model's whole context is too much.
-            expected = config.data.max_length or longest_prompt + DEFAULT_MAX_LENGTH
+            expected = config.data.max_length or longest_prompt + ASSUMED_TOKENS
             longest_prompt = min(expected, data.limit)
         penalizes = isinstance(config, RLConfig) and config.reward.unfinished_penalty > 0
         self.player = Player(

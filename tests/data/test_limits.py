@@ -5,7 +5,7 @@ import io
 import json
 import tracemalloc
 import zipfile
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import openpyxl
 import pyarrow
@@ -14,9 +14,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import rlhf
 from rlhf.config.data import DataSource
 from rlhf.data.read import json_rows
 from rlhf.data.read.sources import open_source
+from rlhf.environments.spec import EnvironmentSpec
+from rlhf.rollout.collector import CollectorSpec
 from tests.support.ranks import error_of
 
 MB = 2**20
@@ -128,3 +131,23 @@ def test_json_reads_alike_wherever_its_blocks_end(rows, indent, block):
         message = error_of(lambda: rows_in(broken))
     assert f"line {expected.value.lineno}: " in message
     assert f"at column {expected.value.colno})" in message
+
+
+class Quiz:
+    def reset(self):
+        return "Go"
+
+    def step(self, action):
+        return "", 0.0, True
+
+
+@pytest.mark.parametrize(("limit", "planned"), [("null", 1 + 2048), (9000, 9000)])
+def test_the_plan_for_an_environment_does_not_assume_the_whole_context(load, limit, planned):
+    settings = [
+        f"data.max_length={limit}",
+        f"env.factory={__name__}:Quiz",
+        "rollout.max_new_tokens=5",
+    ]
+    config, data = rlhf.load_config("grpo", settings), load(["q"], kind="prompts", limit=30_000)
+    with closing(EnvironmentSpec(config.env)) as environments:
+        assert CollectorSpec(config, data, environments).longest_row == planned + 5

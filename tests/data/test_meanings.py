@@ -328,6 +328,8 @@ def test_a_column_that_adds_nothing_or_is_the_ground_truth_is_no_rival(load, mor
 def test_no_stop_is_trained_after_a_response_that_was_cut_off(load, mark):
     row = {"prompt": "q", "response": "a"}
     assert demonstrations(load([row | mark, row | {"finished": True}])) == ["q«a»", "q«a<eos>»"]
+    ignoring = "data.ignore_columns=[finished,finish_reason]"
+    assert demonstrations(load([row | mark], ignoring)) == ["q«a<eos>»"]
     pair = {"prompt": "q", "chosen": "a", "rejected": "b"}
     pair |= {f"rejected_{name}": value for name, value in mark.items()}
     assert pairs(load([pair], kind="response pairs")) == [("qa<eos>", "qb")]

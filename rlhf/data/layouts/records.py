@@ -23,6 +23,9 @@ from rlhf.errors import BadRow
 from rlhf.values import as_flag, canonical, spelling
 
 CUT_OFF = "is_cut_off"  # the key that marks the last message of a response that did not end
+CUT_OFF_COLUMNS = frozenset(
+    {"finished", "finish_reason", "rejected_finished", "rejected_finish_reason"}
+)
 # The part that holds the prompt, in the layouts that need no response.
 _PROMPT_PARTS = {Layout.PROMPT: "prompt", Layout.CONVERSATION: "messages", Layout.TEXT: "text"}
 
@@ -69,6 +72,7 @@ class RecordReader:
     rules: Rules
     classes: Mapping[str, Sequence[str]]  # for a column of class indices, the names to read
     rivals: Rivals
+    cut_off_columns: frozenset[str]  # those of CUT_OFF_COLUMNS that are read
     winners: WinnerColumn | None = None
     flags: Sequence[RowFlag] = ()  # the columns that leave a row out
 
@@ -80,6 +84,7 @@ class RecordReader:
     def layout_summary(self, names: Collection[str]) -> str:
         """A line that names the layout, and says which of the columns `names` are read."""
         read = self._used | {flag.column for flag in self.flags} | {"chat_template_kwargs"}
+        read |= self.cut_off_columns
         used = [name for name in sorted(names) if canonical(name) in read]
         others = [name for name in sorted(names) if name not in used]
         fate = "not in the prompt" if self.kind == Kind.PROMPTS else "not read"
@@ -105,7 +110,7 @@ class RecordReader:
                 raise Dropped(reason)
         record = self._record(source, row)
         refuse_rivals(source.origin, row, self.rivals, record.prompt)
-        if self.rules.has(Rule.CUT_OFF) and record.responses:
+        if self.cut_off_columns:
             record = replace(record, responses=self._with_cut_off_marks(row, record.responses))
         return record
 
@@ -146,9 +151,16 @@ class RecordReader:
         if len(responses) > (2 if self.layout == Layout.CHOSEN else 1):
             return responses
         return [
-            [*turns[:-1], turns[-1] | {CUT_OFF: True}] if _was_cut_off(row, side) else turns
+            [*turns[:-1], turns[-1] | {CUT_OFF: True}] if self._was_cut_off(row, side) else turns
             for turns, side in zip(responses, ("", "rejected_"), strict=False)
         ]
+
+    def _was_cut_off(self, row: Fields, prefix: str) -> bool:
+        finished, reason = (
+            row.by_name(name) if name in self.cut_off_columns else None
+            for name in (f"{prefix}finished", f"{prefix}finish_reason")
+        )
+        return spelling(reason) == "length" if finished is None else as_flag(finished) is False
 
     def _lacks_prompt(self, row: Fields) -> bool:
         if self.layout == Layout.TASK:
@@ -216,13 +228,6 @@ class RecordReader:
         if self.kind == Kind.LABELLED:  # the label judges the last answer
             return replace(record, labels=self._labels(row, record.scores))
         return replace(record, trains_every_turn=True)
-
-
-def _was_cut_off(row: Fields, prefix: str) -> bool:
-    finished, reason = row.by_name(f"{prefix}finished"), row.by_name(f"{prefix}finish_reason")
-    if finished is not None:
-        return as_flag(finished) is False
-    return reason is not None and spelling(reason) == "length"
 
 
 def _tools(value: Any) -> list[Any] | None:

@@ -28,9 +28,12 @@ def find_rivals(kind: Kind, layout: Layout, columns: dict[str, str], source: Dat
         taken.update(_GROUND_TRUTH)
     names = _NAMES | {"label": LABELS if kind == Kind.LABELLED else ()}
     mapping = source.columns or Columns()
+    parts = parts_of(layout, kind)
+    if kind == Kind.PROMPTS:  # all else is the reward's
+        parts = tuple(x for x in parts if x in ("system", "messages", "prompt"))
     return {
         part: [name for name in names.get(part, ()) if name not in taken]
-        for part in parts_of(layout, kind)
+        for part in parts
         if part in columns and hasattr(mapping, part) and not getattr(mapping, part)
     }
 

@@ -150,7 +150,8 @@ def _from_files(
 ) -> Table:
     path = local_path(source)
     names = {file: source.path if file == path else str(file) for file in files}
-    digest, encodings, classes = hashlib.sha256(), {}, {}
+    digest, encodings = hashlib.sha256(), {}
+    classes: dict[str, list[str]] = {}
     for file, name in names.items():
         if file_format(file) not in FORMATS:
             raise RLHFError(f"{name}: cannot tell its format. Known endings: {', '.join(FORMATS)}.")

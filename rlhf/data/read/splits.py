@@ -12,7 +12,7 @@ from rlhf.errors import RLHFError
 log = logging.getLogger(__name__)
 
 # The usual names of the split for each use, best first. Those in one group mean the same.
-_GROUPS = {
+_GROUPS: dict[str, list[tuple[str, ...]]] = {
     "train": [("train", "training")],
     "eval": [("validation", "valid", "val", "dev"), ("eval", "evaluation"), ("test", "testing")],
 }

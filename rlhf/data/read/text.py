@@ -32,8 +32,9 @@ _OTHER_SCRIPT = re.compile(
     rb"[\xc0-\xff]{4}|[\xa1-\xff]{6}"
 )  # Western accents come one or two at a time
 # The middle of a long run of ASCII would drown the letters that tell encodings apart.
-_ASCII_RUN = re.compile(rb"([\x01-\x7f]{32})(?:[\x01-\x7f]{4})+([\x01-\x7f]{32})")
+_ASCII_RUN = re.compile(rb"([\x01-\x7f]{20})(?:[\x01-\x7f]{4})+([\x01-\x7f]{20})")
 _CLEAR_LEAD = 0.008  # confidences that are closer than this don't tell two encodings apart
+_SURE_RATIO = 1.25  # of another encoding's confidence to that of Windows-1252
 _LINE_BYTES, _SEARCHED_LINES = 2048, 2**17
 _MOST_LINES = 2000  # that chardet is given
 
@@ -78,10 +79,11 @@ def detect_encoding(path: Path, rules: Rules) -> str:
     is_western = _WESTERN in scores and content.decode(_WESTERN, "replace") in likely
     is_western = is_western and not _OTHER_SCRIPT.search(content)
     readings = list(dict.fromkeys([_WESTERN if is_western else best, _WESTERN, *scores]))
+    is_sure = scores[best] > max(chardet.MINIMUM_THRESHOLD, _SURE_RATIO * scores.get(_WESTERN, 0))
     doubt = None
     if _is_partly_utf8(texts, is_western):
         doubt = f"{path} mixes encodings: only some lines are UTF-8. {ENCODING_ADVICE}"
-    elif not is_western and (len(likely) > 1 or scores[best] <= chardet.MINIMUM_THRESHOLD):
+    elif not is_western and (len(likely) > 1 or not is_sure):
         doubt = f"{path} is not UTF-8, and may be {' or '.join(readings[:3])}. {ENCODING_ADVICE}"
     encoding = rules.choose(readings, doubt)
     log.info("%s is read as %s.", path, encoding)
