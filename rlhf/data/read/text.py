@@ -34,7 +34,8 @@ _OTHER_SCRIPT = re.compile(
 # The middle of a long run of ASCII would drown the letters that tell encodings apart.
 _ASCII_RUN = re.compile(rb"([\x01-\x7f]{20})(?:[\x01-\x7f]{4})+([\x01-\x7f]{20})")
 _CLEAR_LEAD = 0.008  # confidences that are closer than this don't tell two encodings apart
-_SURE_RATIO = 1.25  # of another encoding's confidence to that of Windows-1252
+# Another encoding needs this confidence, and this many times that of Windows-1252.
+_SURE, _SURE_RATIO = 0.25, 1.25
 _LINE_BYTES, _SEARCHED_LINES = 2048, 2**17
 _MOST_LINES = 2000  # that chardet is given
 
@@ -79,7 +80,7 @@ def detect_encoding(path: Path, rules: Rules) -> str:
     is_western = _WESTERN in scores and content.decode(_WESTERN, "replace") in likely
     is_western = is_western and not _OTHER_SCRIPT.search(content)
     readings = list(dict.fromkeys([_WESTERN if is_western else best, _WESTERN, *scores]))
-    is_sure = scores[best] > max(chardet.MINIMUM_THRESHOLD, _SURE_RATIO * scores.get(_WESTERN, 0))
+    is_sure = scores[best] > max(_SURE, _SURE_RATIO * scores.get(_WESTERN, 0))
     doubt = None
     if _is_partly_utf8(texts, is_western):
         doubt = f"{path} mixes encodings: only some lines are UTF-8. {ENCODING_ADVICE}"
