@@ -7,6 +7,7 @@ from typing import Any
 
 from rlhf.config.schema import Config
 from rlhf.config.secrets import without_secrets
+from rlhf.data.rules import TODAY
 from rlhf.engine.ranks import join
 from rlhf.models.loading.source import Source, find_model, set_verbosity
 from rlhf.planning.numerics import NumericsChoices
@@ -24,6 +25,7 @@ class Job:
         """With `keep_stdout_clear`, log messages go to stderr."""
         self.config, self.cleanup = without_secrets(config), cleanup
         self.user_files: UserFiles = {}
+        self.rules = TODAY  # by which rewards get a row's columns
         self._saved: dict[str, Any] = {}  # the state in the checkpoint that is resumed, by part
         self.ranks = join(config.train.timeout)
         show_notes(self.ranks.is_main, keep_stdout_clear)

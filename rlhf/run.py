@@ -17,7 +17,7 @@ from rlhf.checkpoint import resume
 from rlhf.checkpoint.folder import claim_output_dir
 from rlhf.checkpoint.given import save_objects, tokenizer_of
 from rlhf.checkpoint.push import open_repository, push
-from rlhf.checkpoint.upgrade import read_as_started
+from rlhf.checkpoint.upgrade import read_as_started, rules_of
 from rlhf.config.schema import Config
 from rlhf.data.order import Order
 from rlhf.data.prepare import Data
@@ -63,6 +63,7 @@ class Run(Job):
         self._sources: dict[str, dict[str, Any]] = own["sources"]
         # The earlier release by whose rules the data is read, if one started the run.
         self._data_rules: str | None = own.get("data_rules")
+        self.rules = rules_of(self._data_rules)
         self._repository = None  # on the hub; only the main rank has it
         if config.export.push:
             with self.ranks.together():

@@ -58,6 +58,11 @@ def read_state(checkpoint: Path, manifest: Manifest) -> dict[str, Any]:
     return state
 
 
+def rules_of(release: str | None) -> Rules:
+    """The rules of a run that `release` started. None is this one."""
+    return TODAY if release is None else _RULES[release](())
+
+
 def read_as_started(load: Callable[..., "Data"], release: str | None, digest: str | None) -> "Data":
     """Call `load(rules=...)` with the rules of the `release` that started a run. None is this one.
 
@@ -85,6 +90,7 @@ class _Rules0d0596d(Rules):
     lacks = frozenset({
         *(Rule.PROMPT_FLAGS, Rule.ROW_CHECKS, Rule.CUT_OFF),
         *(Rule.TRAJECTORIES, Rule.JSON_SPLITS, Rule.FEATURES),
+        *(Rule.TOOL_TEMPLATE, Rule.GROUND_TRUTH),
     })  # fmt: skip
     default_limit = 2048
     unread_files = r"(readme|licen[cs]e|dataset_info).*|.*\.zip"

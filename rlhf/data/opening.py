@@ -108,8 +108,8 @@ def _open(
     if has_environment:  # which gets the whole row, and may show any of it
         rivals.pop("prompt", None)
     classes = _named_classes(table, kind, columns, source) if rules.has(Rule.FEATURES) else {}
-    trains_stop = kind in (Kind.SFT, Kind.RESPONSE_PAIRS, Kind.LABELLED)
-    cut_off = CUT_OFF_COLUMNS - ignored if trains_stop and rules.has(Rule.CUT_OFF) else frozenset()
+    needs_end = kind in (Kind.SFT, Kind.RESPONSE_PAIRS, Kind.LABELLED, Kind.ANSWERS)
+    cut_off = CUT_OFF_COLUMNS - ignored if needs_end and rules.has(Rule.CUT_OFF) else frozenset()
     reader = RecordReader(
         kind, layout, columns, template, has_environment, rules, classes, rivals, cut_off
     )

@@ -17,6 +17,7 @@ from rlhf.data.examples import Examples
 from rlhf.data.layouts.columns import Kind
 from rlhf.data.opening import OpenedSource, open_sources
 from rlhf.data.read.sources import to_json
+from rlhf.data.rules import Rule
 from rlhf.errors import RLHFError
 
 MAX_EXAMPLES = 100_000_000  # a proportion may repeat a source up to this size
@@ -66,6 +67,8 @@ def prepare(config: DataConfig, chat: Chat, spec: DataSpec, given: dict[str, Any
     has_messages = config.system is not None or any(source.has_messages for source in opened)
     default = "dialogue" if has_messages or chat.has_environment else "plain"
     set_template(tokenizer, config.template, "tools" if chat.tools else default)
+    if not spec.rules.has(Rule.TOOL_TEMPLATE):
+        tokenizer.chat_template = tokenizer.get_chat_template(tools=chat.tools)
     chat = replace(chat, system=config.system, template_args=config.template_args)
     chat = replace(chat, ignored_columns=_ignored_template_columns(opened, chat))
     chat.require_shown(chat.tools)

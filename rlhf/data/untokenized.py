@@ -10,7 +10,7 @@ from rlhf.chat.messages import with_system
 from rlhf.config.data import DataConfig
 from rlhf.data.cache import TableStats
 from rlhf.data.layouts.columns import Kind
-from rlhf.data.layouts.records import Dropped
+from rlhf.data.layouts.records import CUT_OFF, Dropped
 from rlhf.data.opening import open_sources
 from rlhf.errors import BadRow
 
@@ -26,6 +26,7 @@ class UntokenizedRow:
     prompt: Prompt
     responses: list[str]
     scores: list[float]  # the row's own ranking; higher is better
+    finished: list[bool]  # False for a response that the row says was cut off
 
 
 def read_untokenized(
@@ -44,6 +45,9 @@ def read_untokenized(
             else:
                 responses = [turns[0]["content"] for turns in record.responses]
                 prompt = with_system(record.prompt, config.system)
-                yield UntokenizedRow(row.origin, row.fields, prompt, responses, record.scores)
+                finished = [CUT_OFF not in turns[0] for turns in record.responses]
+                yield UntokenizedRow(
+                    row.origin, row.fields, prompt, responses, record.scores, finished
+                )
         for why, count in stats.dropped.most_common():
             log.warning("Left out %d rows of %s: %s.", count, item.table.name, why)

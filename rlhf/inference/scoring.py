@@ -47,10 +47,10 @@ def score(
                 tokenize_response(response, chat),
                 reward_columns(row.fields),
                 row.origin,
-                finished=row.fields.get("finished") is not False,  # as `rlhf generate` writes it
+                finished=finished,
             )
             for row in batch
-            for response in row.responses
+            for response, finished in zip(row.responses, row.finished, strict=True)
         ]
         totals = iter(reward(items).tolist())
         for row in batch:

@@ -7,6 +7,7 @@ from typing import Any
 
 from rlhf.chat.encoder import Chat
 from rlhf.config.secrets import resolve
+from rlhf.data.rules import Rule
 from rlhf.environments.spec import EnvironmentSpec
 from rlhf.errors import RLHFError
 from rlhf.job import Job
@@ -62,7 +63,8 @@ class MixtureSpec:
                 function, args = call_if_factory(term.name, term.reward, args, columns, chat)
             # A worker is another process, which an environment can't be sent to.
             offers_environments = has_environment and not config.workers and not config.url
-            truth = GroundTruth(term.name, config.ground_truth, columns, takes_first=False)
+            takes_first = not job.rules.has(Rule.GROUND_TRUTH)
+            truth = GroundTruth(term.name, config.ground_truth, columns, takes_first)
             arguments = Arguments(
                 term.name, function, args, columns, chat, truth, offers_environments
             )

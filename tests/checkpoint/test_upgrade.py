@@ -16,6 +16,7 @@ import torch
 from safetensors.torch import load_file
 
 import rlhf
+from rlhf.chat.templates import DIALOGUE
 from rlhf.checkpoint.upgrade import read_as_started
 from rlhf.cli import main
 from rlhf.inputs import load_data
@@ -98,6 +99,20 @@ def test_no_reading_hides_that_a_stored_runs_data_has_changed(long_model, tmp_pa
     load, (digest, _) = loader("label", long_model, tmp_path), READINGS["0d0596d"]["label"]
     (tmp_path / "rows.jsonl").write_text((tmp_path / "rows.jsonl").read_text().replace("r2", "r3"))
     assert read_as_started(load, "0d0596d", digest).digest != digest
+
+
+def test_a_stored_run_keeps_the_default_template_for_rows_with_tools(tmp_path):
+    tiny.make_model(vocab_size=300, max_position_embeddings=999).config.save_pretrained(tmp_path)
+    tiny.byte_tokenizer({"default": DIALOGUE, "tool_use": f"NEW{DIALOGUE}"}).save_pretrained(
+        tmp_path
+    )
+    rows = {"train": [{"prompt": "q", "response": "a", "tools": [{"name": "f"}]}]}
+    load = partial(
+        load_data, rlhf.load_config("sft"), find_model("model", str(tmp_path), False), rows
+    )
+    for release, start in ((None, "NEWTools"), ("0d0596d", "Tools")):
+        data = read_as_started(load, release, None)
+        assert data.chat.tokenizer.decode(data.train.sequences([0]).ids).startswith(start)
 
 
 def test_a_new_run_keeps_the_long_rows_that_a_stored_one_cuts(long_model, tmp_path):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import rlhf
+from rlhf.checkpoint.upgrade import rules_of
 from rlhf.cli import main
 from rlhf.user_code.locate import check_named_functions
 from tests.rewards.conftest import ITEMS
@@ -73,6 +74,12 @@ def test_a_ground_truth_with_two_readings_is_refused(score, columns, readings):
     assert readings in message and "reward.ground_truth" in message
     assert score(lambda completions, **kwargs: [1, 1], items=items).tolist() == [1, 1]
     assert score(lambda queries, labels: [1, 1], items=items).tolist() == [1, 1]
+
+
+def test_a_run_of_an_earlier_release_keeps_its_ground_truth(score, monkeypatch):
+    monkeypatch.setattr("rlhf.job.TODAY", rules_of("0d0596d"))
+    items = with_columns(label=["So\n#### 4"] * 2, answer=["4"] * 2)
+    assert score(lambda queries, labels: list(map(len, labels)), items=items).tolist() == [9, 9]
 
 
 def test_a_checker_takes_the_column_that_the_setting_names(score):
@@ -256,6 +263,16 @@ def test_a_file_inside_a_package(score, tmp_path, monkeypatch, file, imports, ot
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert score(None, f"reward.fn={tmp_path / file}:flat").tolist() == [7, 7]
+
+
+def test_rlhf_score_gives_0_to_a_row_that_was_cut_off(tmp_path, capsys):
+    ends = [{"finished": True}, {"finished": False}, {"finish_reason": "length"}]
+    rows = [json.dumps({"prompt": "q", "response": "4", "answer": 4} | x) for x in ends]
+    (tmp_path / "rows.jsonl").write_text("\n".join(rows))
+    assert (
+        main(["score", "rlhf.rewards:numeric_match", "--data", str(tmp_path / "rows.jsonl")]) == 0
+    )
+    assert [json.loads(x)["reward"] for x in capsys.readouterr().out.splitlines()] == [1, 0, 0]
 
 
 def test_rlhf_score_takes_a_factory(tmp_path, capsys):
