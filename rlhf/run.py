@@ -17,6 +17,7 @@ from rlhf.checkpoint import resume
 from rlhf.checkpoint.folder import claim_output_dir
 from rlhf.checkpoint.given import save_objects, tokenizer_of
 from rlhf.checkpoint.push import open_repository, push
+from rlhf.checkpoint.upgrade import read_as_started, rules_of
 from rlhf.config.schema import Config
 from rlhf.data.order import Order
 from rlhf.data.prepare import Data
@@ -28,6 +29,9 @@ from rlhf.models.tuning.quantize import require_bitsandbytes
 from rlhf.tracking.services import require_installed
 
 log = logging.getLogger(__name__)
+
+# The only fields of a `Source` that a checkpoint may set. Others say whose code runs.
+_FROM_CHECKPOINT = ("as_causal_lm", "keeps_vocabulary", "lora_weights")
 
 
 class Run(Job):
@@ -49,6 +53,7 @@ class Run(Job):
         if config.resume:
             self.checkpoint = resume.find_checkpoint(config.resume, self.folder, self.ranks)
         if self.checkpoint:
+            resume.keep_token_limit(self.checkpoint, self.config)
             resume.check_settings(self.checkpoint, self.config)
             self._saved = self.checkpoint.state
         own = self._saved.get("run") or {"today": datetime.now().isoformat(), "sources": {}}
@@ -56,6 +61,9 @@ class Run(Job):
         self._today = self.ranks.gather(own["today"])[0]
         # By input, fields of its `Source` that the resumed checkpoint's weights depend on.
         self._sources: dict[str, dict[str, Any]] = own["sources"]
+        # The earlier release by whose rules the data is read, if one started the run.
+        self._data_rules: str | None = own.get("data_rules")
+        self.rules = rules_of(self._data_rules)
         self._repository = None  # on the hub; only the main rank has it
         if config.export.push:
             with self.ranks.together():
@@ -91,7 +99,8 @@ class Run(Job):
         with self.ranks.together():
             self._record(name, source.digest())
         self.inputs[f"commit of {name}"] = source.commit or ""
-        return replace(source, **self._sources.get(name, {}))
+        stored = self._sources.get(name, {})
+        return replace(source, **{key: stored[key] for key in _FROM_CHECKPOINT if key in stored})
 
     def load_data(self, source: Source, **options: Any) -> Data:
         """`options` are further keyword arguments of `rlhf.inputs.load_data`."""
@@ -102,9 +111,11 @@ class Run(Job):
         self._record("model.tokenizer", hashlib.sha256(vocabulary.encode()).hexdigest())
         return data
 
-    def read(self, setting: str, load: Callable[[], Data]) -> Data:
+    def read(self, setting: str, load: Callable[..., Data]) -> Data:
+        """`load` takes the `rules` by which the run reads its data."""
+        stored = self.checkpoint.manifest.inputs.get(setting) if self.checkpoint else None
         with self.ranks.together():
-            data = load()
+            data = read_as_started(load, self._data_rules, stored)
             self._record(setting, data.digest)
         if len(set(self.ranks.gather(data.digest))) > 1:
             raise RLHFError(
@@ -128,7 +139,12 @@ class Run(Job):
                     push(export, self._repository)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"id": self.id, "today": self._today, "sources": self._sources}
+        return {
+            "id": self.id,
+            "today": self._today,
+            "sources": self._sources,
+            "data_rules": self._data_rules,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.id = state["id"]

@@ -1,18 +1,10 @@
 """`rlhf export`: from a saved run to a Hugging Face folder, in one process on a CPU."""
 
 import itertools
-import logging
-import shutil
-from collections.abc import Iterator
 from pathlib import Path
 
-import torch
-from safetensors import safe_open
-from torch import Tensor
-
-from rlhf.checkpoint.card import model_on_card
-from rlhf.checkpoint.export import ExportOptions, converted, write_export, write_weights
-from rlhf.checkpoint.files import publishing
+from rlhf.checkpoint.card import model_on_card, step_on_card
+from rlhf.checkpoint.export import ExportOptions, convert_export, write_export
 from rlhf.checkpoint.manifest import (
     BLUEPRINT,
     NAME,
@@ -20,11 +12,10 @@ from rlhf.checkpoint.manifest import (
     checkpoints_in,
     first_damage,
     read_manifest,
+    step_of,
 )
 from rlhf.engine.shards import Shards
 from rlhf.errors import RLHFError
-
-log = logging.getLogger(__name__)
 
 
 def export_saved(source: Path, folder: Path, form: ExportOptions, model: str | None) -> Path:
@@ -36,27 +27,28 @@ def export_saved(source: Path, folder: Path, form: ExportOptions, model: str | N
     if (source / NAME).exists():
         _export_checkpoint(source, folder, form, model)
         return source
-    for checkpoint in checkpoints_in(source):
+    newest = next(iter(checkpoints_in(source)), None)
+    if newest and step_of(newest) >= step_on_card(source / "hf"):
         try:
-            _export_checkpoint(checkpoint, folder, form, model)
-            return checkpoint
+            _export_checkpoint(newest, folder, form, model)
         except Damaged as damage:
-            log.warning("Skipping a damaged checkpoint. %s", damage)
-    # The run has no usable checkpoint, so convert the export that it wrote when it ended.
+            final = f" The run's own export is in {source / 'hf'}." * (source / "hf").is_dir()
+            raise RLHFError(f"{damage} For older weights, name their checkpoint.{final}") from None
+        return newest
+    # No checkpoint has the last weights, so convert the export that the run wrote when it ended.
     main = model_on_card(source / "hf")
     is_main = model in ((None, main) if main else (None, "policy", "reward", "cost"))
     exported = source / ("hf" if is_main else f"hf_{model}")
     if form.as_adapter or form.base:
-        raise RLHFError(f"--adapter and --base need a checkpoint, and {source} holds none.")
+        raise RLHFError(
+            f"--adapter and --base need a checkpoint of the last step. {source} has none."
+        )
     if not exported.is_dir():
         problem = " and no export. Name a run, or one of its checkpoints/step-N"
         if main:
             problem = f", and has no export of a {model} model. Its main model is the {main} model"
         raise RLHFError(f"{source} holds no checkpoint{problem}.")
-    with publishing(folder) as draft:
-        others = shutil.ignore_patterns("*.safetensors", "*.safetensors.index.json")
-        shutil.copytree(exported, draft, ignore=others, dirs_exist_ok=True)
-        write_weights(draft, _exported_weights(exported, form.dtype), form.dtype, form.shard_mb)
+    convert_export(folder, exported, form)
     return exported
 
 
@@ -73,10 +65,3 @@ def _export_checkpoint(
     shards = Shards(checkpoint / name)
     weights = itertools.chain(shards.weights(), shards.buffers())
     write_export(folder, checkpoint / name / BLUEPRINT, weights, form)
-
-
-def _exported_weights(folder: Path, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-    for file in sorted(folder.glob("*.safetensors")):
-        with safe_open(file, "pt") as content:
-            for name in content.keys():  # noqa: SIM118 (`content` is not iterable)
-                yield name, converted(name, content.get_tensor(name), dtype)

@@ -1,10 +1,12 @@
 """The memory plan that a run would make, from the models' configs alone."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 
+from rlhf.config.data import ASSUMED_TOKENS
 from rlhf.config.rewards import source_name, term_configs
 from rlhf.config.schema import (
     Config,
@@ -84,14 +86,15 @@ def planned_hardware(gpus: int | None, gib: float | None) -> Hardware:
 
 
 def _longest_row(source: Source, config: Config) -> int:
+    limit_of = partial(token_limit, source, default=ASSUMED_TOKENS)
     if not isinstance(config, SamplingConfig):
-        limit = token_limit(source, "data.max_length", config.data.max_length, 0)
+        limit = limit_of("data.max_length", config.data.max_length, 0)
         regresses = isinstance(config, RewardConfig) and config.loss.kind == "regression"
         return limit if config.trainer in ("sft", "kto") or regresses else 2 * limit
-    new_tokens = config.rollout.max_new_tokens
-    row = token_limit(source, "data.max_length", config.data.max_length, new_tokens) + new_tokens
+    new_tokens = config.rollout.new_tokens
+    row = limit_of("data.max_length", config.data.max_length, new_tokens) + new_tokens
     if isinstance(config, RLConfig) and config.ptx.coef:
-        return max(row, token_limit(source, "ptx.max_length", config.ptx.max_length, 0))
+        return max(row, limit_of("ptx.max_length", config.ptx.max_length, 0))
     return row
 
 

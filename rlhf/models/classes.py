@@ -57,13 +57,15 @@ def classifier_class(config: Any) -> Any:
     return type(name, (GenericForSequenceClassification, family), members)
 
 
-def build_skeleton(cls: Any, config: Any, trust_remote_code: bool) -> Any:
+def build_skeleton(
+    cls: Any, config: Any, trust_remote_code: bool, dtype: torch.dtype | None = None
+) -> Any:
     """A model of class `cls` on the meta device, where its weights take no memory."""
-    config = copy.deepcopy(config)
+    config, options = copy.deepcopy(config), {"dtype": dtype} if dtype else {}
     with torch.device("meta"), hub_kernels_only_if_asked():
         if hasattr(cls, "from_config"):
-            return cls.from_config(config, trust_remote_code=trust_remote_code)
-        return cls(config)
+            return cls.from_config(config, trust_remote_code=trust_remote_code, **options)
+        return cls._from_config(config, **options) if dtype else cls(config)
 
 
 def is_skeleton(module: nn.Module) -> bool:
@@ -79,6 +81,10 @@ def text_body(module: Any) -> Any:
     embedding = module.get_input_embeddings()
     models = [part for part in module.modules() if isinstance(part, transformers.PreTrainedModel)]
     return [model for model in models if embedding in model.modules()][-1]  # the innermost
+
+
+def has_experts(module: nn.Module) -> bool:
+    return any("Expert" in type(part).__name__ for part in module.modules())
 
 
 def name_of(module: nn.Module, part: nn.Module) -> str:

@@ -8,7 +8,8 @@ from contextlib import closing
 import torch
 
 from rlhf.batch import Prompts
-from rlhf.config.schema import SamplingConfig
+from rlhf.config.data import ASSUMED_TOKENS
+from rlhf.config.schema import RLConfig, SamplingConfig
 from rlhf.data.prepare import Data
 from rlhf.engine.engine import Engine
 from rlhf.engine.recovery import retry_when_out_of_memory
@@ -50,9 +51,14 @@ class CollectorSpec:
             first = examples.prompts([0])
             example = make_task(data.chat, first.prompts[0], first.columns[0], (config.seed,))
             environments.check_data(examples.columns, example)
-            longest_prompt = data.limit  # `reset` may add to a prompt
-        self.player = Player(config.rollout, config.env, data.chat, data.limit, environments)
-        self.longest_row = longest_prompt + config.rollout.max_new_tokens  # of any episode
+            # `reset` may add to a prompt. Without a limit, the model's whole context is too much.
+            expected = config.data.max_length or longest_prompt + ASSUMED_TOKENS
+            longest_prompt = min(expected, data.limit)
+        penalizes = isinstance(config, RLConfig) and config.reward.unfinished_penalty > 0
+        self.player = Player(
+            config.rollout, config.env, data.chat, data.limit, environments, penalizes
+        )
+        self.longest_row = longest_prompt + config.rollout.new_tokens  # of any episode
 
     def load(
         self, runtime: Runtime, policy: Engine[Policy], leaves_environments_open: bool = False
@@ -109,7 +115,7 @@ class Collector:
         def play(when_idle: Callable[[], float | None]) -> Played:
             self._close_environments()
             plays = {x.id: self._spec.player.play(x, self._left_open) for x in starts}
-            with closing(self._make_sampler()) as sampler:
+            with closing(self._make_sampler(max(prompts.sequences.sizes))) as sampler:
                 return play_all(plays, sampler, when_idle, on_end)
 
         if self._lockstep:
@@ -145,9 +151,10 @@ class Collector:
                 policy_version=self._policy.version,
             )
 
-    def _make_sampler(self) -> Sampler:
-        budget = self._policy.budget
-        if self._is_paged:
+    def _make_sampler(self, longest_prompt: int) -> Sampler:
+        budget, spec = self._policy.budget, self._spec
+        longest = max(spec.longest_row, longest_prompt + spec.config.new_tokens)
+        if self._is_paged and longest <= self._policy.model.body.longest_short_row:
             budget.releases.add(self._runner.release)
             return PagedSampler(self._runner, budget)
         return PaddedSampler(self._policy.model, self._spec.params, budget, self._run_pass)

@@ -38,6 +38,26 @@ def _end_the_worker():
         (r"\boxed{10^{-7}}", 1e-07, 1),
         ("-3", -3, 1),
         (r"\boxed{1}, \boxed{2}, \boxed{3}", 3, 0),
+        ("We add the roots.\nAnswer: 5\\sqrt{2}", r"\sqrt{50}", 1),
+        (r"So we get 5\sqrt{2} metres.", r"\sqrt{50}", 1),
+        (r"\boxed{1} and \boxed{3}", "1, 3", 1),
+        (r"\boxed{0.333333}", r"\frac{1}{3}", 1),
+        (r"\boxed{0.1234567}", "0.1234568", 0),
+        (r"\boxed{(0, 1)}", "(0.0000004, 1)", 0),
+        (r"\boxed{10^{-20}}", "10^{-21}", 0),
+        (r"\boxed{50\%}", "50", 1),
+        (r"\boxed{50\%}", "0.5", 1),
+        ("It's 12 o'clock", 12, 1),
+        (r"\boxed{2t}", "2", 0),
+        ("Answer: 50%", "50", 1),
+        ("0.3", 0.1 + 0.2, 1),
+        (r"\boxed{on}", "no", 0),
+        (r"\boxed{\text{Listen}}", "silent", 0),
+        (r"\boxed{BAC}", r"\text{ABC}", 0),
+        ("3 is odd, so the answer is No.", "no", 1),
+        (r"\boxed{yx}", "xy", 1),
+        (r"\boxed{\text{(B)}}", "B", 1),
+        (r"\boxed{\frac{1}{4}}", ["$0.25$"], 1),
         ("I don't know", 0, 0),
         ("", 0, 0),
         ("\\boxed{\\frac{\ud83d", 1, 0),
@@ -47,7 +67,7 @@ def test_answers_are_compared_by_their_meaning(response, answer, expected):
     assert math_match([response], [answer]) == [expected]
 
 
-@pytest.mark.parametrize("answer", [None, "", "nobody knows that", float("nan"), [1]])
+@pytest.mark.parametrize("answer", [None, "", "nobody knows that", float("nan"), [1, 2], []])
 def test_a_bad_answer_is_an_error(answer):
     with pytest.raises(ValueError, match="the answer"):
         math_match(["1"], [answer])

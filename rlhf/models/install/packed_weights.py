@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from rlhf.engine.fp32_weights import COPY
 from rlhf.kernels.backend import Backend
 from rlhf.models.install.changes import Changes
 from rlhf.models.install.layers import has_fp32_result, is_linear
@@ -70,13 +71,17 @@ def _same_input(body: nn.Module) -> Iterator[list[Any]]:
 
 
 def _can_join(layers: list[Any]) -> bool:
-    if not all(isinstance(x, nn.Linear) and is_linear(x) for x in layers):
+    if not all(isinstance(x, nn.Linear) and _is_plain(x) for x in layers):
         return False
     return len({(x.in_features, x.bias is None, x.weight.requires_grad) for x in layers}) == 1
 
 
+def _is_plain(module: Any) -> bool:
+    return is_linear(module) and not hasattr(module, f"weight{COPY}")
+
+
 def _is_large(module: Any) -> bool:
-    return is_linear(module) and module.weight.numel() >= _SMALLEST_WEIGHT
+    return _is_plain(module) and module.weight.numel() >= _SMALLEST_WEIGHT
 
 
 def _as_one(

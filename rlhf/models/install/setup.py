@@ -1,6 +1,7 @@
 """Give a model its fp32 parts and its backend. Each change is checked against the stock model."""
 
 import logging
+import math
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache, partial
@@ -13,7 +14,7 @@ from rlhf.errors import RLHFError
 from rlhf.kernels.backend import AttentionSpec, Backend
 from rlhf.kernels.choose import choose_backend
 from rlhf.kernels.exact import NotExactError
-from rlhf.models.classes import blocks
+from rlhf.models.classes import blocks, has_experts
 from rlhf.models.install import layers
 from rlhf.models.install.changes import Changes
 from rlhf.models.install.exact import make_exact
@@ -31,6 +32,7 @@ from rlhf.models.install.probe import (
 from rlhf.models.install.recognize import replace_formulas, replace_linear_layers
 from rlhf.models.install.residual import keep_residual_in_fp32
 from rlhf.models.packing import IMPLEMENTATION, PackedLayout, run_layout
+from rlhf.models.positions import widest_shifted_row
 from rlhf.models.tuning.experts import use_grouped_matmuls
 
 log = logging.getLogger(__name__)
@@ -138,7 +140,7 @@ def _install_backend(
     with results_as_views(body):
         takes_views = not why_it_differs(states.__wrapped__, expected, dtype_of(body))
     why_padded, cache_bytes = _start_packing(body, backend, expected, changes)
-    if not why_padded and not any("Expert" in type(x).__name__ for x in body.modules()):
+    if not why_padded and not has_experts(body):
         widening.close()  # the backend does all its matmuls
     joins = takes_views and backend.joins_layers
     return Installed(backend, tuple(formulas), why_padded, cache_bytes, joins)
@@ -178,6 +180,8 @@ def _start_packing(
         return "it has layers other than full and sliding attention", 0
     if "dynamic" in str(getattr(config, "rope_parameters", None)):
         return "its position encoding depends on the batch's length", 0
+    if math.isfinite(widest_shifted_row(config)):
+        return "its attention's temperature ignores the positions that it is given", 0
     windows, sizes = set[int | None](), list[int]()
 
     def observe(_: nn.Module, k: Tensor, v: Tensor, spec: AttentionSpec) -> None:
