@@ -128,7 +128,10 @@ class Arguments:
                 case "environments":
                     arguments[name] = [x.interaction and x.interaction.environment for x in inputs]
                 case _:
-                    values = copy.deepcopy([self._value(name, item) for item in inputs])
+                    values = [self._value(name, item) for item in inputs]
+                    # Lists of ids are new ones, and copying them would take longer than a reward.
+                    if name not in self._built_in & {"response_ids", "completion_ids"}:
+                        values = copy.deepcopy(values)
                     arguments[name] = values[0] if self.is_per_row else values
         return self._signature.bind(self._function, arguments | self._fixed)
 
