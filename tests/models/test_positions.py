@@ -6,6 +6,7 @@ import transformers
 
 from rlhf.engine.recovery import MemoryBudget
 from rlhf.models.positions import context_length
+from rlhf.sampler.decoders import CachedDecoder
 from rlhf.sampler.padded import PaddedSampler
 from tests.rollout.test_samplers import sample
 from tests.rollout.test_turns import ENDLESS
@@ -57,6 +58,7 @@ def test_a_token_is_sampled_and_trained_as_the_last_of_its_own_row(family):
     policy, prompts = wrap(model), [list(range(5, 5 + size)) for size in (2, 4, 9, 12, 14)]
     sampler = PaddedSampler(policy, ENDLESS, MemoryBudget(1024, None, 2**31))
     responses = sample(sampler, prompts, 5)
+    assert sampler._decoding.decoder_class is CachedDecoder
     expected = [
         model(torch.tensor([prompt + x.ids[:t]])).logits[0, -1].log_softmax(-1)[token]
         for prompt, x in zip(prompts, responses, strict=True)

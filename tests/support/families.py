@@ -46,8 +46,8 @@ _SIZES = {
     0: "num_kv_shared_layers num_nextn_predict_layers",
     # Lengths at which a model changes its ways. The `LONG_ROWS` go beyond all of them.
     6: "sliding_window sliding_window_size window_size attention_window_size keep_window_size "
-    "attention_chunk_size floor_scale log_scaling_n_floor index_topk",
-    12: "original_max_position_embeddings",
+    "attention_chunk_size log_scaling_n_floor index_topk",
+    12: "original_max_position_embeddings floor_scale",
     256: "max_position_embeddings n_positions max_seq_len",
     len(tiny.WORDS): "vocab_size vocab_size_per_layer_input unpadded_vocab_size",
 }
