@@ -83,6 +83,7 @@ _SPECIAL = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "llama4_vision_model": {"projector_input_dim": 32, "projector_output_dim": 32},
     "mamba2": {"head_dim": 16},
+    "moshi": {"sliding_window": 256},  # as published, its whole context: only its cache applies it
     "phi3": {"rope_parameters": _LONGROPE},
     "phi4_multimodal": {"rope_parameters": _LONGROPE},
     "phimoe": {"rope_parameters": _LONGROPE | {"short_mscale": 1.0, "long_mscale": 1.5}}
