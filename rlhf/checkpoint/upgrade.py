@@ -6,6 +6,7 @@ This module imports nothing heavy, since `rlhf train` reads a folder's record be
 """
 
 import json
+import re
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
@@ -55,6 +56,10 @@ def read_state(checkpoint: Path, manifest: Manifest) -> dict[str, Any]:
     state["run"].setdefault("data_rules", "91643e1" if old else "0d0596d")
     if "sources" not in state["run"]:
         state["run"]["sources"] = {name: _as_91643e1_trained(checkpoint, manifest) for name in old}
+    if yaml.safe_load((checkpoint / CONFIG).read_bytes()).get("lora", {}).get("targets"):
+        for name in models:  # it may have named layers that a new run is refused
+            fields = state["run"]["sources"].setdefault(name, {})
+            fields.setdefault("lora_weights", _adapted_weights(checkpoint, manifest))
     return state
 
 
@@ -171,10 +176,16 @@ def _as_91643e1_trained(checkpoint: Path, manifest: Manifest) -> dict[str, Any]:
     That release froze no encoder of a multimodal model, and added no tokens. Its LoRA chose layers
     by other rules, such as no experts, so the layers are read from the checkpoint.
     """
-    adapted = {
-        f"{name.partition('.lora_A.')[0]}.weight"
+    adapted = _adapted_weights(checkpoint, manifest)
+    return {"as_causal_lm": True, "keeps_vocabulary": True, "lora_weights": adapted}
+
+
+def _adapted_weights(checkpoint: Path, manifest: Manifest) -> list[str]:
+    """The linear layers' weights and the stacks of experts that have LoRA's factors."""
+    weights = {
+        re.sub(r"\.lora_A\.\w+|_lora_down$", "", name)
         for model in manifest.models
         for name in json.loads((checkpoint / model / BLUEPRINT / SHAPES).read_text())
-        if ".lora_A." in name
+        if ".lora_A." in name or name.endswith("_lora_down")
     }
-    return {"as_causal_lm": True, "keeps_vocabulary": True, "lora_weights": sorted(adapted)}
+    return sorted(weights)

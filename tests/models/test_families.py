@@ -138,3 +138,13 @@ def test_a_lora_target_that_kernels_read_directly_is_refused():
 def test_padding_in_the_cache_is_noticed_in_16_bits_too(family, decoder):
     body = wrap(tiny_model(family), dtype=torch.bfloat16).body
     assert find_decoding(body, run_directly).decoder_class is decoder
+
+
+def test_a_stored_run_keeps_lora_targets_that_a_new_one_is_refused(world, tmp_path, monkeypatch):
+    more = ["lora.rank=2", "lora.targets=[o_proj,experts.down_proj]", "checkpoint.every=1"]
+    more += ["lora.export=adapter", "resume=auto"]
+    settings = world.settings("sft", tmp_path, *more, family="mixtral")
+    train("sft", [*settings, "train.steps=1"])
+    monkeypatch.setattr("rlhf.models.tuning.lora._is_unsafe_to_adapt", lambda *_: True)
+    train("sft", settings)
+    assert len(tiny.metrics_of(tmp_path)) == 2
