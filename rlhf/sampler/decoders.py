@@ -137,6 +137,8 @@ def find_decoding(body: Body, run_pass: RunPass) -> Decoding:
         is_fp32 = body.dtype == torch.float32
         try:
             found = decoded(kept_rows)
+            if not sizes[0]:
+                return "it returns none"
             # The comparison below is loose in 16 bits. This one isn't, since other padding changes
             # no rounding, unless it changes the size of an expert's matmul.
             is_sharp = not (is_fp32 or kept_rows or has_experts(body.module))

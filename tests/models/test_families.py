@@ -133,9 +133,10 @@ def test_a_lora_target_that_kernels_read_directly_is_refused():
 
 
 @pytest.mark.parametrize(
-    ("family", "decoder"), [("git", UncachedDecoder), ("bloom", CachedDecoder)]
+    ("family", "decoder"),
+    [("git", UncachedDecoder), ("whisper", UncachedDecoder), ("bloom", CachedDecoder)],
 )
-def test_padding_in_the_cache_is_noticed_in_16_bits_too(family, decoder):
+def test_a_faulty_cache_is_noticed_in_16_bits_too(family, decoder):
     body = wrap(tiny_model(family), dtype=torch.bfloat16).body
     assert find_decoding(body, run_directly).decoder_class is decoder
 
