@@ -179,10 +179,14 @@ class PrefillLayout:
         # A row that repeats the one before has no queries, and takes no part in attention.
         self._key_slots = joined([x for x, at in zip(slots, positions, strict=True) if len(at)])
         self._rows = RowLengths(lengths[queries > 0], device, queries[queries > 0])
+        self._attended: set[nn.Module] = set()
 
     def attend(
         self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec
     ) -> Tensor:
+        if layer in self._attended:  # the cache has one place for each layer and token
+            raise NotImplementedError("a layer runs several times for each token")
+        self._attended.add(layer)
         cache = self._cache
         cache.write(layer, self._new_slots, k, v)
         if len(self._copy_to):

@@ -15,6 +15,7 @@ from rlhf.models.policy import Policy
 from rlhf.models.tuning.lora import choose_targets
 from rlhf.sampler.decoders import CachedDecoder, UncachedDecoder, find_decoding
 from rlhf.sampler.interface import run_directly
+from rlhf.sampler.paged import why_paging_fails
 from tests.support import tiny
 from tests.support.families import Family, tiny_model
 from tests.support.policies import ROWS, wrap
@@ -149,3 +150,9 @@ def test_a_stored_run_keeps_lora_targets_that_a_new_one_is_refused(world, tmp_pa
     monkeypatch.setattr("rlhf.models.tuning.lora._is_unsafe_to_adapt", lambda *_: True)
     train("sft", settings)
     assert len(tiny.metrics_of(tmp_path)) == 2
+
+
+@torch.no_grad()
+def test_a_model_that_loops_over_its_layers_is_not_paged():
+    policy = wrap(tiny_model("hrm_text"), dtype=torch.bfloat16)
+    assert "several times" in why_paging_fails(policy)
