@@ -107,7 +107,7 @@ def figure(chart: Chart, runs: Sequence[RunLog], labels: Sequence[str]) -> dict[
 
 
 def _layout(chart: Chart, traces: list[dict[str, Any]]) -> dict[str, Any]:
-    axis = {"gridcolor": "#e8e8e8", "zeroline": False, "automargin": True, "exponentformat": "e"}
+    axis = {"gridcolor": "#e8e8e8", "zeroline": False, "automargin": False, "exponentformat": "e"}
     y_axis = axis | {"type": "log" if chart.is_log else "linear", "minorloglabels": "complete"}
     values = {y for trace in traces for y in trace["y"] if y is not None}
     if len(values) == 1 and not chart.is_log:
@@ -120,7 +120,9 @@ def _layout(chart: Chart, traces: list[dict[str, Any]]) -> dict[str, Any]:
         "yaxis": y_axis,
         "legend": {"orientation": "h", "x": 0, "y": 1.02, "yanchor": "bottom"},
         "showlegend": len(traces) > 1 or "+" in chart.metrics,
-        "margin": {"l": 8, "r": 8, "t": 8, "b": 8},
+        # Were the side margins fitted to the tick labels, they could wrap the legend, which lowers
+        # the plot, which changes the tick labels, without end.
+        "margin": {"l": 64, "r": 16, "t": 8, "b": 40},
         "font": {"family": "system-ui, sans-serif", "size": 12},
     }
 

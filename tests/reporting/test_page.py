@@ -1,3 +1,4 @@
+import itertools
 import json
 import os
 import re
@@ -79,6 +80,12 @@ def test_no_other_file_is_overwritten(run, tmp_path, capsys):
 @pytest.mark.slow
 @pytest.mark.skipif(not BROWSER, reason="needs Chromium")
 def test_a_browser_draws_every_chart_of_a_comparison(run, live, tmp_path):
+    run = shutil.copytree(run, tmp_path / "run", ignore=shutil.ignore_patterns("hf*"))
+    # On this range, the width of the tick labels depends on how many lines the legend takes.
+    seconds = itertools.cycle(["0.0002", "0.0301"])
+    for log in (run / "metrics.jsonl", live / "metrics.jsonl"):
+        timed = r'("time/(?:rollout|reward|experience|update)": )[^,}]+'
+        log.write_text(re.sub(timed, lambda found: found[1] + next(seconds), log.read_text()))
     assert main(["report", str(run), str(live), "--out", str(tmp_path / "both.html")]) == 0
     flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
     flags += ["--disable-background-networking", "--disable-component-update"]
