@@ -99,6 +99,7 @@ def test_the_reward_job_on_four_zero3_ranks_through_the_deepspeed_launcher(swaps
             *settings,
             *tiny.ALL_SHARDED[1:],
             "train.batch_size=12",
+            "logger=wandb",
             cwd=tmp_path,
             **variables,
         )

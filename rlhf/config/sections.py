@@ -173,3 +173,5 @@ class WandbConfig:
     """Name of the run. Default: the name of output_dir."""
     mode: Literal["online", "offline"] | None = None
     """online or offline. Default: WANDB_MODE, else online."""
+    samples: bool = False
+    """Also send prompts and responses to W&B."""

@@ -1,7 +1,6 @@
 """W&B and TensorBoard. Each is imported only when it is asked for."""
 
 import importlib.util
-import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -17,8 +16,6 @@ from rlhf.reporting.runs import prompt_text
 from rlhf.results import Sample
 from rlhf.tracking.entries import LogEntry
 
-log = logging.getLogger(__name__)
-
 _TABLE_ROWS = 32
 _STEPS_BETWEEN_TABLES = 10
 
@@ -29,15 +26,17 @@ class Wandb:
     def __init__(self, config: Config, folder: Path, run_id: str) -> None:
         import wandb
 
-        self._table = wandb.Table
+        self._table, self._sends_text = wandb.Table, config.wandb.samples
         self._run: Any = wandb.run
         self._is_callers = self._run is not None
         self._defined = {"step"}  # in the caller's run, the metrics whose x axis has been set
         settings = {"trainer": config.trainer, **asdict(config)}
         if self._run is not None:
+            for key, value in _chosen(config.wandb).items():
+                mode = "offline" if self._run.offline else "online"
+                if value != (mode if key == "mode" else getattr(self._run, key)):
+                    raise RLHFError(f"wandb.{key} can't change the W&B run that is already open.")
             self._run.config.setdefaults(settings)  # the caller's own values stay
-            for key in _chosen(config.wandb):
-                log.warning("wandb.%s has no effect on the W&B run that is already open.", key)
             return
         # W&B stores the command line, in which the user may have typed a secret.
         command_line = sys.argv
@@ -65,9 +64,9 @@ class Wandb:
             for name in entry.metrics.keys() - self._defined:
                 self._run.define_metric(name, step_metric="step")
                 self._defined.add(name)
-        if entry.samples and step % _STEPS_BETWEEN_TABLES == 1:
+        if self._sends_text and entry.samples and step % _STEPS_BETWEEN_TABLES == 1:
             record["samples"] = self._tabulate(step, entry.samples)
-        if entry.eval_samples:
+        if self._sends_text and entry.eval_samples:
             record["eval/samples"] = self._tabulate(step, entry.eval_samples)
         self._run.log(record)
 
@@ -84,8 +83,8 @@ class Wandb:
 
 
 def _chosen(config: WandbConfig) -> dict[str, Any]:
-    """The `wandb.*` settings that differ from their defaults."""
-    defaults = asdict(WandbConfig())
+    """The `wandb.*` settings for `wandb.init` that differ from their defaults."""
+    defaults = asdict(WandbConfig(samples=config.samples))
     return {key: value for key, value in asdict(config).items() if value != defaults[key]}
 
 

@@ -7,15 +7,17 @@ import pytest
 import wandb
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import rlhf
+from rlhf.config.methods import CONF_DIR
 from rlhf.results import Sample
 from rlhf.tracking.console import Console
 from rlhf.tracking.entries import Alert, LogEntry
 from rlhf.tracking.jsonl import Jsonl
 from rlhf.tracking.ownership import RECORD, FolderRecord
-from rlhf.tracking.services import TensorBoard
+from rlhf.tracking.services import TensorBoard, Wandb
 from rlhf.tracking.terminal import format_table
 from tests.support import tiny
-from tests.support.ranks import train
+from tests.support.ranks import error_of, train
 
 
 @pytest.mark.slow
@@ -24,6 +26,7 @@ def test_wandb_offline_gets_config_metrics_and_samples_and_keeps_its_id(world, t
         "logger=wandb",
         "wandb.mode=offline",
         "wandb.project=trial",
+        "wandb.samples=true",
         "checkpoint.every=2",
         "resume=auto",
     ]
@@ -38,6 +41,22 @@ def test_wandb_offline_gets_config_metrics_and_samples_and_keeps_its_id(world, t
     assert json.loads(table.read_text())["data"] == logged
     train("ppo", world.settings("ppo", tmp_path, *more, "train.steps=3"))
     assert {path.name for path in tmp_path.glob("wandb/offline-run-*/*.wandb")} == {record.name}
+
+
+@pytest.mark.slow
+def test_wandb_gets_no_text_unasked(tmp_path):
+    config = rlhf.load_config("grpo", ["model.path=m", "logger=wandb"])
+    samples = [Sample("PRIVATE prompt", "PRIVATE response", 1.0)]
+    sink = Wandb(config, tmp_path, "abc")
+    sink.write(1, LogEntry({"reward/mean": 1.0}, samples=samples, eval_samples=samples))
+    sink.close(failed=False)
+    sent = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+    assert b"reward/mean" in sent and b"PRIVATE" not in sent
+
+
+def test_no_shipped_config_turns_on_an_upload():
+    texts = [path.read_text() for path in CONF_DIR.rglob("*.yaml")]
+    assert texts and not any("wandb" in text or "push:" in text for text in texts)
 
 
 @pytest.fixture
@@ -73,6 +92,10 @@ def test_the_callers_wandb_run_is_logged_to_and_left_open(world, tmp_path):
         result = train("sft", world.settings("sft", tmp_path / "a", "logger=wandb"))
         assert wandb.run is run and (run.config.seed, run.config.trainer) == (77, "sft")
         run.log({"afterwards": 1})
+        settings = ["logger=wandb", "wandb.mode=offline", "wandb.project=other"]
+        error = error_of(Wandb, rlhf.load_config("sft", settings), tmp_path, "abc")
+        assert "wandb.project can't change" in error
+        Wandb(rlhf.load_config("sft", settings[:2]), tmp_path, "abc")
     (record,) = tmp_path.rglob("*.wandb")
     assert all(
         x.encode() in record.read_bytes() for x in ("afterwards", repr(result.metrics["loss"]))

@@ -4,7 +4,6 @@ defaults:
   - override /deepspeed: zero3
 precision: bf16
 seed: 42
-logger: wandb
 model:
   path: PKU-Alignment/alpaca-7b-reproduced
   gradient_checkpointing: true
