@@ -77,7 +77,7 @@ def load_config(
     if "deepspeed.stage" in given:
         first.append("deepspeed.auto=false")
     for keys in rules.EXCLUSIVE:
-        if any(key_of(x) in keys and x.partition("=")[2] != "null" for x in parsed):
+        if any(key_of(x) in keys and x.partition("=")[2].lower() != "null" for x in parsed):
             first += [f"{key}=null" for key in keys]
     has_demo = (CONF_DIR / "demo" / f"{trainer}.yaml").exists()
     if is_demo := has_demo and not files and not given & _ENDS_DEMO:

@@ -18,6 +18,8 @@ _WHY_NOT = dict.fromkeys(
     " Responses are sampled from exactly the distribution that is trained, which can have a "
     "temperature, top_k and top_p, and nothing else.",
 )
+# What Hydra's grammar reads as a constant or a number, in any case. "007" stays text.
+_NOT_TEXT = re.compile(r"(?i)true|false|null|-?((0|[1-9]\d*)(\.\d+)?|\.\d+)(e[-+]?\d+)?")
 
 
 def key_of(override: str) -> str:
@@ -38,13 +40,12 @@ def for_hydra(text: str, schema: type[Config], groups: dict[str, list[str]]) -> 
         return f"recipe={schema.trainer}/{value}" if key == "recipe" else f"{key}={value}"
     is_free_form = key.startswith(("reward.args.", "cost.args.", "data.template_args."))
     if is_free_form and _knows(schema, key.partition(".")[0]):
-        is_plain = re.fullmatch(r"true|false|null|-?(0|[1-9]\d*)(\.\d+)?(e-?\d+)?", value)
-        return f"++{key}={value if is_plain else _as_text(value)}"
+        return f"++{key}={value if _NOT_TEXT.fullmatch(value) else _as_text(value)}"
     check_key(key, schema)
     field = _fields(schema).get(key)
     holds = set(_types(field.type)) if field else set()
     is_structure = list in holds and value.startswith(("[", "{"))
-    if str in holds and dict not in holds and not is_structure and value != "null":
+    if str in holds and dict not in holds and not is_structure and value.lower() != "null":
         value = _as_text(value)
     try:
         sweep = OverridesParser.create().parse_override(f"{key}={value}").is_sweep_override()

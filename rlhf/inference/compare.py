@@ -17,6 +17,7 @@ from rlhf.job import Job
 from rlhf.models.loading.source import Source
 from rlhf.models.policy import Policy
 from rlhf.objectives.kl import kl_estimate
+from rlhf.rewards import exact_match, math_match, numeric_match, pattern_match
 from rlhf.rewards.mixture import Mixture, MixtureSpec
 from rlhf.rewards.scores import reward_inputs
 from rlhf.rewards.terms import ENVIRONMENT, RewardTerm, configured_terms
@@ -73,9 +74,9 @@ def compare(
         del generator
         if spec is not baseline.spec:
             runtime.release(spec.model)
-    names = list(reward_specs[0])
+    is_checker = dict.fromkeys(reward_specs[0], False) | {x.name: _is_checker(x) for x in parts}
     models = [
-        {"model": spec.source.path} | _summary(columns, measured, names, n, pass_score)
+        {"model": spec.source.path} | _summary(columns, measured, is_checker, n, pass_score)
         for spec, columns in zip(specs, measured, strict=True)
     ]
     sampling = {
@@ -97,6 +98,12 @@ def _reward_specs(
     if own := MixtureSpec(job, [], *inputs, with_turn_rewards=True):
         rewards[ENVIRONMENT] = own
     return rewards
+
+
+def _is_checker(term: RewardTerm) -> bool:
+    """Whether the term is known to give only 0 and 1, whatever it has given here."""
+    is_plain = term.config.weight == 1 and not term.config.relative_to
+    return is_plain and term.reward in (exact_match, math_match, numeric_match, pattern_match)
 
 
 def _common_rows(specs: list[GeneratorSpec], limit: int | None) -> list[list[int]]:
@@ -168,28 +175,29 @@ def _measure(
 def _summary(
     own: Columns,
     all_models: list[Columns],
-    names: list[str],
+    is_checker: dict[str, bool],
     n: int | None,
     pass_score: float | None,
 ) -> dict[str, Any]:
-    """One model's entry in the results. `names` are those of the rewards.
+    """One model's entry in the results. `is_checker` has an entry for each reward's name.
 
     A prompt's samples are averaged first, since they are not independent of each other.
     """
     baseline, by_prompt = all_models[0], statistics.mean_by_prompt
     rewards: dict[str, dict[str, Any]] = {}
-    for name in names:
+    for name in is_checker:
         key = f"reward/{name}"
         scores, theirs = by_prompt(own[key]), by_prompt(baseline[key])
         both = ~np.isnan(scores - theirs)  # a reward may return None for some rows
         seen = np.concatenate([model[key] for model in all_models])
-        is_pass_or_fail = statistics.is_pass_or_fail(seen[~np.isnan(seen)])
-        score_bounds, gain_bounds = ((0, 1), (-1, 1)) if is_pass_or_fail else (None, None)
+        values = set(seen[~np.isnan(seen)].tolist())
+        bounds = (0.0, 1.0) if is_checker[name] else statistics.known_range(values)
+        gain_bounds = bounds and (bounds[0] - bounds[1], bounds[1] - bounds[0])
         rewards[name] = {
-            "mean": statistics.mean(scores[~np.isnan(scores)], score_bounds),
+            "mean": statistics.mean(scores[~np.isnan(scores)], bounds),
             "unscored": int(np.isnan(own[key]).sum()),
         }
-        if n and (is_pass_or_fail or pass_score is not None):
+        if n and (values <= {0, 1} or pass_score is not None):
             rewards[name] |= _pass_rates(own[key], pass_score)
         if own is not baseline:
             won = statistics.wins(scores[both], theirs[both])

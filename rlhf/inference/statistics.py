@@ -34,9 +34,10 @@ def mean(values: np.ndarray, bounds: tuple[float, float] | None = None) -> Estim
     """
     if not len(values):
         return None
-    if bounds == (0, 1) and is_pass_or_fail(values):
-        return share(values)
     value, count = float(values.mean()), len(values)
+    if bounds and np.isin(values, bounds).all():
+        low, high = np.interp(_wilson(int((values == bounds[1]).sum()), count), (0, 1), bounds)
+        return {"value": value, "low": float(low), "high": float(high), "count": count}
     estimate: Estimate = {"value": value, "low": None, "high": None, "count": count}
     if np.ptp(values) > 0 and count >= _MIN_BOOTSTRAP:
         estimate = _bootstrap(np.mean, values)
@@ -46,8 +47,14 @@ def mean(values: np.ndarray, bounds: tuple[float, float] | None = None) -> Estim
     return _allow_for_unseen(estimate, bounds) if bounds else estimate
 
 
-def is_pass_or_fail(scores: np.ndarray) -> bool:
-    return bool(np.isin(scores, (0, 1)).all())
+def known_range(scores: set[float]) -> tuple[float, float] | None:
+    """The range of a reward whose scores show that it only passes or fails.
+
+    Zeros alone don't: they may come from a bonus, or from a penalty that never fired.
+    """
+    if scores == {1}:
+        return 0, 1
+    return (min(scores), max(scores)) if scores in ({0, 1}, {-1, 0}, {-1, 1}) else None
 
 
 def share(flags: np.ndarray) -> Estimate | None:

@@ -154,10 +154,13 @@ def test_score_reads_what_generate_wrote(world, tmp_path, rlhf_says):
 
 
 def test_two_wrong_answers_leave_the_rate_uncertain(world, rlhf_says):
-    rewards = [f"--reward={__name__}:{name}" for name in ("never_right", "always_minus_one")]
-    models = [world.model(), world.model()]
-    table = rlhf_says("eval", *models, "--data", world.data["ppo"], "--limit", 2, SHORT, *rewards)
-    assert "0.000 (0.000 to 0.658)" in table and "+0.000 (-0.658 to +0.658)" in table
+    terms = [f"{{fn:{__name__}:{name}}}" for name in ("never_right", "always_minus_one")]
+    terms += [f"{{fn:rlhf.rewards:pattern_match,args:{{pattern:Z}},weight:{x}}}" for x in (1, -1)]
+    models, mix = [world.model(), world.model()], f"reward.mix=[{','.join(terms)}]"
+    table = rlhf_says("eval", *models, "--data", world.data["ppo"], "--limit", 2, SHORT, mix)
+    # Only the checker is known to have 1 as its other score. The other zeros may be a penalty's.
+    assert table.count("0.000 (0.000 to 0.658)") == 2 and table.count(" 0.000 (no interval)") == 4
+    assert "+0.000 (-0.658 to +0.658)" in table
     assert "-1.000 (no interval)" in table and "50.0% (17.1% to 82.9%)" in table
 
 

@@ -68,3 +68,11 @@ def test_calibration():
 
 def test_repetition():
     assert [statistics.repetition(x) for x in ([1], [1, 2, 3, 4], [7] * 6)] == [0, 0, 0.75]
+
+
+def test_a_penaltys_interval_mirrors_a_bonuss():
+    fired = np.array([1.0] + [0.0] * 23)
+    bonus, penalty = (statistics.mean(x, statistics.known_range(set(x))) for x in (fired, -fired))
+    assert (penalty["low"], penalty["high"]) == pytest.approx((-bonus["high"], -bonus["low"]))
+    assert (bonus["low"], bonus["high"]) == pytest.approx((0.0074, 0.2024), abs=1e-4)
+    assert statistics.known_range({0.0}) is None
