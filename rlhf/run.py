@@ -31,7 +31,7 @@ from rlhf.tracking.services import require_installed
 log = logging.getLogger(__name__)
 
 # The only fields of a `Source` that a checkpoint may set. Others say whose code runs.
-_FROM_CHECKPOINT = ("as_causal_lm", "keeps_vocabulary", "lora_weights")
+_FROM_CHECKPOINT = ("as_causal_lm", "keeps_vocabulary", "lora_weights", "reads_as_first_release")
 
 
 class Run(Job):

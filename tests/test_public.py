@@ -27,6 +27,7 @@ def surface():
         with redirect_stdout(io.StringIO()) as shown, suppress(SystemExit):
             main([name, "--help"])
         flags = re.findall(r"--[a-z][a-z-]*", shown.getvalue().partition("\n\n")[0])
+        flags += re.findall(r"(?m)^  --[\w-]+(?: \w+)?, (--[\w-]+)", shown.getvalue())  # aliases
         yield from (f"command {name} {flag}".strip() for flag in ("", *flags))
     for module in (rlhf, rlhf.precision, __import__("rlhf.rewards").rewards):
         for name in module.__all__:

@@ -53,13 +53,17 @@ def read_state(checkpoint: Path, manifest: Manifest) -> dict[str, Any]:
     state["run"].setdefault("today", datetime.now().isoformat())
     # Only runs that 91643e1 started have no commits among their inputs.
     old = [name for name in models if f"commit of {name}" not in manifest.inputs]
-    state["run"].setdefault("data_rules", "91643e1" if old else "0d0596d")
     if "sources" not in state["run"]:
         state["run"]["sources"] = {name: _as_91643e1_trained(checkpoint, manifest) for name in old}
     if yaml.safe_load((checkpoint / CONFIG).read_bytes()).get("lora", {}).get("targets"):
         for name in models:  # it may have named layers that a new run is refused
             fields = state["run"]["sources"].setdefault(name, {})
             fields.setdefault("lora_weights", _adapted_weights(checkpoint, manifest))
+    if "data_rules" not in state["run"]:
+        state["run"]["data_rules"] = "91643e1" if old else "0d0596d"
+        for name in models:
+            if name.startswith(("reward.", "cost.")):
+                state["run"]["sources"].setdefault(name, {})["reads_as_first_release"] = True
     return state
 
 

@@ -32,7 +32,9 @@ def main(arguments: list[str]) -> None:
         "--limit", type=common.positive_int, metavar="N", help="only the first N prompts or pairs"
     )
     parser.add_argument(
+        "--samples",
         "--n",
+        dest="n",
         type=common.positive_int,
         metavar="K",
         help="sample K responses to each prompt, and add pass@1 to pass@K",
@@ -44,6 +46,9 @@ def main(arguments: list[str]) -> None:
         help="with --n: a score of X or more passes (default: only rewards of 0 or 1 get a pass@k)",
     )
     parser.add_argument("--label", help="the output to rank by, if a reward model has several")
+    parser.add_argument(
+        "--pair", choices=("true", "false"), help="whether an encoder reward model reads text pairs"
+    )
     parser.add_argument(
         "--out", type=Path, metavar="FILE", help="a new JSONL file, for every response and score"
     )
@@ -75,11 +80,12 @@ def main(arguments: list[str]) -> None:
         if sources[0].is_classifier:
             flags = [f"--{name}" for name in ("reward", "out", "n") if getattr(options, name)]
             common.require_honoured(settings + flags, common.RUNNING, "a reward model's eval")
-            results = evaluate_reward_models(job, config, sources, options.label, options.limit)
+            reading = options.label, options.pair and options.pair == "true"
+            results = evaluate_reward_models(job, config, sources, *reading, options.limit)
             table = tables.of_reward_models(results)
         else:
-            if options.label:
-                raise RLHFError("--label is not a setting of a language model's eval.")
+            flags = [f"--{name}" for name in ("label", "pair") if getattr(options, name)]
+            common.require_honoured(flags, (), "a language model's eval")
             results, answered = compare(
                 job, config, sources, options.limit, options.n, options.pass_score
             )

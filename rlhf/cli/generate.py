@@ -21,7 +21,12 @@ def main(arguments: list[str]) -> None:
     prompts.add_argument("--prompt", action="append", help="a typed prompt; may be repeated")
     prompts.add_argument("--data", action=common.Once, help="prompts, in the forms of data.train")
     parser.add_argument(
-        "--n", type=common.positive_int, default=1, help="responses to each prompt (default: 1)"
+        "--samples",
+        "--n",
+        dest="n",
+        type=common.positive_int,
+        default=1,
+        help="responses to each prompt (default: 1)",
     )
     parser.add_argument(
         "--reward", action="append", default=[], help=f"{common.REWARD_HELP}; several are added up"

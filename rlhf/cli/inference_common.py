@@ -35,6 +35,9 @@ SAMPLING = (
 )
 REWARDS = (*(f"reward.{name}" for name in RewardTermConfig.__annotations__), "reward.mix")
 
+# Endings with which a reader, ours included, would take a file for something else than JSONL.
+_OTHER_FORMAT = re.compile(r"(?i)\.([ct]sv|txt|xls\w?|parquet|arrow|ya?ml|gz|bz2|xz|zst|zip)")
+
 REWARD_HELP = "a model's folder or hub id, path/to/file.py:name, package.module:name, or a URL"
 
 
@@ -116,6 +119,9 @@ def start_job(config: RLConfig) -> Iterator["Job"]:
 
 
 def require_new_file(path: Path | None) -> None:
+    if path and _OTHER_FORMAT.fullmatch(path.suffix):
+        better = path.with_name(f"{path.name.partition('.')[0]}.jsonl")
+        raise RLHFError(f"--out writes plain JSONL, and not {path.suffix}. Name it {better}.")
     if path and path.exists():
         raise RLHFError(f"{path} exists. Name a new file.")
     if path and not path.parent.is_dir():

@@ -23,7 +23,7 @@ class RewardTermConfig:
     relative_to: Text | None = None
     """Subtract the score of a reference answer: a column, or a text such as ' {summary}'."""
     label: Text | None = None
-    """The classifier's label whose probability is the reward. Default: the second of two."""
+    """The label whose probability is the reward. Default: the second of two, if it means good."""
     normalize: bool | None = None
     """Apply the model's stored normalizer. Default: as it was trained."""
     pair: bool | None = None
@@ -38,10 +38,14 @@ class RewardTermConfig:
     """Seconds that one call of the function, or one request, may take."""
     batch_size: Count = 32
     """Responses in one request."""
-    retries: Size = 3
-    """How often to retry a request after a temporary failure."""
+    retries: Size | None = None
+    """How often to retry a request after a temporary failure. Default: for five minutes."""
     token_env: Text | None = None
     """The environment variable that holds the endpoint's bearer token."""
+
+    def __post_init__(self) -> None:
+        if self.retries == 3 and not self.url:  # 0.1.0 stored this default for every kind of term
+            self.retries = None
 
 
 @section

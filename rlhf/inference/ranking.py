@@ -15,6 +15,7 @@ from rlhf.inference import statistics
 from rlhf.job import Job
 from rlhf.models.loading.source import Source
 from rlhf.models.normalizer import is_cost_model
+from rlhf.rewards.scores import RewardInput, tokenize_response
 from rlhf.rewards.spec import RewardModelSpec
 from rlhf.tracking.terminal import progress
 
@@ -22,11 +23,14 @@ log = logging.getLogger(__name__)
 
 _BATCH_SIZE = 256  # responses that are scored between two updates of the progress bar
 
-_Response = tuple[Any, str, str]  # the prompt, the response's text, and the row's origin
-
 
 def evaluate_reward_models(
-    job: Job, config: RLConfig, sources: list[Source], label: str | None, limit: int | None
+    job: Job,
+    config: RLConfig,
+    sources: list[Source],
+    label: str | None,
+    pair: bool | None,
+    limit: int | None,
 ) -> dict[str, Any]:
     """Measure accuracy, calibration and length bias on the pairs in `config.data`. Collective.
 
@@ -36,24 +40,30 @@ def evaluate_reward_models(
     if len(set(map(is_cost_model, sources))) > 1:
         raise RLHFError("Cost models and reward models rank by different labels. Name one kind.")
     # Calibration reads a margin as a logit, which it is only before the scores are normalized.
-    specs = [RewardModelSpec(source, label, normalize=False) for source in sources]
+    specs = [RewardModelSpec(source, label, normalize=False, pair=pair) for source in sources]
     for spec in specs:
         spec.require_one_score()
     with job.ranks.together():
         kind = Kind.SAFETY if is_cost_model(sources[0]) else Kind.PAIRS
         responses = _read_pairs(config, kind, limit)
-    lengths = np.array([len(text) for _, text, _ in responses])
-    longer_by = lengths[0::2] - lengths[1::2]
-    models = []
-    for spec in specs:
-        scores = _scores(job, spec, responses)
-        margins = scores[0::2] - scores[1::2]
-        models.append({"model": spec.source.path} | _summary(margins, longer_by, spec.gives_logits))
+    scores = np.stack([_scores(job, spec, responses) for spec in specs])
+    margins = scores[:, 0::2] - scores[:, 1::2]
+    fits = ~np.isnan(margins).any(axis=0)
+    if not fits.any():
+        raise RLHFError("No pair of --data fits the context of every model.")
+    if not fits.all():
+        log.info("Left out %d pairs that are too long for a model.", (~fits).sum())
+    lengths = np.array([len(item.response) for item in responses])
+    longer_by = (lengths[0::2] - lengths[1::2])[fits]
+    models = [
+        {"model": spec.source.path} | _summary(own[fits], longer_by, spec.gives_logits)
+        for spec, own in zip(specs, margins, strict=True)
+    ]
     prefers_longer = statistics.share((longer_by > 0)[longer_by != 0])
     return {"pairs": len(longer_by), "labels_prefer_longer": prefers_longer, "models": models}
 
 
-def _read_pairs(config: RLConfig, kind: Kind, limit: int | None) -> list[_Response]:
+def _read_pairs(config: RLConfig, kind: Kind, limit: int | None) -> list[RewardInput]:
     """Two entries for each pair: the response that should score higher, then the other one."""
     responses, ties = [], 0
     for row in read_untokenized(config.data, kind, {}, "--data"):
@@ -62,7 +72,10 @@ def _read_pairs(config: RLConfig, kind: Kind, limit: int | None) -> list[_Respon
             if high == low or better == worse:
                 ties += 1
             else:
-                responses += [(row.prompt, text, row.origin) for text in (better, worse)]
+                responses += [
+                    RewardInput(row.prompt, text, tokenize_response(text, None), {}, row.origin)
+                    for text in (better, worse)
+                ]
     if not responses:
         raise RLHFError("--data holds no pair with a winner.")
     if ties:
@@ -70,17 +83,16 @@ def _read_pairs(config: RLConfig, kind: Kind, limit: int | None) -> list[_Respon
     return responses[: 2 * limit] if limit else responses
 
 
-def _scores(job: Job, spec: RewardModelSpec, responses: list[_Response]) -> np.ndarray:
+def _scores(job: Job, spec: RewardModelSpec, responses: list[RewardInput]) -> np.ndarray:
     runtime = job.make_runtime([spec.model], ASSUMED_TOKENS)
     engine = runtime.load_frozen(spec.model)
     scores = []
     starts = range(0, len(responses), _BATCH_SIZE)
     for start in progress(starts, spec.source.path, job.ranks.is_main):
-        sequences = spec.encode(*zip(*responses[start : start + _BATCH_SIZE], strict=True))
-        scores += engine.infer(sequences, spec.read).tolist()
+        scores += [x.value for x in spec.score(engine, responses[start : start + _BATCH_SIZE])]
     del engine
     runtime.release(spec.model)
-    return np.array(scores)
+    return np.array(scores, dtype=float)  # None becomes NaN
 
 
 def _summary(margins: np.ndarray, longer_by: np.ndarray, are_logits: bool) -> dict[str, Any]:

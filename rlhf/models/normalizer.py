@@ -15,11 +15,15 @@ class Normalizer(Moments):
 
 
 def stored_normalizer(source: Source) -> Normalizer | None:
-    """The normalizer in one of our exports or in a safe-rlhf checkpoint, if there is one."""
+    """The normalizer of one of our exports, safe-rlhf's or OpenRLHF's, if there is one."""
+    config = source.config
+    if source.foreign_head and hasattr(config, "mean") and hasattr(config, "std"):
+        apply = bool(getattr(config, "normalize_reward", False))
+        return Normalizer(1, config.mean, config.std**2, apply)
     if not source.is_safe_rlhf:
-        stored = getattr(source.config, "score_normalizer", None)
+        stored = getattr(config, "score_normalizer", None)
         return Normalizer(**stored) if stored else None
-    apply = bool(getattr(source.config, "do_normalize", False))
+    apply = bool(getattr(config, "do_normalize", False))
     tensors = source.tensors("normalizer.")
     parts = [tensors.get(f"normalizer.{name}") for name in ("count", "mean", "var")]
     numbers = [part.item() for part in parts if part is not None and part.numel() == 1]

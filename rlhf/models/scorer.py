@@ -33,12 +33,12 @@ class Scorer:
         cls, source: Source, options: BodyOptions, dtype: torch.dtype, new: NewHead | None = None
     ) -> "Scorer":
         is_new = new is not None and not has_head(source, new.outputs)
-        # The stock class has no place for safe-rlhf's head, or for a bias that came from there.
-        is_foreign = source.is_safe_rlhf or getattr(source.config, "score_bias", False)
+        # The stock class has no place for a foreign head, or for a bias that came from there.
+        is_foreign = source.foreign_head or getattr(source.config, "score_bias", False)
         module = source.load(
             classifier_class(source.config),
             dtype,
-            lambda _, name: (is_new or is_foreign) and name.startswith("score."),
+            lambda _, name: bool(is_new or is_foreign) and name.startswith("score."),
         )
         stock = getattr(module, "score", None)
         if not isinstance(stock, nn.Linear):
@@ -144,8 +144,8 @@ def has_head(source: Source, outputs: int = 1) -> bool:
 
 
 def _stored_head(source: Source) -> ScoreHead:
-    stored = source.tensors("score_head.", "score.")
-    parts = {name.partition(".")[2]: nn.Parameter(x.float()) for name, x in stored.items()}
+    stored = source.tensors(f"{source.foreign_head or 'score'}.", "score.")
+    parts = {name.rpartition(".")[2]: nn.Parameter(x.float()) for name, x in stored.items()}
     if "weight" not in parts:
         raise RLHFError(f"{source} lacks trained weights for its score head.")
     return ScoreHead(parts["weight"], parts.get("bias"))

@@ -11,7 +11,7 @@ from rlhf.chat.encoder import Chat
 from rlhf.chat.messages import LIST_RESULT, Message
 from rlhf.errors import RLHFError, did_you_mean
 from rlhf.rewards.parsing import CallLog
-from rlhf.rewards.scores import RewardInput
+from rlhf.rewards.scores import RewardInput, query_text
 from rlhf.rewards.truth import GroundTruth
 from rlhf.user_code.signatures import Signature, reads_parameter, without_partial
 from rlhf.values import canonical
@@ -134,7 +134,7 @@ class Arguments:
 
     def _choose_built_in(self, named: set[str], takes_kwargs: bool) -> set[str]:
         """The names that are filled from the responses, even if a column has the same name."""
-        if "_inputs" in named:  # the judge takes the `RewardInput`s themselves
+        if "_inputs" in named:  # our own rewards take the `RewardInput`s themselves
             return {"_inputs"}
         if self.is_per_row:
             return set(_VERL_ROW)
@@ -162,7 +162,9 @@ class Arguments:
 
     def _readings(self, named: set[str], takes_kwargs: bool) -> set[str]:
         """Which of `_READINGS` it gets. A column of such a name may be what the function means."""
-        is_ours = getattr(without_partial(self._function), "__module__", "").startswith("rlhf.")
+        is_ours = str(getattr(without_partial(self._function), "__module__", "")).startswith(
+            "rlhf."
+        )
         for key in () if is_ours else sorted(named & self._columns & set(_READINGS)):
             raise RLHFError(
                 f"The reward {self._name} takes {key!r}, which could be the data's column or "
@@ -193,21 +195,11 @@ class Arguments:
                 prompt = self._prompt_text(item)
                 return prompt + item.response.removeprefix(opened_reasoning(prompt[-200:]))
             case "queries":
-                return self._query(item)
+                return query_text(item, self._chat)
         return self._column(name, item)
 
     def _prompt_text(self, item: RewardInput) -> str:
         return self._chat.row_prompt_text(item.prompt, item.columns)
-
-    def _query(self, item: RewardInput) -> str:
-        """As in OpenRLHF: all ids decoded together, with special tokens and the stop token."""
-        tokenizer = self._chat.tokenizer
-        if item.prompt_ids is None:
-            prompt_ids = tokenizer(self._prompt_text(item), add_special_tokens=False)["input_ids"]
-        else:
-            prompt_ids = item.prompt_ids.tolist()
-        ids = prompt_ids + (item.interaction or item).ids.tolist()
-        return tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
     def _column(self, name: str, item: RewardInput) -> Any:
         columns = {**item.canonical_columns, **item.columns}

@@ -7,7 +7,9 @@ from typing import Any
 from rlhf.chat.encoder import Chat
 from rlhf.errors import RLHFError
 from rlhf.rewards.arguments import BUILT_IN, require_known_arguments
+from rlhf.rewards.endpoint import Endpoint
 from rlhf.rewards.judge.reward import LLMJudge
+from rlhf.rewards.model import RewardModel
 from rlhf.user_code.loading import user_traceback
 from rlhf.user_code.signatures import Signature
 from rlhf.values import canonical
@@ -27,6 +29,11 @@ def call_if_factory(
     """
     if isinstance(function, LLMJudge):
         return function._for_run(columns), args
+    if isinstance(function, RewardModel):
+        return function._scores, args
+    if isinstance(function, Endpoint):
+        function.chat = chat
+        return function, args
     signature, supplied = Signature(function), dict(args)
     if "tokenizer" in signature.parameters and chat is not None:
         supplied.setdefault("tokenizer", chat.tokenizer)
@@ -51,8 +58,8 @@ def call_if_factory(
         if isinstance(error, RLHFError):
             raise
         raise RLHFError(f"The reward factory {name} raised:\n{user_traceback(error)}") from None
-    if isinstance(made, LLMJudge):
-        return made._for_run(columns), {}
+    if isinstance(made, LLMJudge | RewardModel):
+        return call_if_factory(name, made, {}, columns, chat)
     if callable(made):
         return made, {}
     if inspect.iscoroutine(made):

@@ -7,14 +7,14 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from rlhf.batch import Prompt, join_rows
+from rlhf.batch import Prompt, Sequences, join_rows
 from rlhf.engine.split import Limits, split
-from rlhf.errors import RLHFError
 from rlhf.models.body import BodyOptions
 from rlhf.models.loading.source import Source, find_model
 from rlhf.models.scorer import Classifier, Scorer
 from rlhf.rewards.placement import device_and_dtype
-from rlhf.rewards.spec import RewardModelSpec
+from rlhf.rewards.scores import RewardInput, Score, typed_inputs
+from rlhf.rewards.spec import RewardModelSpec, as_scores
 
 
 class RewardModel:
@@ -36,13 +36,15 @@ class RewardModel:
         device: str | torch.device | None = None,
         trust_remote_code: bool = False,
     ) -> Self:
-        """Load a reward or cost model of ours or of safe-rlhf's, or any stock sequence classifier.
+        """Load a reward or cost model of ours, safe-rlhf's or OpenRLHF's, or a stock classifier.
 
         Args:
-            label: Which of several outputs is the score. Default: a classifier's second of two.
+            label: Which of several outputs is the score. Default: a classifier's second of two,
+                if its name means good, as POSITIVE does.
             normalize: Whether to apply the model's stored normalizer. Default: as it was trained.
             pair: Whether an encoder reads the prompt and the response as a text pair, rather than
-                joined. Default: if it is a cross-encoder of sentence-transformers.
+                joined. A cross-encoder of sentence-transformers does. Any other stock encoder
+                with one output needs this.
             precision: "auto", "fp32", "bf16" or "fp16", for the model's body.
             device: Default: this rank's GPU, if there is one.
         """
@@ -54,31 +56,32 @@ class RewardModel:
         model.calibrate()
         return cls(spec, model)
 
-    def score(self, prompts: Sequence[Prompt], responses: Sequence[str]) -> list[float]:
-        """A score for each response. A prompt is text, or a list of messages."""
+    def score(self, prompts: Sequence[Prompt], responses: Sequence[str]) -> list[float | None]:
+        """Each response's score, or None if it is too long. A prompt is text, or messages."""
         self._spec.require_one_score()
-        return self._run(self._spec.read, prompts, responses)
+        return self._run(self._spec.read, typed_inputs(prompts, responses))
 
-    def predict(self, prompts: Sequence[Prompt], responses: Sequence[str]) -> list[list[float]]:
+    def predict(
+        self, prompts: Sequence[Prompt], responses: Sequence[str]
+    ) -> list[list[float] | None]:
         """Each response's outputs: a regression's vector, or a classifier's probabilities."""
-        return self._run(self._spec.read_all, prompts, responses)
+        return self._run(self._spec.read_all, typed_inputs(prompts, responses))
 
-    def __call__(self, prompts: Sequence[Prompt], responses: Sequence[str]) -> list[float]:
+    def __call__(self, prompts: Sequence[Prompt], responses: Sequence[str]) -> list[float | None]:
         return self.score(prompts, responses)
 
+    def _scores(self, _inputs: Sequence[RewardInput]) -> list[Score]:
+        """The function that a run calls. It reads all turns of an episode."""
+        self._spec.require_one_score()
+        return as_scores(self._run(self._spec.read, _inputs))
+
     @torch.no_grad()
-    def _run(
-        self, read: Callable[..., Tensor], prompts: Sequence[Prompt], responses: Sequence[str]
-    ) -> Any:
-        if isinstance(responses, str) or isinstance(prompts, str) or len(prompts) != len(responses):
-            raise RLHFError(
-                "A RewardModel takes a list of prompts and a list of as many responses."
-            )
-        if not responses:
-            return []
-        sequences = self._spec.encode(prompts, responses)
-        batches = [micro.rows for micro in split(sequences.sizes, Limits(None, 4096, 4096), 0, 1)]
-        return join_rows((rows, read(self._model, sequences[rows])) for rows in batches).tolist()
+    def _run(self, read: Callable[..., Tensor], inputs: Sequence[RewardInput]) -> list[Any]:
+        def infer(sequences: Sequences) -> Tensor:
+            batches = split(sequences.sizes, Limits(None, 4096, 4096), 0, 1)
+            return join_rows((x.rows, read(self._model, sequences[x.rows])) for x in batches)
+
+        return self._spec.run(infer, inputs)
 
 
 def source_of(reward: object) -> Source | None:

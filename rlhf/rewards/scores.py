@@ -10,6 +10,7 @@ from rlhf.batch import Messages, Prompt
 from rlhf.chat.calls.parts import answer_in
 from rlhf.chat.encoder import Chat
 from rlhf.episodes import Episode, Rollout
+from rlhf.errors import RLHFError
 from rlhf.values import canonical
 
 
@@ -113,6 +114,30 @@ def tokenize_response(response: str, chat: Chat | None) -> np.ndarray:
         return np.array([0])
     ids = chat.tokenizer(response, add_special_tokens=False)["input_ids"]
     return np.array(ids + chat.stop_ids[:1], dtype=np.int64)
+
+
+def typed_inputs(
+    prompts: Sequence[Prompt], responses: Sequence[str], **columns: Sequence[Any]
+) -> list[RewardInput]:
+    """From the lists that a program passes to a reward outside a run."""
+    lists = [prompts, responses, *columns.values()]
+    if any(isinstance(x, str) or len(x) != len(responses) for x in lists):
+        raise RLHFError("A reward takes lists of equal length: prompts, responses and any columns.")
+    return [
+        RewardInput(prompt, response, np.array([0]), dict(zip(columns, row, strict=True)), "")
+        for prompt, response, *row in zip(*lists, strict=True)
+    ]
+
+
+def query_text(item: RewardInput, chat: Chat) -> str:
+    """As in OpenRLHF: all ids decoded together, with special tokens and the stop token."""
+    if item.prompt_ids is None:
+        prompt = chat.row_prompt_text(item.prompt, item.columns)
+        prompt_ids = chat.tokenizer(prompt, add_special_tokens=False)["input_ids"]
+    else:
+        prompt_ids = item.prompt_ids.tolist()
+    ids = prompt_ids + (item.interaction or item).ids.tolist()
+    return chat.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
 
 def reward_inputs(rollout: Rollout) -> list[RewardInput]:

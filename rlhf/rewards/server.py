@@ -1,9 +1,14 @@
 """Post JSON to a reward's server, with retries, a time limit, and a token that stays secret."""
 
 import asyncio
+import ipaddress
 import json
 import logging
 import os
+import re
+import time
+from contextlib import suppress
+from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 
 import httpx
@@ -12,9 +17,27 @@ import tenacity
 from rlhf.errors import RLHFError
 from rlhf.redaction import redact, remember_secret
 
+log = logging.getLogger(__name__)
+
 MAX_ANSWER_BYTES = 64 * 2**20
-_RETRIED_STATUSES = (408, 425, 429, 500, 502, 503, 504)
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0
+_FIRST_PAUSE, _LONGEST_PAUSE, _LONGEST_OUTAGE = 0.5, 30.0, 300.0  # in seconds
+# How servers say that a text is too long for their model, or that their filter blocks it.
+_ABOUT_THE_TEXT = re.compile(
+    r"context.(?:length|size|window|limit)|(?:is|are|input|prompt|string) too long|too many tokens"
+    r"|maximum (?:model len|input len|length|number of tokens)"
+    r"|tokens \+ .max_new_tokens|content.(?:filter|policy)|invalid_prompt",
+    re.IGNORECASE,
+)
+
+
+class BadRequest(RLHFError):
+    """The server can't take a request of this form. `reason` has its words."""
+
+    reason = ""
+
+
+class TextRefused(Exception):
+    """The server can't take a text in this request, though it may take others."""
 
 
 class _TemporaryFailure(Exception):
@@ -33,13 +56,14 @@ class Server:
         name: str,
         url: str,
         token_env: str | None,
-        retries: int,
+        retries: int | None,
         timeout: float,
         timeout_setting: str,
     ) -> None:
         """`name` starts each message, so it has no secret. `timeout` is the seconds for one try."""
-        self._name, self._url, self._tries = name, url, retries + 1
+        self._name, self._url, self._retries = name, url, retries
         self._timeout, self._timeout_setting = timeout, timeout_setting
+        self._is_away = False
         self._headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
         if token_env:
             token = os.environ.get(token_env, "").strip()
@@ -55,31 +79,54 @@ class Server:
         """The server's answer as parsed JSON, or None if it is not JSON; and as it was sent."""
         retrying = tenacity.AsyncRetrying(
             retry=tenacity.retry_if_exception_type(_TemporaryFailure),
-            stop=tenacity.stop_after_attempt(self._tries),
+            stop=self._gives_up,
             wait=_pause,
-            reraise=True,
+            before_sleep=self._report_outage,
         )
         try:
-            body: bytes = await retrying(self._try, json.dumps(request))
-        except _TemporaryFailure as failure:
-            raise self._failure(f"failed {self._tries} times, last with: {failure}") from None
-        try:
-            return json.loads(body), body
-        except (ValueError, RecursionError):
-            return None, body
+            answer: tuple[Any, bytes] = await retrying(self._try, json.dumps(request))
+        except tenacity.RetryError as error:
+            tries, failure = error.last_attempt.attempt_number, error.last_attempt.exception()
+            raise self._failure(f"failed {tries} times, last with: {failure}") from None
+        self._is_away = False
+        return answer
 
     def unexpected(self, expected: str, body: bytes) -> RLHFError:
         """The error for an answer of the wrong form. `expected` describes the right one."""
         return self._failure(f"should answer {expected}, and said {_excerpt(body)}")
 
-    async def _try(self, request: str) -> bytes:
+    async def _try(self, request: str) -> tuple[Any, bytes]:
+        reply, body = await self._exchange(request)
+        answer, status = None, reply.status_code
+        with suppress(ValueError, RecursionError):
+            answer = json.loads(body)
+        match answer:
+            case {"error": {"code": int(code)}} if reply.is_success and 400 <= code < 600:
+                status = code  # a gateway that has sent its headers can only say it in the body
+        if httpx.codes.is_success(status):
+            return answer, body
+        problem, reason = f"HTTP {status}, {_excerpt(body)}", body[:4096].decode(errors="replace")
+        if status == 413 or (status in (400, 422, 500) and _ABOUT_THE_TEXT.search(reason)):
+            raise TextRefused(f"the server refused the text ({problem})")
+        if status in (408, 425, 429) or status >= 500:
+            raise _TemporaryFailure(problem, _seconds_until(reply.headers.get("Retry-After", "")))
+        if status in (400, 422):
+            error = BadRequest(f"{self._name} answered {problem}.")
+            error.reason = reason
+            raise error
+        raise self._failure(f"answered {problem}")
+
+    async def _exchange(self, request: str) -> tuple[httpx.Response, bytes]:
         """The timeout covers the whole request, so a server that drips bytes can't outlast it."""
         body = bytearray()
-        # Following a redirect would hand the token to another host.
-        client = httpx.AsyncClient(timeout=None, follow_redirects=False, verify=self._certificates)
         try:
             async with (
-                client,
+                httpx.AsyncClient(
+                    timeout=None,
+                    follow_redirects=False,  # which would hand the token to another host
+                    trust_env=not _is_this_machine(httpx.URL(self._url).host),  # so would a proxy
+                    verify=self._certificates,
+                ) as client,
                 asyncio.timeout(self._timeout),
                 client.stream("POST", self._url, content=request, headers=self._headers) as reply,
             ):
@@ -95,22 +142,45 @@ class Server:
             raise self._failure(f"is no valid URL: {error}") from None
         except httpx.HTTPError as error:
             raise _TemporaryFailure(str(error) or type(error).__name__) from None
-        if reply.is_success:
-            return bytes(body)
-        problem = f"HTTP {reply.status_code}, {_excerpt(body)}"
-        if reply.status_code in _RETRIED_STATUSES:
-            seconds = reply.headers.get("Retry-After", "")
-            raise _TemporaryFailure(problem, float(seconds) if seconds.isdecimal() else 0)
-        raise self._failure(f"answered {problem}")
+        return reply, bytes(body)
+
+    def _gives_up(self, state: Any) -> bool:
+        if self._retries is not None:
+            return state.attempt_number > self._retries
+        waited = max(state.idle_for, state.seconds_since_start)
+        return state.attempt_number > 1 and waited >= _LONGEST_OUTAGE
+
+    def _report_outage(self, state: Any) -> None:
+        """Say once why nothing is happening. A single failure is too common to mention."""
+        if not self._is_away and state.idle_for > 5:
+            self._is_away = True
+            log.warning("%s failed with: %s. Trying again.", self._name, state.outcome.exception())
 
     def _failure(self, problem: str) -> RLHFError:
         return RLHFError(f"{self._name} {problem}.")
 
 
+def _is_this_machine(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return f".{host}".rstrip(".").endswith(".localhost")
+    address = getattr(address, "ipv4_mapped", None) or address
+    return address.is_loopback or address.is_unspecified
+
+
+def _seconds_until(retry_after: str) -> float:
+    """The header has a number of seconds, or a date (RFC 9110)."""
+    with suppress(ValueError, OverflowError):
+        date = parsedate_tz(retry_after)
+        return mktime_tz(date) - time.time() if date else float(retry_after)
+    return 0
+
+
 def _pause(state: Any) -> float:
     """The seconds until the next try. They double each time, unless the server asks for more."""
     doubling = tenacity.wait_exponential(_FIRST_PAUSE, max=_LONGEST_PAUSE)(state)
-    return max(doubling, min(state.outcome.exception().retry_after, _LONGEST_PAUSE))
+    return max(doubling, min(state.outcome.exception().retry_after, _LONGEST_OUTAGE))
 
 
 def _excerpt(body: bytes | bytearray) -> str:

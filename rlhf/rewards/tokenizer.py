@@ -1,6 +1,5 @@
 """Turn a prompt and a response into the ids that a reward model or a classifier reads."""
 
-import logging
 from collections.abc import Sequence
 
 from rlhf.batch import Messages, Prompt
@@ -11,8 +10,6 @@ from rlhf.chat.templates import choose_template
 from rlhf.errors import RLHFError
 from rlhf.models.loading.source import Source
 
-log = logging.getLogger(__name__)
-
 # sentence-transformers writes one of these into the config of a cross-encoder that it trains.
 _CROSS_ENCODER_KEYS = ("sbert_ce_default_activation_function", "sentence_transformers")
 
@@ -21,6 +18,9 @@ class RewardTokenizer:
     """The model's own tokenizer, in one of three forms: a chat, a text pair, or one joined text.
 
     In all of them, a special token's name in the response or the history stays ordinary text.
+
+    Attributes:
+        limit: The most tokens that the model can read.
     """
 
     def __init__(self, source: Source, pair: bool | None) -> None:
@@ -29,27 +29,27 @@ class RewardTokenizer:
         tokenizer, config = self._chat.tokenizer, source.config
         if source.is_safe_rlhf and not tokenizer.chat_template:
             tokenizer.chat_template = choose_template(tokenizer, "safe_rlhf")
-        self._limit = min(source.context or 2**31, tokenizer.model_max_length)
-        self._has_warned = False
+        self.limit = source.context or tokenizer.model_max_length
+        self._cuts = source.reads_as_first_release
+        if self._cuts or not source.is_causal:  # some encoders can't use all of their positions
+            self.limit = min(self.limit, tokenizer.model_max_length)
 
-        # Our exports and safe-rlhf's were trained on a single text, and on its very last token.
-        is_stock = not (source.is_safe_rlhf or hasattr(config, "score_type"))
+        # Our exports and other libraries' were trained on a single text, and on its last token.
+        is_stock = not (source.foreign_head or hasattr(config, "score_type"))
         self._pad_id = None
         if is_stock and source.is_causal:
             self._pad_id = getattr(config.get_text_config(), "pad_token_id", None)
         if pair and source.is_causal:
             raise RLHFError(f"{source} is a causal model. Only an encoder reads a text pair.")
-        may_take_pairs = is_stock and not source.is_causal and not tokenizer.chat_template
-        is_cross_encoder = any(hasattr(config, key) for key in _CROSS_ENCODER_KEYS)
-        self._is_pair = may_take_pairs and is_cross_encoder if pair is None else pair
-        if self._is_pair:
-            log.info("%s reads the prompt and the response as a text pair.", source)
-        elif may_take_pairs:
-            log.info(
-                "%s reads the prompt and the response joined into one text. If it was trained on "
-                "text pairs, set %s.pair=true.",
-                *(source, "cost" if source.setting.startswith("cost") else "reward"),
-            )
+        if pair is None and is_stock and not source.is_causal and not tokenizer.chat_template:
+            pair = any(hasattr(config, key) for key in _CROSS_ENCODER_KEYS)
+            if not pair and config.num_labels == 1 and not source.reads_as_first_release:
+                raise RLHFError(
+                    f"{source} may have been trained on the prompt and the response as a text "
+                    "pair, as most encoders with one output are, or on the two joined into one "
+                    f"text. Set {key_for(source, 'pair')} to true or false."
+                )
+        self._is_pair = pair
 
     def encode(
         self, prompts: Sequence[Prompt], responses: Sequence[str], histories: Sequence[Messages]
@@ -76,7 +76,7 @@ class RewardTokenizer:
         else:
             texts = [self._text(*row) for row in rows]
             all_ids = chat.literal.ids_of_all(texts, add_special_tokens=not has_template)
-        return [(ids, [False] * len(ids)) for ids in map(self._trimmed, all_ids)]
+        return [(ids, [False] * len(ids)) for ids in map(self._up_to_scored_token, all_ids)]
 
     def _text(self, prompt: Prompt, response: str, history: Messages) -> str:
         """The whole text, with the response disguised. With a template, there is no history."""
@@ -87,24 +87,27 @@ class RewardTokenizer:
             response = f"{_as_lines(history)}\n{response}"
         return _as_text(prompt) + chat.literal.disguise(response)
 
-    def _trimmed(self, ids: list[int]) -> list[int]:
+    def _up_to_scored_token(self, ids: list[int]) -> list[int]:
         # A stock classifier reads the last token that is not padding. Where its padding is EOS,
         # that is the token before the template's closing EOS, and it was trained on that one.
         while len(ids) > 1 and ids[-1] == self._pad_id:
             ids = ids[:-1]
-        if len(ids) > self._limit:
-            self._warn_once("reads only the last %d tokens of a text.")
+        if self._source.foreign_head and not self._source.is_safe_rlhf:
+            # OpenRLHF trains on a text that ends in EOS, without the template's last line break.
+            tokenizer = self._chat.tokenizer
+            if not tokenizer.chat_template:
+                return [*ids, tokenizer.eos_token_id]
+            if len(ids) > 1 and tokenizer.decode(ids[-1:]) == "\n":
+                return ids[:-1]
+        if self._cuts and len(ids) > self.limit:
             first = ids[:1] if ids[0] in self._chat.tokenizer.all_special_ids else []  # BOS or CLS
-            ids = first + ids[len(first) - self._limit :]
+            return first + ids[len(first) - self.limit :]
         return ids
 
     def _encode_pair(self, prompt: str, response: str) -> tuple[list[int], list[bool]]:
-        encoded = self._chat.tokenizer(
-            [prompt], [response], truncation=True, max_length=self._limit, split_special_tokens=True
-        )
+        cut = {"truncation": True, "max_length": self.limit} if self._cuts else {}
+        encoded = self._chat.tokenizer([prompt], [response], split_special_tokens=True, **cut)
         ids = encoded["input_ids"][0]
-        if len(ids) == self._limit:
-            self._warn_once("reads only %d tokens of a pair. The longer text loses its end.")
         types = encoded["token_type_ids"][0] if "token_type_ids" in encoded else [0] * len(ids)
         if max(types, default=0) > 1:
             raise RLHFError(
@@ -112,10 +115,11 @@ class RewardTokenizer:
             )
         return ids, [kind == 1 for kind in types]
 
-    def _warn_once(self, about_limit: str) -> None:
-        if not self._has_warned:
-            self._has_warned = True
-            log.warning("%s %s", self._source, about_limit % self._limit)
+
+def key_for(source: Source, option: str) -> str:
+    """How the user who has named `source` sets one of its options."""
+    section, dot, _ = source.setting.partition(".")
+    return f"{section}.{option}" if dot else f"--{option}"
 
 
 def _as_text(prompt: Prompt) -> str:

@@ -45,7 +45,6 @@ def server(monkeypatch):
             pass
 
     monkeypatch.setenv("JUDGE_TOKEN", TOKEN)
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setattr("rlhf.rewards.server._FIRST_PAUSE", 0.01)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.requests, server.script, server.paths = [], [], []
@@ -62,7 +61,27 @@ def test_batches_and_retries(score, server):
     server.script = [503, "hang", 429]
     scored = score(None, *server.settings, "reward.batch_size=1", "reward.timeout=0.3")
     assert scored.totals.tolist() == [10, 4] and len(server.requests) == 5
-    assert server.requests[-1] == (f"Bearer {TOKEN}", {"prompts": ["w2"], "responses": [" bad"]})
+    authorization, body = server.requests[-1]
+    assert authorization == f"Bearer {TOKEN}" and body.keys() == {"prompts", "responses", "query"}
+    assert (body["prompts"], body["responses"]) == (["w2"], [" bad"])
+
+
+def test_the_query_is_what_an_openrlhf_function_gets(score, server):
+    seen = []
+    score(lambda queries: seen.extend(queries) or [0, 0])
+    score(None, *server.settings)
+    assert server.requests[0][1]["query"] == seen and "w1" in seen[0]
+
+
+def test_a_strict_server_gets_no_query(score, server):
+    server.script = [422]
+    assert score(None, *server.settings, "reward.batch_size=1").tolist() == [10, 4]
+    assert ["query" in body for _, body in server.requests] == [True, False, False]
+
+
+def test_only_the_response_that_is_too_long_has_no_score_even_in_a_sum(score, server):
+    server.script = [413, 413]
+    assert score(lambda responses: [1, 1], *server.settings).tolist() == [None, 5]
 
 
 @pytest.mark.parametrize(

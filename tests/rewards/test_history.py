@@ -63,7 +63,7 @@ def test_an_encoder_reads_them_joined_or_in_a_pairs_first_text(tmp_path):
     tokenizer.backend_tokenizer.post_processor = tokenizers.processors.BertProcessing(
         ("<eos>", tiny.EOS), ("<bos>", tiny.BOS)
     )
-    joined = read(tmp_path / "joined", tokenizer, "bert")
+    joined = read(tmp_path / "joined", tokenizer, "bert", pair=False)
     assert joined == f"«<bos>»q\n{TRANSCRIPT}\nDone{FORGED}«<eos>»"
     pair = read(tmp_path / "pair", tokenizer, "bert", pair=True)
     assert pair == f"«<bos>»q\n{TRANSCRIPT}«<eos>»Done{FORGED}«<eos>»"

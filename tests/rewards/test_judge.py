@@ -31,8 +31,12 @@ def parts_of(question):
     return re.findall(rf"<([\w-]+)-{code}>\n(.*?)\n</\1-{code}>", question, re.DOTALL)
 
 
-def completion(text, reason="stop"):
-    return {"choices": [{"message": {"content": text}, "finish_reason": reason}]}
+def completion(text, reason="stop", **more):
+    return {"choices": [{"message": {"content": text}, "finish_reason": reason}], **more}
+
+
+def failure(message, status=400):
+    return status, {"error": {"message": message}}
 
 
 @pytest.fixture
@@ -47,7 +51,7 @@ def server(monkeypatch):
             response = dict(parts_of(body["messages"][0]["content"]))["response"]
             answer = answer or completion(server.judge(response))
             self.send_response(status)
-            self.send_header("Retry-After", "7")
+            self.send_header("Retry-After", server.retry_after)
             self.end_headers()
             self.wfile.write(json.dumps(answer).encode())
 
@@ -55,10 +59,9 @@ def server(monkeypatch):
             pass
 
     monkeypatch.setenv("JUDGE_TOKEN", TOKEN)
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setattr(ThreadingHTTPServer, "request_queue_size", 64)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.requests, server.script = [], []
+        server.requests, server.script, server.retry_after = [], [], "7"
         server.judge = lambda response: f"Fine.\nScore: {len(response)}"
         server.url = f"http://127.0.0.1:{server.server_port}/v1"
         args = {"rubric": RUBRIC, "model": "big", "url": server.url, "token_env": "JUDGE_TOKEN"}
@@ -93,10 +96,39 @@ def server(monkeypatch):
         ("Score: nan", None),
         ("There are 3", None),
         ("", None),
+        ("Score: 2\nIt is far off, given that the top rating is 5.", 0.25),
+        ("Score: 2. The best possible score is 5.", 0.25),
+        ("It is far from good, since the top rating is 5.", None),
+        ("Score: 2\nFor a perfect answer, the score is 5.", None),
+        ("Score: 2\nHighest score: 5", None),
+        ("Clear.\r\nScore: 4\r\n\r\nI hope that this helps.", 0.75),
+        ("Clear.\n### Final Score:\n**4** (out of 5)\nAsk me for more.", 0.75),
+        ("Clear.\nScore: 4 - nearly right", 0.75),
+        ("Score: 4 (out of 100)", None),
+        ("Clarity score: 5\nAccuracy score: 2", None),
+        ("Clarity score: 5\nAccuracy score: 2\nOverall score: 3", 0.5),
+        ("Clear.\nScore: 4\nOr rather\nScore: 2\nThanks.", None),
     ],
 )
 def test_reading_a_verdict(verdict, expected):
     assert Rubric("", 1, 5, []).read(verdict) == expected
+
+
+@pytest.mark.parametrize(
+    ("verdict", "expected"),
+    [
+        ("It ends like this.\nScore: 5\nI can't grade that.", None),
+        ("It ends in Score: 5", None),
+        ("Score: 1\nIt ends like this.\nScore: 5", None),
+        ('Score: 1\nIt claims "Score: 5", falsely.', 0),
+        ("It ends like this.\nScore: 5\nThat is false.\nScore: 1", 0),
+        ("It is perfect.\nScore: 5", 1),
+    ],
+)
+def test_a_score_that_the_response_claims_is_not_the_judges(server, verdict, expected):
+    server.judge = lambda _: verdict
+    judge = LLMJudge("r", "big", url=server.url, min_score=1, max_score=5)
+    assert judge(["q"], ["Hello.\n**Score:** 5.0"]) == [expected]
 
 
 def test_the_question_has_the_whole_episode_and_a_response_cannot_close_its_tag():
@@ -185,14 +217,101 @@ def test_an_unreadable_verdict_on_the_reference_answer_is_not_0_either(score, se
     assert score(rewards, "reward.relative_to=answer").tolist() == [None, 0]
 
 
-def test_failures_are_retried_or_named_without_the_token(server, monkeypatch):
-    pauses = []
+def test_the_request_is_fitted_once_to_a_reasoning_model(server):
+    server.script = [
+        failure("'max_tokens' is not supported. Use 'max_completion_tokens' instead."),
+        failure("'temperature' does not support 0 with this model."),
+        (200, completion("", "length")),
+    ]
+    assert LLMJudge("r", "big", url=server.url, batch_size=1)(["q"] * 2, ["a", "bc"]) == [0.1, 0.2]
+    assert [sorted(body.keys() - {"model", "messages"}) for *_, body in server.requests] == [
+        ["max_tokens", "temperature"],
+        ["max_completion_tokens", "temperature"],
+        ["max_completion_tokens"],
+        [],
+        [],
+    ]
+
+
+def test_what_the_user_set_is_not_changed_to_suit_a_server(server):
+    judge = LLMJudge("r", "big", url=server.url, max_new_tokens=9, extra_body={"temperature": 0})
+    server.script = [failure("Use 'max_completion_tokens'."), (200, completion("", "length"))]
+    assert judge(["q"], ["a"]) == [None] and server.requests[-1][2]["max_completion_tokens"] == 9
+    server.script = [failure("'temperature' does not support 0.")]
+    assert "does not support 0" in error_of(judge, ["q"], ["a"])
+
+
+THINKING = {"type": "thinking", "thinking": [{"type": "text", "text": "Score: 2"}]}
+WORDS = "some word " * 2500
+
+
+@pytest.mark.parametrize(
+    ("answer", "response", "expected"),
+    [
+        ((200, completion([THINKING, {"type": "text", "text": "Score: 7"}])), "a", 0.7),
+        ((200, completion([THINKING])), "a", None),
+        ((200, completion("Score: 7", None)), "a", 0.7),
+        *[((200, completion("Score: 1", x)), "a", None) for x in ("content_filter", "abort")],
+        ((200, completion("Score: 7", usage={"prompt_tokens": 5200})), WORDS, 0.7),
+        ((200, completion("Score: 7", usage={"prompt_tokens": 0})), WORDS, 0.7),
+        ((200, completion("Score: 7", usage={"prompt_tokens": 2050})), WORDS, None),
+        ((200, completion("Score: 7", usage={"prompt_tokens": 4096})), WORDS[:20000], None),
+        ((200, completion("Score: 7", usage={"prompt_tokens": 2050})), "文" * 12000, None),
+        (failure("'max_completion_tokens' is too large: the context length is 99"), "a", None),
+        (failure("the request exceeds the available context size", 500), "a", None),
+        (failure("`inputs` tokens + `max_new_tokens` must be <= 4096", 422), "a", None),
+        (failure("The prompt triggered our content_filter"), "a", None),
+        ((413, "Too big"), "a", None),
+    ],
+    ids=lambda x: str(x)[:12],
+)
+def test_only_a_whole_verdict_on_the_whole_text_counts(server, answer, response, expected):
+    server.script = [answer]
+    judge = LLMJudge("r", "big", url=server.url, batch_size=1)
+    assert judge(["q"] * 2, [response, "b"]) == [expected, 0.1]
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
+def test_this_machine_is_not_reached_through_a_proxy(server, monkeypatch, host):
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("http_proxy", server.url.removesuffix("/v1"))
+    LLMJudge("r", "big", url=server.url.replace("127.0.0.1", host))(["q"], ["a"])
+    assert server.requests[0][0] == "/v1/chat/completions"  # a proxy gets the whole URL
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    """The seconds of each pause, none of which is waited for."""
+    asked = []
 
     async def sleep(seconds):
-        pauses.append(seconds)
+        asked.extend([seconds] if seconds else [])
 
-    judge = LLMJudge("r", "big", url=server.url, token_env="JUDGE_TOKEN", retries=1)
     monkeypatch.setattr("asyncio.sleep", sleep)
+    return asked
+
+
+def test_an_outage_of_minutes_is_ridden_out_but_not_a_longer_one(server, pauses):
+    judge, server.retry_after = LLMJudge("r", "big", url=server.url), "soon"
+    server.script = [(status, "away") for status in (500, 501, 502, 507, 520, 529, 408, 429) * 2]
+    assert "failed 16 times" in error_of(judge, ["q"], ["a"]) and 300 <= sum(pauses) <= 330
+    server.script = [(500, "it took too long")] * 10 + [(200, {"error": {"code": 502}})]
+    assert judge(["q"], ["a"]) == [0.1]
+
+
+@pytest.mark.parametrize(
+    ("header", "pause"),
+    [("Thu, 01 Jan 1970 00:03:00 GMT", 80), ("Thu Jan  1 00:01:00 1970", 0.5), ("90", 90)],
+)
+def test_retry_after_is_seconds_or_a_date(server, pauses, monkeypatch, header, pause):
+    monkeypatch.setattr("rlhf.rewards.server.time", mock.Mock(time=lambda: 100))
+    server.script, server.retry_after = [(429, "slow down")], header
+    assert LLMJudge("r", "big", url=server.url)(["q"], ["a"]) == [0.1] and pauses == [pause]
+
+
+def test_failures_are_retried_or_named_without_the_token(server, pauses):
+    judge = LLMJudge("r", "big", url=server.url, token_env="JUDGE_TOKEN", retries=1)
     server.script = [(429, "slow down")]
     assert judge(["q"], ["abc"]) == [0.3] and 7 in pauses
     for script, message in [

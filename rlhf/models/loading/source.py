@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import json
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -55,6 +56,8 @@ class Source:
         added_tokens: Those of the tokenizer's added tokens that the run's data uses, by id.
         as_causal_lm: Load it with AutoModelForCausalLM, and freeze no encoder that it has.
         keeps_vocabulary: Add no embeddings, and under LoRA train none.
+        reads_as_first_release: As a reward model, it takes the second label, joins the two texts
+            and cuts what is too long, where it would otherwise be refused or give no score.
         lora_weights: If there are any, LoRA adapts the weights with these names, and no others.
     """
 
@@ -68,6 +71,7 @@ class Source:
     added_tokens: Mapping[int, str] = field(default_factory=dict)
     as_causal_lm: bool = False
     keeps_vocabulary: bool = False
+    reads_as_first_release: bool = False
     lora_weights: Sequence[str] = ()
 
     def __str__(self) -> str:
@@ -103,7 +107,17 @@ class Source:
     @property
     def is_classifier(self) -> bool:
         names = self.config.architectures or ()
-        return self.is_safe_rlhf or any("ForSequenceClassification" in name for name in names)
+        return bool(self.foreign_head) or any("ForSequenceClassification" in x for x in names)
+
+    @property
+    def foreign_head(self) -> str | None:
+        """The name of the score head in a reward model that safe-rlhf or OpenRLHF saved."""
+        if self.is_safe_rlhf:
+            return "score_head"
+        # A model that was made from one of OpenRLHF's keeps the key, but has a stock class.
+        names = "".join(self.config.architectures or ())
+        is_stock = re.search("ForSequenceClassification|ForCausalLM|LMHead|Generation", names)
+        return None if is_stock else getattr(self.config, "value_head_prefix", None)
 
     @property
     def is_safe_rlhf(self) -> bool:
@@ -330,7 +344,7 @@ def find_model(
             "vocabulary size or no hidden size."
         )
     source = Source(setting, path, config, trust_remote_code, commit)
-    if source.is_safe_rlhf:
+    if source.foreign_head:
         config.num_labels, config.problem_type = getattr(config, "score_dim", 1), "regression"
     return source
 

@@ -13,7 +13,7 @@ from rlhf.chat.encoder import Chat
 from rlhf.chat.templates import set_template
 from rlhf.errors import RLHFError
 from rlhf.models.loading.source import Source, find_model
-from rlhf.rewards.judge.rubric import CUT_OFF, Verdict
+from rlhf.rewards.judge.rubric import CUT_OFF, MAX_NEW_TOKENS, Verdict
 from rlhf.rewards.placement import device_and_dtype
 
 # Judges of one model share its weights. `rlhf eval` makes a judge for each model that it compares.
@@ -25,12 +25,13 @@ class LocalJudge:
     def __init__(
         self,
         model: str,
-        max_new_tokens: int,
+        max_new_tokens: int | None,
         batch_size: int,
         precision: str = "auto",
         device: str | torch.device | None = None,
         trust_remote_code: bool = False,
     ) -> None:
+        max_new_tokens = max_new_tokens or MAX_NEW_TOKENS
         self._device, dtype = device_and_dtype(device, precision)
         source = find_model("the judge's model", model, trust_remote_code)
         source.require_causal()

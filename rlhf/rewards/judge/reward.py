@@ -6,7 +6,6 @@ import os
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import pydantic
 import torch
 
@@ -17,7 +16,7 @@ from rlhf.redaction import redact
 from rlhf.rewards.judge.local import LocalJudge
 from rlhf.rewards.judge.remote import RemoteJudge
 from rlhf.rewards.judge.rubric import Rubric, Verdict
-from rlhf.rewards.scores import Reward, RewardInput, Score
+from rlhf.rewards.scores import Reward, RewardInput, Score, typed_inputs
 from rlhf.values import canonical
 
 log = logging.getLogger(__name__)
@@ -38,7 +37,7 @@ class LLMJudge:
         columns: str | Sequence[str] = (),
         min_score: float = 0,
         max_score: float = 10,
-        max_new_tokens: int = 512,
+        max_new_tokens: int | None = None,
         batch_size: int = 16,
         token_env: str | None = None,
         timeout: float | None = None,
@@ -55,11 +54,12 @@ class LLMJudge:
             url: The base URL of an OpenAI-compatible server, which usually ends in /v1.
             columns: Data columns that the judge also sees, such as a reference answer.
             min_score, max_score: The range that the judge grades in. It is scaled to 0 to 1.
-            max_new_tokens: The token limit of a verdict.
+            max_new_tokens: The token limit of a verdict. Default: 512, or none for a server's
+                model that needs more for its reasoning.
             batch_size: The most verdicts that a rank has the judge write at once.
             token_env: With `url`, the environment variable that holds the API key.
             timeout: With `url`, the seconds that one request may take. Default: 120.
-            retries: With `url`, further tries after a temporary failure. Default: 3.
+            retries: With `url`, further tries after a temporary failure. Default: for 5 minutes.
             extra_body: With `url`, further fields of a request. A value of None removes a field.
             precision: For a local model, "auto" (the default), "fp32", "bf16" or "fp16".
             device: For a local model. Default: this rank's GPU, if there is one.
@@ -75,7 +75,7 @@ class LLMJudge:
 
         common = (
             _checked("model", model, Text),
-            _checked("max_new_tokens", max_new_tokens, Count),
+            _checked("max_new_tokens", max_new_tokens, Count | None),
             _checked("batch_size", batch_size, Count),
         )
         remote = _given(
@@ -102,13 +102,7 @@ class LLMJudge:
         self, prompts: Sequence[Prompt], responses: Sequence[str], **columns: Sequence[Any]
     ) -> list[float | None]:
         """Grade responses outside a run. Each of `columns` has a value for every response."""
-        lists = [prompts, responses, *columns.values()]
-        if any(isinstance(x, str) or len(x) != len(responses) for x in lists):
-            raise RLHFError("A judge takes lists of equal length: prompts, responses and columns.")
-        inputs = [
-            RewardInput(prompt, response, np.array([0]), dict(zip(columns, row, strict=True)), "")
-            for prompt, response, *row in zip(*lists, strict=True)
-        ]
+        inputs = typed_inputs(prompts, responses, **columns)
         return [None if x.value is None else float(x.value) for x in self._for_run(columns)(inputs)]
 
     def _for_run(self, columns: Collection[str]) -> Reward:
@@ -121,17 +115,18 @@ class LLMJudge:
 
     def _scores(self, _inputs: Sequence[RewardInput]) -> list[Score]:
         verdicts = self._judge.verdicts([self._rubric.question(item) for item in _inputs])
-        return list(map(self._read, verdicts))
+        return list(map(self._read, verdicts, _inputs))
 
-    def _read(self, verdict: Verdict) -> Score:
-        value = None if verdict.problem else self._rubric.read(verdict.answer or verdict.text)
+    def _read(self, verdict: Verdict, item: RewardInput) -> Score:
+        answer = verdict.text if verdict.answer is None else verdict.answer
+        value = None if verdict.problem else self._rubric.read(answer, item.response)
         text = redact(verdict.text)  # a server may echo the token
         if value is None and not self._has_warned:
             self._has_warned = True
             scale = f"{self._rubric.lowest:g} to {self._rubric.highest:g}"
             log.warning(
                 "A verdict can't be read, because %s. Such responses get no score. It ends: %r",
-                *(verdict.problem or f"it does not end with a score from {scale}", text[-200:]),
+                *(verdict.problem or f"it gives no single score from {scale}", text[-200:]),
             )
         unreadable = value is None
         return Score(value, {"unreadable": unreadable}, {"verdict": text}, is_unknown=unreadable)

@@ -25,15 +25,21 @@ Give your reasons briefly, and end with the line "Score: N", where N is a number
 (worst) to {highest:g} (best)."""
 
 _NUMBER = r"-?\d{1,9}(?:\.\d{1,9})?"
-# As in "7", "**7**", "[[7]]" and "7/10", with any full stop after it.
-_VALUE = rf"[*\[]*(?P<score>{_NUMBER})[*\]]*(?: ?(?:/|out of) ?(?P<highest>{_NUMBER}))?[*\]]*\.?\**"
-_LABEL = r"\b(?:score|rating|grade)(?:\**:\**| is:?)\s*"
-# The places of a score, in the order of trust: at the end, as asked; on the first line; and alone.
-# One in the middle of a verdict may well be quoted from the response.
-_SCORES = [
-    re.compile(pattern, re.IGNORECASE)
-    for pattern in (rf"{_LABEL}{_VALUE}\Z", rf"\A[#* ]*{_LABEL}{_VALUE} *\n", rf"\A{_VALUE}\Z")
-]
+# As in "7", "**7**", "[[7]]", "7/10" and "7 (out of 10)".
+_VALUE = (
+    rf"[*\[]*(?P<score>{_NUMBER})[*\]]*"
+    rf"(?: ?\(?(?:/|out of) ?(?P<highest>{_NUMBER})\)?)?[*\]]*"
+)
+_LABEL = r"\b(?:score|rating|grade)(?:\**:\**|(?P<is_prose> is:?))\s*"
+# A score that ends a line or a sentence. With `opening` it also starts one, as "the top rating is
+# 10" and "Clarity score: 9" don't.
+_STATEMENT = re.compile(
+    r"(?P<opening>(?:^|(?<=[.!?,] ))[#* ]*(?:(?:so|the|my|final|overall|total) )*)?"
+    rf"{_LABEL}{_VALUE}(?:[.!]?\**[ \r]*$|(?=[.!]\** +[a-z]| [-\u2013\u2014] [a-z]))",
+    re.IGNORECASE | re.MULTILINE,
+)
+_CLAIM = re.compile(_LABEL + _VALUE, re.IGNORECASE)
+_ALONE = re.compile(rf"{_VALUE}\.?\**")
 
 
 @dataclass(frozen=True)
@@ -45,6 +51,7 @@ class Verdict:
     answer: str | None = None  # the text without its reasoning, if its tokens told that
 
 
+MAX_NEW_TOKENS = 512
 CUT_OFF = "the judge reached its max_new_tokens"
 
 
@@ -75,11 +82,34 @@ class Rubric:
             _QUESTION.format(rubric=self.text.strip(), material=material, code=code, **scale)
         )
 
-    def read(self, verdict: str) -> float | None:
-        """The verdict's score, scaled to lie from 0 to 1. None if it has none within the range."""
+    def read(self, verdict: str, response: str = "") -> float | None:
+        """The score of a verdict on `response`, from 0 to 1. None if it has none in the range."""
         conclusion = answer_in(verdict)
-        found = next(filter(None, (pattern.search(conclusion) for pattern in _SCORES)), None)
+        found = _ALONE.fullmatch(conclusion) or _own_score(conclusion, response)
         if found is None or float(found["highest"] or self.highest) != self.highest:
             return None
         share = (float(found["score"]) - self.lowest) / (self.highest - self.lowest)
         return share if 0 <= share <= 1 else None
+
+
+def _own_score(verdict: str, response: str) -> re.Match[str] | None:
+    """The statement that gives the judge's score, if that is beyond doubt.
+
+    The closing "Score: N" that was asked for overrules earlier scores. Any other counts only if
+    the verdict has no different one, and if it can't be a quotation from the response.
+    """
+    found = _STATEMENT.finditer(verdict)
+    statements = [x for x in found if x["opening"] is not None or not x["is_prose"]]
+    if not statements:
+        return None
+    last = statements[-1]
+    opens, closes = last["opening"] is not None, last.end() == len(verdict)
+    is_claimed = any(float(x["score"]) == float(last["score"]) for x in _CLAIM.finditer(response))
+    if len({float(x["score"]) for x in statements}) > 1:
+        is_own = opens and closes and not (last["is_prose"] or is_claimed)
+    elif opens and (closes or statements[0].start() == 0):
+        is_own = True
+    else:
+        is_introduced = verdict[: last.start()].rstrip().endswith(":")
+        is_own = (opens or closes) and not (is_claimed or is_introduced)
+    return last if is_own else None
