@@ -46,8 +46,8 @@ _SIZES = {
     0: "num_kv_shared_layers num_nextn_predict_layers",
     # Lengths at which a model changes its ways. The `LONG_ROWS` go beyond all of them.
     6: "sliding_window sliding_window_size window_size attention_window_size keep_window_size "
-    "attention_chunk_size floor_scale log_scaling_n_floor index_topk",
-    12: "original_max_position_embeddings",
+    "attention_chunk_size log_scaling_n_floor index_topk",
+    12: "original_max_position_embeddings floor_scale",
     256: "max_position_embeddings n_positions max_seq_len",
     len(tiny.WORDS): "vocab_size vocab_size_per_layer_input unpadded_vocab_size",
 }
@@ -83,6 +83,7 @@ _SPECIAL = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "llama4_vision_model": {"projector_input_dim": 32, "projector_output_dim": 32},
     "mamba2": {"head_dim": 16},
+    "moshi": {"sliding_window": 256},  # as published, its whole context: only its cache applies it
     "phi3": {"rope_parameters": _LONGROPE},
     "phi4_multimodal": {"rope_parameters": _LONGROPE},
     "phimoe": {"rope_parameters": _LONGROPE | {"short_mscale": 1.0, "long_mscale": 1.5}}
