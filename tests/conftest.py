@@ -15,6 +15,9 @@ os.environ.update(
     WANDB_CONFIG_DIR=f"{_scratch.name}/wandb",
     WANDB_DATA_DIR=f"{_scratch.name}/wandb",
     OMP_NUM_THREADS="1",
+    # The tests expect a CPU's rounding. The virtual device takes both variables away again.
+    CUDA_VISIBLE_DEVICES="",
+    HIDES_REAL_GPUS="1",
 )
 
 from tests.support.launching import STARTUP

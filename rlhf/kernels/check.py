@@ -18,7 +18,7 @@ from rlhf.kernels.formulas import ACTIVATIONS
 from rlhf.kernels.logits import Candidates
 
 _CPU, _FP32 = torch.device("cpu"), torch.float32
-_VOCABULARY = 4112  # more than one tile of a kernel
+_VOCABULARY = 8208  # more than one tile of a kernel
 _HEADS, _KEY_HEADS, _HEAD_SIZE = 4, 2, 16
 _SPECS = (AttentionSpec(0.25), AttentionSpec(0.25, window=9))
 _CAPPED = AttentionSpec(0.25, window=9, softcap=2.0)

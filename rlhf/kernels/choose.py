@@ -16,7 +16,12 @@ log = logging.getLogger(__name__)
 
 
 def choose_backend(
-    device: torch.device, dtype: torch.dtype, *, fast: bool = True, exact: bool = False
+    device: torch.device,
+    dtype: torch.dtype,
+    *,
+    fast: bool = True,
+    exact: bool = False,
+    fp32_attention: bool = False,
 ) -> Backend:
     """A new backend for a model whose weights are in `dtype`.
 
@@ -32,7 +37,8 @@ def choose_backend(
     if device.type == "cpu":
         return CpuBackend(device, dtype, fast)
     has_kernels = fast and device.type == "cuda"
-    return CudaBackend(device, _working_kernels(device, dtype) if has_kernels else ())
+    kernels = _working_kernels(device, dtype) if has_kernels else frozenset()
+    return CudaBackend(device, kernels - {"attention"} if fp32_attention else kernels)
 
 
 def pads_attention(device: torch.device) -> bool:

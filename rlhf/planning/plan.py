@@ -68,7 +68,7 @@ def plan_run(
     Raises:
         RLHFError: If the job clearly cannot fit, unless `train.check_memory` is false.
     """
-    hardware, on_gpu = Hardware.measure(ranks), ranks.device.type == "cuda"
+    hardware, on_gpu = Hardware.measure(ranks), _uses_gpu(ranks, models)
     dtype = body_dtype(config.precision, ranks.device)
     with ranks.together():
         workload = Workload.of(config, models, dtype, ranks.size, longest_row, ranks.device)
@@ -107,10 +107,15 @@ def replan(
     return _announce(workload, plan.hardware, choices, ranks)
 
 
+def _uses_gpu(ranks: Ranks, models: Sequence[object]) -> bool:
+    """Scoring with reward functions alone loads no model."""
+    return ranks.device.type == "cuda" and bool(models)
+
+
 def _announce(workload: Workload, hardware: Hardware, choices: Choices, ranks: Ranks) -> MemoryPlan:
     """The plan of these choices. On GPUs it is logged, or refused if it clearly cannot fit."""
     made_for = _made_for(workload, hardware, ranks.device.type)
-    if ranks.device.type != "cuda":
+    if not _uses_gpu(ranks, workload.models):
         return MemoryPlan(**vars(choices), made_for=made_for)
     plan = replace(assess(workload, hardware, choices), made_for=made_for, hardware=hardware)
     plan = ranks.gather(plan)[0]  # hosts with other libraries installed might differ

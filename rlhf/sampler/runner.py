@@ -71,7 +71,7 @@ class ModelRunner:
             state, step = self._graph_for(requests)
         else:
             width = max(len(request.blocks) for request in requests)
-            state = self._inputs(requests, len(requests), width)
+            state = self._on_device(self._inputs(requests, len(requests), width))
             step = partial(self._decode_step, state)
         steps = min(self._decode_steps, max(x.max_length - x.length for x in requests))
         # Inference mode makes each operation cheaper. ZeRO-3 can't gather weights inside it.
@@ -110,15 +110,16 @@ class ModelRunner:
         rows = _next_power_of_two(len(requests))
         inputs = self._inputs(requests, rows, width)
         if (rows, width) not in self._recorded:
-            step = self.graphs.record(partial(self._decode_step, inputs), list(inputs))
-            self._recorded[rows, width] = inputs, step
+            state = self._on_device(inputs)
+            step = self.graphs.record(partial(self._decode_step, state), list(state))
+            self._recorded[rows, width] = state, step
         else:
             for tensor, value in zip(self._recorded[rows, width][0], inputs, strict=True):
-                tensor.copy_(value)
+                tensor.copy_(value, non_blocking=True)
         return self._recorded[rows, width]
 
     def _inputs(self, requests: list[ActiveRequest], rows: int, width: int) -> DecodeState:
-        """Rows beyond the requests are padding, and stay in the scratch block."""
+        """On the host. Rows beyond the requests are padding, and stay in the scratch block."""
         tokens, positions, last_positions = np.zeros((3, rows), dtype=np.int64)
         block_tables = np.full((rows, width), SCRATCH_BLOCK, dtype=np.int64)
         uniforms = np.zeros((self._decode_steps, rows), dtype=np.float32)
@@ -130,7 +131,10 @@ class ModelRunner:
         drawn = np.zeros((self._decode_steps, rows, 3), dtype=np.float32)
         step_index = np.zeros(1, dtype=np.int64)
         arrays = (tokens, positions, last_positions, block_tables, uniforms, drawn, step_index)
-        return DecodeState(*(to_device(torch.from_numpy(x), self._backend.device) for x in arrays))
+        return DecodeState(*map(torch.from_numpy, arrays))
+
+    def _on_device(self, state: DecodeState) -> DecodeState:
+        return DecodeState(*(to_device(x, self._backend.device) for x in state))
 
     def _decode_step(self, state: DecodeState) -> None:
         inputs = (state.tokens, state.positions, state.block_tables)

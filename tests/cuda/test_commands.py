@@ -64,6 +64,13 @@ def test_score_on_two_sharded_ranks_gives_the_scores_of_a_cpu(world):
     assert found == pytest.approx(expected, abs=0.1)
 
 
+def test_score_with_a_function_needs_no_model_and_so_no_plan(world):
+    command = ["score", "tests.support.tiny:count_good", "--data", world.data["sft"]]
+    seen = observe(1, output_of, *command)
+    assert rows_of(seen.result) == rows_of(output_of(*command))
+    assert not any("Memory plan" in note for note in seen.notes)
+
+
 def _scores(folder, precision):
     model = rlhf.RewardModel.from_pretrained(folder, precision=precision)
     return model.score(["w1 w2", "w3"], [" good w4", " bad"])

@@ -195,3 +195,17 @@ def test_a_run_names_its_kernels_and_captures_its_graphs_again_once_it_compiles(
     assert compiled.counters.captures > eager.counters.captures
     [line] = [note for note in eager.notes if "Kernels:" in note]
     assert "over NCCL, in bf16" in line and "flash attention, Triton decoding" in line
+
+
+def _description_with_fp32_attention():
+    policy = Policy(
+        tiny.make_model().to(GPU, torch.bfloat16), BodyOptions(GPU, fp32_attention=True)
+    )
+    with torch.no_grad():
+        policy.calibrate()
+    return policy.body.installed.describe()
+
+
+def test_flash_attention_is_not_named_where_attention_is_in_fp32():
+    description = observe(1, _description_with_fp32_attention).result
+    assert "Triton decoding" in description and "flash" not in description

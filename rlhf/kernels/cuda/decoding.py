@@ -18,6 +18,7 @@ from rlhf.kernels.cuda.tiles import padded, scores_of
 
 _UNLIMITED = 2**30  # more tokens than any row has
 _MOST_SPLITS = 16
+_PROGRAMS_ON_A_PROCESSOR = 4  # fewer leave it waiting for memory
 _LEAST_SPLIT = 256  # tokens: for fewer, merging costs more than splitting saves
 _TILE_BYTES = 2**14  # of keys. A few such tiles, with their values, fit in 99 KiB of shared memory
 
@@ -65,7 +66,10 @@ def store_and_attend(
 
 
 def _splits(device: torch.device, programs: int, tokens: int) -> int:
-    return max(min(_processors(device) // programs, tokens // _LEAST_SPLIT, _MOST_SPLITS), 1)
+    if programs > _processors(device):
+        return 1
+    wanted = _PROGRAMS_ON_A_PROCESSOR * _processors(device) // programs
+    return max(min(wanted, tokens // _LEAST_SPLIT, _MOST_SPLITS), 1)
 
 
 @cache

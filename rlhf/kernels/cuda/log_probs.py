@@ -8,10 +8,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rlhf.kernels.cuda import tiles
 from rlhf.kernels.cuda.launch import dense, launch
 from rlhf.kernels.cuda.tiles import load_tile, weights_of
 
+_OPTIONS = {"TILE": 4096, "num_warps": 8}
 _BELOW_ANY_LOGIT = tl.constexpr(-1e30)  # and finite, so that differences from it are too
 
 
@@ -23,7 +23,7 @@ class FusedDistribution:
         # For each row: the target's log-prob, the entropy, the top logit, and the weights' log-sum.
         self._summary = logits.new_empty((len(logits), 4))
         width = logits.shape[1]
-        launch(_summarize, (len(logits),), *self._inputs, self._summary, width, **tiles.OPTIONS)
+        launch(_summarize, (len(logits),), *self._inputs, self._summary, width, **_OPTIONS)
         self.target_logprobs = self._summary[:, 0]
 
     def entropy(self) -> Tensor:
@@ -42,10 +42,10 @@ class FusedDistribution:
         grad_entropy = torch.zeros_like(grad_logprob) if grad_entropy is None else grad_entropy
         launch(
             _logit_gradient,
-            (len(logits), triton.cdiv(logits.shape[1], tiles.TILE)),
+            (len(logits), triton.cdiv(logits.shape[1], _OPTIONS["TILE"])),
             *(*self._inputs, self._summary, dense(grad_logprob), dense(grad_entropy), out),
             *(logits.shape[1], float(scale), None if cap is None else float(cap)),
-            **tiles.OPTIONS,
+            **_OPTIONS,
         )
         return out
 

@@ -11,11 +11,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rlhf.kernels.cuda import tiles
 from rlhf.kernels.cuda.launch import dense, launch
 from rlhf.kernels.cuda.tiles import largest, load_tile, weights_of
 from rlhf.kernels.logits import Candidates, Drawn
 
+# A decode step has few rows, and reads each many times, so its programs are wide.
+_OPTIONS = {"TILE": 8192, "num_warps": 16}
 _LOWEST_KEY, _HIGHEST_KEY = tl.constexpr(-(2**31) + 1), tl.constexpr(2**31 - 1)
 
 
@@ -40,7 +41,7 @@ def _launch(
 ) -> None:
     count, width = logits.shape
     limits = (top_k and min(top_k, width), top_p and float(top_p))
-    launch(kernel, (count,), dense(logits), *others, width, *limits, **tiles.OPTIONS)
+    launch(kernel, (count,), dense(logits), *others, width, *limits, **_OPTIONS)
 
 
 @triton.jit(do_not_specialize=["top_k"])

@@ -3,9 +3,6 @@
 import triton
 import triton.language as tl
 
-TILE = 4096
-OPTIONS = {"TILE": TILE, "num_warps": 8}
-
 
 @triton.jit
 def load_tile(row: tl.tensor, start: tl.tensor, width: tl.tensor, TILE: tl.constexpr) -> tl.tensor:

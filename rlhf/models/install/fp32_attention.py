@@ -36,16 +36,16 @@ def is_needed(error: float) -> bool:
 
 def choose_fp32_attention(
     body: Any, setting: bool | Decision, fp32_residual: bool, backend: Backend
-) -> None:
-    """Apply `numerics.fp32_attention` to a model whose weights are on the backend's device.
+) -> bool:
+    """Apply `numerics.fp32_attention`, and return whether that has changed the model.
 
     Args:
-        body: transformers' model, without its head.
+        body: transformers' model without its head, whose weights are on the backend's device.
         setting: A `Decision` is called once, after three short passes, unless the model is fp32.
         fp32_residual: Whether the residual stream takes fp32.
     """
     if setting is False or next(body.parameters()).dtype == torch.float32:
-        return
+        return False
     try:
         error = _rounding_error(body, fp32_residual, backend)
     except Exception as failure:  # each family fails in its own way
@@ -57,9 +57,10 @@ def choose_fp32_attention(
                 f"support it ({first_line(failure)})."
             ) from None
         setting(0.0)  # the other ranks wait for this call
-        return
-    if setting is True or setting(error):
+        return False
+    if keeps := setting is True or setting(error):
         keep_attention_in_fp32(body, fp32_residual, backend)
+    return keeps
 
 
 def keep_attention_in_fp32(body: nn.Module, fp32_residual: bool, backend: Backend) -> Changes:

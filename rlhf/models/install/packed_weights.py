@@ -62,11 +62,14 @@ def results_as_views(body: nn.Module) -> Iterator[None]:
 
 
 def _same_input(body: nn.Module) -> Iterator[list[Any]]:
+    """The groups of layers that can be joined. Under LoRA, those are the frozen ones."""
     for parent in body.modules():
+        children = dict(parent.named_children())
         for names in _SAME_INPUT:
-            children = (getattr(parent, name, None) for name in names)
-            layers: list[Any] = [getattr(x, "base_layer", x) for x in children]  # under LoRA
-            if _can_join(layers):
+            layers = [
+                getattr(children[x], "base_layer", children[x]) for x in names if x in children
+            ]
+            if len(layers) == len(names) and _can_join(layers):
                 yield layers
 
 

@@ -70,11 +70,11 @@ def install(body: Any, options: BodyOptions) -> Installed:
         if options.fp32_residual and dtype != torch.float32:
             keep_residual_in_fp32(body, dtype)
         _require_causal(body, device)
-        choose_fp32_attention(body, options.fp32_attention, options.fp32_residual, plain)
+        in_fp32 = choose_fp32_attention(body, options.fp32_attention, options.fp32_residual, plain)
         expected = padded_states(body, device)
     installed = _install_exact(body, options, expected) if options.exact else None
     if installed is None:
-        backend = choose_backend(device, dtype, fast=options.fast_paths)
+        backend = choose_backend(device, dtype, fast=options.fast_paths, fp32_attention=in_fp32)
         installed = _install_backend(body, backend, options, expected, Changes())
     if options.fast_paths and installed.why_padded:
         kind = body.config.model_type

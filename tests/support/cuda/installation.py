@@ -30,6 +30,8 @@ def install(**card):
         threading.Thread._bootstrap_inner = _thread_on_device
         _watch_this_thread()
     device.card = Card(**card)
+    if os.environ.pop("HIDES_REAL_GPUS", None) and not os.environ.get("CUDA_VISIBLE_DEVICES"):
+        os.environ.pop("CUDA_VISIBLE_DEVICES", None)
     if device.card.fake_ranks:  # no launcher started them, and there is nobody to meet
         os.environ.pop("WORLD_SIZE", None)
     os.environ["DS_ACCELERATOR"] = "cuda" if torch.cuda.is_available() else "cpu"
