@@ -120,7 +120,7 @@ def draw(logits, uniforms, top_k, top_p):
 
 
 def _draws():
-    logits = awkward_logits(4201)
+    logits = awkward_logits(8301)
     for top_k, top_p in [(None, None), *LIMITS]:
         is_kept, counts = by_sorting(logits, top_k, top_p)
         logprobs = logits.double().where(is_kept, -torch.inf).log_softmax(1)
