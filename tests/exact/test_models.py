@@ -181,6 +181,8 @@ def test_a_cpu_whose_attention_fails_its_test_is_refused():
 
 @pytest.mark.parametrize("family", ["qwen2_moe", "gemma3_text", "deepseek_v3"])
 def test_other_families_have_no_gap(family):
-    policy = wrap(families.tiny_model(family), exact=True)
+    # As published. This family's window would exist only as a mask, and so rule out packing.
+    changes = {"use_sliding_window": False} if family == "qwen2_moe" else {}
+    policy = wrap(families.tiny_model(family, **changes), exact=True)
     rows, sampled = as_rows(complete(sampler_of(policy), PROMPTS))
     assert torch.equal(logprobs(policy, rows), sampled)

@@ -263,7 +263,8 @@ def test_an_argument_from_the_environment_is_never_stored(world, tmp_path, monke
     config = rlhf.load_config("ppo", settings)
     assert rlhf.PPOTrainer(config, judge).fit().metrics["reward/mean"] == 1
     assert "hunter2" not in (tmp_path / "config.yaml").read_text()
-    assert rlhf.load_config("ppo", file=tmp_path / "config.yaml") == config
+    stored = rlhf.load_config("ppo", file=tmp_path / "config.yaml")
+    assert stored == replace(config, from_python={"reward": ["judge"]})
 
 
 def test_verls_own_columns_and_defaults_and_trlxs_metrics(score):
