@@ -43,6 +43,9 @@ def read_state(checkpoint: Path, manifest: Manifest) -> dict[str, Any]:
             episodes = list(map(json.loads, rollout["episodes"]))
             rollout["columns"] = [json.dumps(x["columns"]) for x in episodes]
             rollout["episodes"] = [json.dumps(x | {"columns": i}) for i, x in enumerate(episodes)]
+        for terms in rollout["scores"].values():
+            for scores in terms.values():
+                scores[:] = [re.sub(r', "had_other_length": \w+', "", x) for x in scores]
     # A run from before the settings `numerics.exact` and `fp32_attention` goes on without both.
     plain = {"exact": False, "dtype": None, "fp32_attention": dict.fromkeys(models, False)}
     state.setdefault("numerics", plain).setdefault("tokens", 0)

@@ -60,6 +60,8 @@ class EnvConfig:
     """Functions that the model can call, each as path/to/file.py:name or package.module:name."""
     factory: Text | None = None
     """A class or a function that makes one environment for each episode, named like a tool."""
+    ground_truth: Text | None = None
+    """The column that an OpenRLHF environment gets as its label, or none for no column."""
     max_turns: Count = 10
     """Most turns that the policy takes in an episode."""
     max_turn_tokens: Count | None = None

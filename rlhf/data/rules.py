@@ -25,7 +25,7 @@ class Rule(StrEnum):
     JSON_SPLITS = auto()  # a JSON object's lists may be splits
     FEATURES = auto()  # a data set's transform and the names of its classes count
     TOOL_TEMPLATE = auto()  # a row with tools gets the chat template named tool_use
-    GROUND_TRUTH = auto()  # a reward's reference answer is refused if it has two readings
+    GROUND_TRUTH = auto()  # a reference answer is refused if it has two readings
 
 
 class Rules:

@@ -3,7 +3,6 @@
 They are told apart by the names and signatures of their methods, so none of those is imported.
 """
 
-import copy
 import inspect
 import logging
 import re
@@ -19,11 +18,9 @@ from rlhf.environments.interface import EnvironmentFailed, Opening, Reply, Task
 from rlhf.environments.running import Invoke
 from rlhf.environments.tools import Tool
 from rlhf.errors import RLHFError
-from rlhf.user_code.signatures import Signature, method_of
+from rlhf.user_code.signatures import Signature, mentions, method_of
 
 log = logging.getLogger(__name__)
-
-_LABEL_COLUMNS = ("label", "labels", "ground_truth", "answer")
 
 
 class Contract:
@@ -145,12 +142,22 @@ class OpenRLHF(Contract):
 
     fills_reset = False
     _text: str  # the episode so far
-    _label: Any
+    _label: dict[str, Any]
+
+    def label_of(self, task: Task) -> dict[str, Any]:
+        """A label in doubt is refused. If no method names it, it is left out of the states."""
+        try:
+            return {"label": task.label()}
+        except RLHFError:
+            methods = inspect.getmembers(_class_of(self._environment), inspect.isfunction)
+            if any(mentions(inspect.unwrap(method), "label") for _, method in methods):
+                raise
+            return {}
 
     def reset(self, task: Task, invoke: Invoke) -> Opening:
-        self._text, self._label = task.prompt_text, _label(task)
+        self._text, self._label = task.prompt_text, self.label_of(task)
         if self._reset:
-            states = {"observation": self._text, "label": self._label}
+            states = {"observation": self._text, **self._label}
             name, result = self._invoke(invoke, "reset", states)
             (text,) = returned.read_fields(name, result, "observation")
             self._text = returned.read_text(name, "the observation", text)
@@ -158,7 +165,7 @@ class OpenRLHF(Contract):
         return Opening(prompt, raw_text=self._text)
 
     def step(self, text: str, invoke: Invoke) -> Reply:
-        states = {"observation_text": self._text, "action_text": text, "label": self._label}
+        states = {"observation_text": self._text, "action_text": text, **self._label}
         name, result = self._invoke(invoke, "step", states | {"sampling_params": SimpleNamespace()})
         keys = ("environment_feedback", "rewards", "done")
         feedback, reward, done = returned.read_fields(name, result, *keys)
@@ -254,11 +261,6 @@ def _next_messages(name: str, observation: Any, done: bool) -> Messages:
         return []
     messages = returned.as_messages(returned.read_observation(name, observation))
     return messages if messages or done else [{"role": "user", "content": ""}]
-
-
-def _label(task: Task) -> Any:
-    labels = (task.columns.get(column) for column in _LABEL_COLUMNS)
-    return copy.deepcopy(next((label for label in labels if label is not None), ""))
 
 
 @cache

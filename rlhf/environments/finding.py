@@ -14,7 +14,7 @@ def find_environments(
     if not (config.tools or config.factory or tools) and factory is None:
         return None
     with job.ranks.together():
-        spec = EnvironmentSpec(config, tools, factory, job.user_files)
+        spec = EnvironmentSpec(config, tools, factory, job.user_files, job.rules)
     job.cleanup.callback(spec.close)
     return spec
 

@@ -1,6 +1,6 @@
 """What passes between an episode and its environment, whichever framework that was written for."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,6 +23,7 @@ class Task:
         prompt_text: The same as the chat template renders it, or "".
         seed: Below 2³¹, and the same for all episodes of a group, so that they get the same task.
         max_turns: `env.max_turns`, which SkyRL's environments expect among their `extras`.
+        label: Gives the row's reference answer, or raises RLHFError if that has two readings.
     """
 
     prompt: Prompt
@@ -31,6 +32,7 @@ class Task:
     seed: int
     sample: int = 0  # its index in its group
     max_turns: int | None = None
+    label: Callable[[], Any] = str
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,20 @@
 """The tools and the environment of a run."""
 
+import copy
 import threading
 from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import wait
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from rlhf.chat.tool_calls import Tools
 from rlhf.config.rl import EnvConfig
+from rlhf.data.rules import TODAY, Rules
+from rlhf.data.truth import GroundTruth
 from rlhf.environments.arguments import require_arguments
-from rlhf.environments.contracts import Contract
+from rlhf.environments.contracts import Contract, OpenRLHF
 from rlhf.environments.factory import Factory
 from rlhf.environments.interface import EnvironmentFailed, Task
 from rlhf.environments.running import Jobs, Slots
@@ -23,6 +27,7 @@ from rlhf.user_code.runner import Runner
 
 _GRACE_SECONDS = 1  # at the end of a run, for the calls that are still running
 _CLOSE_SECONDS = 10  # and then for the environments' `close`
+_NO_LABEL = "env.ground_truth has no effect: only an OpenRLHF environment gets a label."
 
 
 class EnvironmentSpec:
@@ -34,14 +39,19 @@ class EnvironmentSpec:
         tools: Iterable[Callable[..., Any]] | None = None,
         factory: Callable[..., Any] | None = None,
         files: UserFiles | None = None,
+        rules: Rules = TODAY,
     ) -> None:
         """`tools` and `factory` are a program's, in place of those that `config` names."""
         redirect_global_functions()
         files = {} if files is None else files
-        self._max_turns = config.max_turns
+        self._max_turns, self._label_column = config.max_turns, config.ground_truth
+        self._find_truth = partial(GroundTruth, "the environment", "env.ground_truth", rules=rules)
+        self._truth = self._find_truth(None, ())
         self._tools = _toolbox(config.tools if tools is None else tools, files)
         given = config.factory if factory is None else factory
         self._factory = None if given is None else Factory(given, files)
+        if config.ground_truth and not self._factory:
+            raise RLHFError(_NO_LABEL)
         self._runner = Runner(config.timeout)
         self._slots: Slots | None = None
         if config.threads != 0:
@@ -82,14 +92,18 @@ class EnvironmentSpec:
             return
         require_arguments(self._factory.name, self._factory.signature, columns)
         self._contract = self._contract or self._try_factory(self._factory, example)
+        self._truth = self._find_truth(self._label_column, columns)
         if self._contract:
             self._contract.check_columns(columns)
+        if isinstance(self._contract, OpenRLHF):
+            self._contract.label_of(self._with_settings(example))
+        elif self._contract and self._label_column:
+            raise RLHFError(_NO_LABEL)
 
     def open(self, task: Task) -> Session:
         """None of the user's code runs before the session's `reset`."""
         jobs = Jobs(self._runner, self._slots, Generators(task.seed, task.sample))
-        task = replace(task, max_turns=self._max_turns)
-        session = Session(task, self._tools, self._factory, jobs, self._check)
+        session = Session(self._with_settings(task), self._tools, self._factory, jobs, self._check)
         self._open.add(session)
         session.closed.add_done_callback(lambda _: self._open.discard(session))
         return session
@@ -102,6 +116,14 @@ class EnvironmentSpec:
         wait(closing, _CLOSE_SECONDS)
         self._runner.close()
         wait(closing)
+
+    def _with_settings(self, task: Task) -> Task:
+        def label() -> Any:
+            self._truth.require_no_other_column("label")
+            value = self._truth.of(task.columns, "label", f"The prompt {task.prompt!r:.80}")
+            return "" if value is None else copy.deepcopy(value)
+
+        return replace(task, max_turns=self._max_turns, label=label)
 
     def _try_factory(self, factory: Factory, task: Task) -> Contract | None:
         """Make one environment and close it."""

@@ -9,10 +9,10 @@ from typing import Any
 from rlhf.chat.calls.parts import opened_reasoning
 from rlhf.chat.encoder import Chat
 from rlhf.chat.messages import LIST_RESULT, Message
+from rlhf.data.truth import GroundTruth
 from rlhf.errors import RLHFError, did_you_mean
 from rlhf.rewards.parsing import CallLog
 from rlhf.rewards.scores import RewardInput, query_text
-from rlhf.rewards.truth import GroundTruth
 from rlhf.user_code.signatures import Signature, reads_parameter, without_partial
 from rlhf.values import canonical
 
@@ -30,7 +30,6 @@ BUILT_IN = {*_OURS, *_READINGS, *_TRL, *_TRLX, *_OPENRLHF, *_VERL_ROW, *_VERL_BA
 # The names under which trlX and OpenRLHF pass the response. Data may well have such columns.
 _AMBIGUOUS = {"samples", "outputs", "queries"}
 _NEEDS_TOKENIZER = {"response_ids", "completion_ids", "tokenizer", *_AMBIGUOUS}
-_TEMPLATE_COLUMNS = {"prompt", "messages", "system", "tools", "chat_template_kwargs"}
 
 
 class Arguments:
@@ -38,7 +37,6 @@ class Arguments:
 
     Attributes:
         is_per_row: Whether the function takes one response, as verl's do, rather than lists.
-        may_retokenize: Whether it is written for trlX, where functions tokenize the text again.
     """
 
     def __init__(
@@ -76,7 +74,7 @@ class Arguments:
         self._renders_prompts = bool(asked & _AMBIGUOUS)
         self._is_openrlhf = "queries" in asked
         has_ids = bool(asked & {"response_ids", "completion_ids"})
-        self.may_retokenize = bool(asked & {"samples", "outputs", "tokenizer"}) and not has_ids
+        self._retokenizes = bool(asked & {"samples", "outputs", "tokenizer"}) and not has_ids
 
         offered = self._built_in | self._columns
         if is_verl:  # verl passes no columns, so a default such as `score=1.0` has to stay
@@ -97,7 +95,7 @@ class Arguments:
         offered |= self._answers
         self._ignores_answer = answer in named and not reads_parameter(function, answer)
         if self._is_openrlhf and answer in named and not self._ignores_answer:
-            truth.require_no_other_column(answer, set(map(canonical, columns)) - _TEMPLATE_COLUMNS)
+            truth.require_no_other_column(answer)
 
         for key in signature.required:
             if key not in offered and key not in fixed:
@@ -134,6 +132,14 @@ class Arguments:
                         values = copy.deepcopy(values)
                     arguments[name] = values[0] if self.is_per_row else values
         return self._signature.bind(self._function, arguments | self._fixed)
+
+    def tokenizations(self, item: RewardInput) -> list[list[int]]:
+        """The ids that a function for trlX may get when it tokenizes the response again."""
+        if not self._retokenizes:
+            return []
+        encode, (prompt, output) = self._chat.tokenizer.encode, self._prompt_and_output(item)
+        after_prompt = encode(prompt + output)[len(encode(prompt)) :]
+        return [encode(output, add_special_tokens=False), encode(output), after_prompt]
 
     def _choose_built_in(self, named: set[str], takes_kwargs: bool) -> set[str]:
         """The names that are filled from the responses, even if a column has the same name."""
@@ -180,7 +186,7 @@ class Arguments:
         match name if name in self._built_in else None:
             case "prompts":
                 return self._prompt_text(item) if self._renders_prompts else item.prompt
-            case "responses" | "outputs" | "solution_str" | "solution_strs":
+            case "responses" | "solution_str" | "solution_strs":
                 return item.response
             case "finished":
                 return item.finished
@@ -194,9 +200,10 @@ class Arguments:
                 return [{"role": "assistant", "content": item.response}]
             case "completions":
                 return item.response
+            case "outputs":
+                return self._prompt_and_output(item)[1] if self._renders_prompts else item.response
             case "samples":
-                prompt = self._prompt_text(item)
-                return prompt + item.response.removeprefix(opened_reasoning(prompt[-200:]))
+                return "".join(self._prompt_and_output(item))
             case "queries":
                 return query_text(item, self._chat)
         return self._column(name, item)
@@ -204,10 +211,17 @@ class Arguments:
     def _prompt_text(self, item: RewardInput) -> str:
         return self._chat.row_prompt_text(item.prompt, item.columns)
 
+    def _prompt_and_output(self, item: RewardInput) -> tuple[str, str]:
+        """A tag with which the template opens the reasoning is only in the first."""
+        prompt = self._prompt_text(item)
+        return prompt, item.response.removeprefix(opened_reasoning(prompt[-200:]))
+
     def _column(self, name: str, item: RewardInput) -> Any:
         columns = {**item.canonical_columns, **item.columns}
         if name in self._answers:
-            truth = None if self._ignores_answer else self._truth.of(item, name)
+            truth = (
+                None if self._ignores_answer else self._truth.of(item.columns, name, item.origin)
+            )
             return "" if truth is None and self._is_openrlhf else truth
         if name in columns:
             return columns[name]

@@ -10,10 +10,7 @@ from rlhf.rewards.statements import finished_answers, reference_statement, singl
 
 
 def numeric_match(
-    responses: Sequence[str],
-    answer: Sequence[Any],
-    finished: Sequence[bool] | None = None,
-    final_answers: Sequence[str] | None = None,
+    responses: Sequence[str], answer: Sequence[Any], finished: Sequence[bool] | None = None
 ) -> list[float]:
     """1 if the response's final number equals the answer's, else 0.
 
@@ -21,15 +18,12 @@ def numeric_match(
     count by their value. An answer that is not one number, such as `2\\sqrt{3}`, raises ValueError.
     """
     expected = [_reference_number(x) for x in answer]
-    pairs = zip(finished_answers(responses, finished, final_answers), expected, strict=True)
-    return [float(final_number(statement_of(text)) == x) for text, x in pairs]
+    pairs = zip(finished_answers(responses, finished), expected, strict=True)
+    return [float(final_number(statement_of(text or "")) == x) for text, x in pairs]
 
 
 def exact_match(
-    responses: Sequence[str],
-    answer: Sequence[Any],
-    finished: Sequence[bool] | None = None,
-    final_answers: Sequence[str] | None = None,
+    responses: Sequence[str], answer: Sequence[Any], finished: Sequence[bool] | None = None
 ) -> list[float]:
     """1 if a `finished` response is the answer, with or without its reasoning, else 0.
 
@@ -37,9 +31,11 @@ def exact_match(
     """
     if any(single(x) is None for x in answer):
         raise ValueError("a row has no answer")
-    wholes = finished_answers(responses, finished, responses)
-    rows = zip(answer, wholes, finished_answers(responses, finished, final_answers), strict=True)
-    return [float(str(single(x)).strip() in {a.strip(), b.strip()} - {""}) for x, a, b in rows]
+    rows = zip(answer, responses, finished_answers(responses, finished), strict=True)
+    return [
+        float(final is not None and str(single(x)).strip() in {whole.strip(), final} - {""})
+        for x, whole, final in rows
+    ]
 
 
 def pattern_match(responses: Sequence[str], pattern: str) -> list[float]:

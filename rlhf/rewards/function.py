@@ -1,6 +1,5 @@
 """A Python function as a reward. A failure names the function and the response."""
 
-import logging
 import zlib
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -14,14 +13,13 @@ from rlhf.rewards.background import Background
 from rlhf.rewards.baseline import Baseline
 from rlhf.rewards.parsing import CallLog, parse_scores
 from rlhf.rewards.scores import RewardInput, Score
+from rlhf.rewards.statements import knowing
 from rlhf.rewards.terms import RewardTerm
 from rlhf.user_code import randomness
 from rlhf.user_code.loading import user_traceback
 from rlhf.user_code.runner import Abandoned, Runner
 from rlhf.user_code.threads import SerialThread
 from rlhf.user_code.workers import WorkerFailed, Workers
-
-log = logging.getLogger(__name__)
 
 
 class FunctionReward:
@@ -45,7 +43,6 @@ class FunctionReward:
         self._name, self._timeout, self._arguments = term.name, config.timeout, arguments
         self._ranks, self._seed = job.ranks, job.config.seed
         self._score_own = partial(baseline.relative_scores, self._score_all)
-        self._has_logged_lengths = False
         runs_out_of_process = bool(config.workers or config.url)  # those have their own timeout
         self.runs_in_background = runs_out_of_process or (
             samples_ahead and not arguments.reads_environments  # they close with the next rollout
@@ -67,7 +64,7 @@ class FunctionReward:
             return self.collect([self.background.submit(self.own_share(inputs))])
         with self._ranks.together():
             scores = self._score_own(self.own_share(inputs))
-        return self._of_all_ranks(scores)
+        return self._ranks.concatenate(scores)
 
     def own_share(self, inputs: Sequence[RewardInput]) -> list[RewardInput]:
         if self._arguments.reads_environments:  # they are on the rank that played the episode
@@ -78,7 +75,7 @@ class FunctionReward:
         """The scores of what all ranks have submitted, in the order of the ranks. Collective."""
         with self._ranks.together():
             scores = [score for future in futures for score in future.result()]
-        return self._of_all_ranks(scores)
+        return self._ranks.concatenate(scores)
 
     def close(self) -> None:
         self._runner.stop()  # so that the jobs in the background end at once
@@ -88,19 +85,6 @@ class FunctionReward:
         if self._thread:
             self._thread.release()
         self._runner.close()
-
-    def _of_all_ranks(self, own: list[Score]) -> list[Score]:
-        scores = self._ranks.concatenate(own)
-        count = sum(score.had_other_length for score in scores)
-        if count and not self._has_logged_lengths:
-            self._has_logged_lengths = True
-            log.warning(
-                "For %d of %d responses, the reward %s gave more or fewer per-token rewards than "
-                "tokens were sampled. They are aligned from the first token, and any surplus goes "
-                "to the last. To get the sampled tokens, give it the parameter response_ids.",
-                *(count, len(scores), self._name),
-            )
-        return scores
 
     def _score_all(self, inputs: Sequence[RewardInput]) -> list[Score]:
         if self._workers:
@@ -142,14 +126,15 @@ class FunctionReward:
             ) from None
         if self._arguments.is_per_row:
             returned = [returned]
-        return parse_scores(self._name, returned, inputs, call_log, self._arguments.may_retokenize)
+        return parse_scores(self._name, returned, inputs, call_log, self._arguments.tokenizations)
 
     def _call(self, inputs: Sequence[RewardInput], call_log: CallLog) -> Any:
         call, message = self._arguments.bind(inputs, call_log), self._timeout_message(inputs)
         if self._thread:  # then `call_here` only acts if the function holds the GIL for ever
             randomness.current.set(randomness.Generators(self._seed_of(inputs[0])))
             call = partial(self._runner.call_on, self._thread, call, message)
-        return self._runner.call_here(call, message)
+        with knowing((x.response, x.final_answer if x.finished else None) for x in inputs):
+            return self._runner.call_here(call, message)
 
     def _timeout_message(self, inputs: Sequence[RewardInput]) -> str:
         return (

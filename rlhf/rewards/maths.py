@@ -30,15 +30,13 @@ _PROSE = re.compile(
     r"\\(?:text\w*|mathrm|mbox|begin|end)\s?\{[^{}]*\}|\\[a-zA-Z]+|\b(?:sin|cos|tan|log|and)\b"
     r"|((?<![^\s*(])(?:[^\W\d_]{3,}|\w+'\w+|is|so|to|of|in|be)(?![^\s:,.*)])[:,]?|\.\s|\n)"
 )
+_PLAIN_PROSE = re.compile(r"(?=.*?[^\W\d_]{2})[^\\()\[\]{}$]*+\$?[^\\()\[\]{}$]*+", re.DOTALL)
 _TEXT_COMMAND = re.compile(r"\\(?:text\w*|math\w\w|mbox)")
 _VARIABLES = re.compile("[xyz]+|[abc]+|[mn]+|[pq]+|[uv]+")  # a product, and not a word
 
 
 def math_match(
-    responses: Sequence[str],
-    answer: Sequence[Any],
-    finished: Sequence[bool] | None = None,
-    final_answers: Sequence[str] | None = None,
+    responses: Sequence[str], answer: Sequence[Any], finished: Sequence[bool] | None = None
 ) -> list[float]:
     """1 if the response's final answer is mathematically equal to the answer, else 0.
 
@@ -46,15 +44,22 @@ def math_match(
     be read raises ValueError. Reasoning and calls are not read. A response that is not `finished`,
     or that takes too long to check, scores 0.
     """
-    pairs = zip(finished_answers(responses, finished, final_answers), answer, strict=True)
-    return [float(_matches(statement_of(text), reference_statement(x))) for text, x in pairs]
+    pairs = zip(finished_answers(responses, finished), answer, strict=True)
+    return [float(_matches(statement_of(text or ""), reference_statement(x))) for text, x in pairs]
 
 
 def _matches(found: Statement, expected: Statement) -> bool:
     """Plain numbers and words need no math-verify, to which a word is a product of its letters."""
-    if found.is_boxed and re.fullmatch(r"-?\d+(?:,\d{3})*(?:\.\d+)?", expected.text):
-        number = final_number(found)
-        if number is not None and "%" not in found.text and _has_last_digit(number.denominator):
+    if (
+        re.search(r"\d", found.text) and found.text == expected.text
+    ):  # however long comparing would take
+        return True
+    if re.fullmatch(r"-?\d+(?:,\d{3})*(?:\.\d+)?", expected.text):
+        if not found.text:
+            return False
+        is_plain = (found.is_boxed or _PLAIN_PROSE.fullmatch(found.text)) and "%" not in found.text
+        number = final_number(found) if is_plain else None
+        if number is not None and _has_last_digit(number.denominator):
             return number == final_number(expected)
     word, letters = _letters(expected), re.split("(?i)answeris", _letters(found))[-1]
     is_word = len(word) > 1 and word.isalpha() and " " not in expected.text
@@ -168,7 +173,7 @@ def _for_math_verify(statement: Statement) -> str:
     pieces = _PROSE.sub(lambda x: "\0" if x[1] else x[0], text).split("\0")
     formulas = [x for x in pieces if len(pieces) == 1 or re.search(r"\d|\\[a-zA-Z]", x)]
     if not formulas:
-        return text
+        return f"${text}$" if _VARIABLES.fullmatch(text) else text
     formula = formulas[0 if statement.is_marked else -1].strip(" *_.,:").removeprefix("$")
     formula = formula.removeprefix("and ").removesuffix(" and")
     is_plain = len(pieces) > 1 and not re.search(r"[\\^√π]|\d[a-z]\b|\b[a-z] ?[-+*/<>]", formula)

@@ -7,7 +7,7 @@ from typing import Any
 
 from rlhf.chat.encoder import Chat
 from rlhf.config.secrets import resolve
-from rlhf.data.rules import Rule
+from rlhf.data.truth import GroundTruth
 from rlhf.environments.spec import EnvironmentSpec
 from rlhf.errors import RLHFError
 from rlhf.job import Job
@@ -21,7 +21,6 @@ from rlhf.rewards.scores import Reward, RewardInput, Score
 from rlhf.rewards.spec import RewardModelSpec
 from rlhf.rewards.terms import ENVIRONMENT, RewardTerm
 from rlhf.rewards.totals import BatchScores, TermScores, add_up
-from rlhf.rewards.truth import GroundTruth
 from rlhf.runtime import ModelSpec, Runtime
 
 
@@ -63,8 +62,8 @@ class MixtureSpec:
                 function, args = call_if_factory(term.name, term.reward, args, columns, chat)
             # A worker is another process, which an environment can't be sent to.
             offers_environments = has_environment and not config.workers and not config.url
-            takes_first = not job.rules.has(Rule.GROUND_TRUTH)
-            truth = GroundTruth(term.name, config.ground_truth, columns, takes_first)
+            reader, key = f"the reward {term.name}", "reward.ground_truth"
+            truth = GroundTruth(reader, key, config.ground_truth, columns, job.rules)
             arguments = Arguments(
                 term.name, function, args, columns, chat, truth, offers_environments
             )

@@ -9,7 +9,7 @@ from rlhf.rewards.statements import Statement
 _DECIMAL = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<!\w)\.\d+)"
 _SCALES = {"thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 _NUMBER = re.compile(
-    rf"""(?P<minus>(?<![\w)])-[$€£]?)?
+    rf"""(?P<minus>(?<![^\W\u2e80-\ud7ff])(?<!\))-(?:\*\*)?[$€£]?)?
     (?: (?:(?P<whole>\d{{1,9}})[ ]?(?=\\frac|(?<=[ ])\d+/\d))?  # as in 1 1/2
         (?: \\frac\{{(?P<top>-?{_DECIMAL})\}}\{{(?P<bottom>-?{_DECIMAL})\}}
           | (?P<numerator>{_DECIMAL})(?:[ ]?/[ ]?(?P<denominator>-?{_DECIMAL}))? ) )
@@ -21,26 +21,26 @@ UNIT = r"(?:[ckm]?[mgl]|[shLCFKNJVW]|mL|ft|in|oz|lbs?|hrs?|min|sec|mph|[ap]m|st|
 _SPELLINGS = [
     (r"\\(?=[$%])|\\[!,;]|\\left|\\right(?!arrow)|\^\{?\\circ\}?|\\displaystyle", ""),
     (r"\\(?:text\w*|math\w\w|mbox) ?\{ ?([^{}]*)\}|\\ |~", r" \1"),
-    (r"\b(?:[ckm]?m|ft|in|feet|inches|meters|units?)(?:\^(?:[23]|\{[23]\})|[²³])", "units"),
+    (r"\b(?:[ckm]?m|ft|in|feet|inches|meters|units?|(?<=/)s)(?:\^(?:[23]|\{[23]\})|[²³])", "units"),
     (r"\\[dt]?frac ?(?:(\d)|\{ ?([^{} ]*) ?\}) ?(?:(\d)|\{ ?([^{} ]*) ?\})", r"\\frac{\1\2}{\3\4}"),
     (r"\b(?:negative|(?<=is )minus) (?=[$\d])", "-"),
     # A dash before a space is a minus only where a value begins. Elsewhere it may be punctuation.
-    (r"(\A *|[=$({] ?|\bis )- +(?=[\d.$\\])", r"\1-"),
+    (r"(\A *|[=$({] ?|\bis \**)- +(?=[\d.$\\])", r"\1-"),
 ]
 _WORD = re.compile(r"(?<![\\a-zA-Z])[^\W\d_]{2}")
 # All that may stand around the number in a formula: words, units, and punctuation.
 _NO_MATHS = re.compile(
-    rf"(?:\\[()\[\]]|(?!(?:pi|ln|log|sin|cos|tan)\b)[^\W\d_]{{2,}}+|{UNIT}"
-    r"|a (?=\w)|(?<=[^\W\d_])[-/](?=[^\W\d_])|[\s$€£¥%°*_.,:'()])*+"
+    rf"(?:\\[()\[\]]|(?!(?:pi|ln|log|sin|cos|tan|not|[abcxyz]{{2}})\b)[^\W\d_]{{2,}}+(?!\(\s)"
+    rf"|{UNIT}|a (?=\w)|(?<=[^\W\d_])[-/](?=[^\W\d_])|[\s$€£¥%°*_.,:'()])*+"
 )
 # What shows that a number is only a part of an expression, when it stands right before or after.
 _OPERATOR_BEFORE = re.compile(
     r"(?:[\^/√][{(]?|\w_\{?|\}\{|\\frac\{|(?:sqrt|log|ln|sin|cos|tan)[{( ]?|sqrt\[\d\]\{|\d:|\d or "
     r"|(?:\\times|\\cdot|\\pm|\\[lg]eq?|[×·±≤≥]) ?|(?:[\d)}]|\b[a-z]|\\pi) ?\+ ?|[\d)}] ?\*{1,2}"
-    r"|\d [*-] |(?<![\w'])[a-z] ?[-<>] ?)$"
+    r"|\d [*-] |(?<![\w'])[a-z] ?[-<>] ?|\bnot )$"
 )
 _OPERATOR_AFTER = re.compile(
-    rf" ?(?:\\pi|π|\\sqrt|√|\\frac|\\times|\\cdot|[-+*×=] ?(?:\$?\d|[a-z]\b)|or \d)"
+    rf" ?(?:\\pi|π|\\sqrt|√|\\frac|\\times|\\cdot|[-+*×=] ?(?:\$?\d|[a-z]\b)|(?:or|and) \d)"
     rf"|\^|\}}\{{|/[(\\]|(?!{UNIT})[a-zA-Z]{{1,3}}(?![a-zA-Z])|[²³⁄]|:\d"
 )
 

@@ -2,7 +2,8 @@
 
 import math
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from difflib import SequenceMatcher
 from typing import Any
 
 import numpy as np
@@ -35,12 +36,11 @@ def parse_scores(
     returned: Any,
     inputs: Sequence[RewardInput],
     call_log: CallLog | None = None,
-    may_retokenize: bool = False,
+    tokenizations: Callable[[RewardInput], Iterable[list[int]]] = lambda _: (),
 ) -> list[Score]:
     """A score for each input, from what the reward `name` returned and logged.
 
-    A function that `may_retokenize` the text may give more or fewer per-token rewards than tokens
-    were sampled.
+    `tokenizations` gives the ids, other than the sampled ones, that per-token rewards may be for.
     """
     call_log = call_log or CallLog()
     values, returned_extras = _split_off_extras(returned, len(inputs))
@@ -69,18 +69,9 @@ def parse_scores(
             value = extras.pop("score")
         numbers = {str(key): float(x) for key, x in extras.items() if _is_number(x)}
         value = _checked(name, value, item)
-        has_other_length = False
         if isinstance(value, list):
-            # A function that tokenizes the text itself does not see the stop token.
-            has_other_length = len(item.ids) - len(value) not in (0, 1)
-            if has_other_length and not may_retokenize:
-                raise RLHFError(
-                    f"The reward {name} returned {len(value)} per-token rewards for the "
-                    f"{len(item.ids)} tokens of {item.description}. Its parameter response_ids "
-                    "has those tokens."
-                )
-            value = _fit_to_length(value, len(item.ids))
-        scores.append(Score(value, numbers, annotations, has_other_length))
+            value = _by_sampled_token(name, value, item, tokenizations(item))
+        scores.append(Score(value, numbers, annotations))
     return scores
 
 
@@ -119,12 +110,23 @@ def _checked(name: str, value: Any, item: RewardInput) -> float | list[float] | 
     raise RLHFError(f"The reward {name} returned {value!r:.80}, {problem}, for {item.description}.")
 
 
-def _fit_to_length(rewards: list[float], length: int) -> np.ndarray:
-    """[length] with the same sum. As in trlX, the first reward belongs to the first token."""
-    fitted = np.zeros(length, dtype=np.float32)
-    fitted[: len(rewards)] = rewards[:length]
-    fitted[-1] += sum(rewards[length:])
-    return fitted
+def _by_sampled_token(
+    name: str, rewards: list[float], item: RewardInput, tokenizations: Iterable[list[int]]
+) -> np.ndarray:
+    """The rewards are for the first tokenization of their length, or else for the sampled ids."""
+    sampled = item.ids.tolist()
+    ids = next((x for x in (*tokenizations, sampled, sampled[:-1]) if len(x) == len(rewards)), None)
+    if ids is None:
+        raise RLHFError(
+            f"The reward {name} returned {len(rewards)} per-token rewards for the {len(sampled)} "
+            f"tokens of {item.description}. Its parameter response_ids has those tokens."
+        )
+    places = np.arange(len(ids))
+    if ids != sampled[: len(ids)]:
+        # Where a stretch of text was sampled as fewer tokens, its last one takes the surplus.
+        for _, start, end, first, last in SequenceMatcher(None, ids, sampled).get_opcodes():
+            places[start:end] = np.arange(first, first + end - start).clip(max=max(last - 1, 0))
+    return np.bincount(places, rewards, len(sampled)).astype(np.float32)
 
 
 def _is_number(value: Any) -> bool:

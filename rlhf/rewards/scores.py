@@ -90,7 +90,6 @@ class Score:
             apply to this response.
         extras: Further numbers by name, whose means are logged as metrics.
         annotations: JSON values by name, which are logged with the response.
-        had_other_length: Whether per-token rewards had to be fitted to the number of tokens.
         is_unknown: The reward applies, but its value could not be found. The response then has no
             total, because leaving this term out of a sum would count it as 0.
     """
@@ -98,7 +97,6 @@ class Score:
     value: float | np.ndarray | None
     extras: dict[str, float] = field(default_factory=dict)
     annotations: dict[str, Any] = field(default_factory=dict)
-    had_other_length: bool = False
     is_unknown: bool = False
 
 

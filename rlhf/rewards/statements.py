@@ -2,12 +2,15 @@
 
 import numbers
 import re
-from collections.abc import Sequence
+from collections import ChainMap
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
+from unicodedata import normalize
 
-_TAGGED = re.compile(r"(?is).*<answer>(.*?)(?:</answer>|\Z)")
+_TAGGED = re.compile(r"(?is).*<answer>(?!`| tags?\b)(.*?)(?:</answer>|\Z)")
 # The #### of a Markdown heading: words follow, perhaps after "3.", and then more lines. A heading
 # that announces the answer marks it as well as a bare #### does.
 _HEADING = re.compile(
@@ -15,17 +18,26 @@ _HEADING = re.compile(
     re.IGNORECASE | re.MULTILINE,
 )
 _LABEL = r"^[#*_ ]*+(?:the )?(?:final )?answer[*_ ]*+:[*_]*+\s*+(?:(?<=\n)-[ ]|(?:\$\$|\\\[)\s++)?"
-# "Answer:" may also introduce a whole solution. So it has to be on the last line, or have no words.
-_ANSWER_LINE = re.compile(rf"(?im){_LABEL}(.++(?=\s*+\Z)|(?:\\[a-z]++|(?![^\W\d_]{{3}})[^=\n])++$)")
-_LAST_SENTENCE = re.compile(r"(?i)\banswer is[:*\s]++((?:(?![.!?] +\w).){1,300}+)\s*+\Z")
+_VALUE = r"(?:\\[a-z]++|(?![^\W\d_]{3})(?![.!] )[^=\n])++[^\W\d_]*+"  # its unit may be a word
+# "Answer:" may also introduce a whole solution. So it has to be on the last line, or hold a value.
+_ANSWER_LINE = re.compile(rf"(?im){_LABEL}(.++(?=\s*+\Z)|{_VALUE}(?=[.!*_ ]*+$))")
+_ANSWER_SENTENCE = re.compile(
+    r"(?im)(?<!if the )(?<!whether the )\banswer is[:*\s]++"
+    r"(?!(?s:.*?)\b(?:answer is|wait|actually|no,|wrong|mistake))"  # then it is taken back
+    rf"((?:(?![.!?] +\w).){{1,300}}+(?=\s*+\Z)|{_VALUE}(?=[.!][*_]*+\s|[*_ ]*+$))"
+)
 _STARTS_WITH_WORD = re.compile(r"[\s*_]*+[^\W\d_]{2}")
 _BOX = re.compile(r"\\(?:boxed|fbox) ?\{")
 _BETWEEN_BOXES = re.compile(r"(?:[\s$,;]|\\[()\[\]]|\\quad|\\text\{|\}|and|or)*+")
-_THOUSANDS = re.compile(r"\{,\}|,\\!|(?<=\d)\\,(?=\d{3})")
+_THOUSANDS = re.compile(r"\{,\}|,\\!|(?<=\d)(?:\\,|[\u00a0\u2009\u202f])(?=\d{3})")
 _SCIENTIFIC = re.compile(
     r"(?<![\w^/.])(?<!\d,)(\d{1,99}(?:\.\d{0,99})?|\.\d{1,99})(?:[eE]([-+]?\d{1,3})"
-    r"| ?(?:\\times|\\cdot|[×·*]) ?10\^(?:[{(]([-+]?\d{1,3})[})]|([-+]?\d{1,3})))(?![\d^!]|\.\d)"
+    r"| ?(?:\\times|\\cdot|[×·*]|(?<= )x(?= )) ?10\^"
+    r"(?:[{(]([-+]?\d{1,3})[})]|([-+]?\d{1,3})))(?![\d^!]|\.\d)"
 )
+_SUPERSCRIPT = re.compile("(?<=10)⁻?[⁰¹²³⁴-⁹]+")
+
+_known: dict[object, dict[str, str | None]] = {}  # one entry for each reward that is running
 
 
 @dataclass(frozen=True)
@@ -47,7 +59,8 @@ def statement_of(text: str) -> Statement:
 
     Numbers get a plain minus and commas, and those in scientific notation are written out.
     """
-    text = _THOUSANDS.sub(",", re.sub("[−–]", "-", text))
+    text = _THOUSANDS.sub(",", re.sub(r"[−–‑－]|(?<![a-z_^])\{-\}", "-", text))
+    text = _SUPERSCRIPT.sub(lambda x: f"^{{{normalize('NFKC', x[0]).replace('−', '-')}}}", text)
     text, is_marked = _SCIENTIFIC.sub(_written_out, text), False
     if found := _TAGGED.match(text):
         text, is_marked = found[1], not _STARTS_WITH_WORD.match(found[1])
@@ -60,24 +73,35 @@ def statement_of(text: str) -> Statement:
             text, is_marked = line[1], is_value
     if (boxed := _last_boxes(text)) is not None:
         return Statement(boxed, is_marked=True, is_boxed=True)
-    found = None if is_marked else _LAST_SENTENCE.search(text)
+    found = None if is_marked else _ANSWER_SENTENCE.search(text)
     if found and not _STARTS_WITH_WORD.match(found[1]):
         text, is_marked = found[1], True
     return Statement(text.strip(), is_marked)
 
 
-def finished_answers(
-    responses: Sequence[str], finished: Sequence[bool] | None, known: Sequence[str] | None
-) -> list[str]:
-    """Each response without its reasoning and its calls, unless those are `known` already.
+@contextmanager
+def knowing(answers: Iterable[tuple[str, str | None]]) -> Iterator[None]:
+    """While a reward function runs, checkers that it calls know each response's final answer.
 
-    A response that is not `finished` has the answer "".
+    That is None for a response that was cut off, which its text alone doesn't show.
     """
-    from rlhf.chat.calls.parts import answer_in  # which imports torch
+    pairs = sorted(answers, key=lambda pair: pair[1] is not None)  # of equal texts, the last counts
+    key = object()
+    _known[key] = {response.strip(): answer for response, answer in pairs}
+    try:
+        yield
+    finally:
+        del _known[key]
 
-    answers = list(map(answer_in, responses)) if known is None else known
-    flags = [True] * len(answers) if finished is None else finished
-    return [text if flag else "" for text, flag in zip(answers, flags, strict=True)]
+
+def finished_answers(responses: Sequence[str], finished: Sequence[bool] | None) -> list[str | None]:
+    """Each response without its reasoning and its calls, or None if it is not finished."""
+    known = ChainMap(*_known.copy().values())
+    flags = [True] * len(responses) if finished is None else finished
+    return [
+        (known[text] if text in known else _answer_in(text)) if flag else None
+        for text, flag in zip(map(str.strip, responses), flags, strict=True)
+    ]
 
 
 def single(answer: Any) -> Any:
@@ -102,7 +126,13 @@ def reference_statement(answer: Any) -> Statement:
         answer = text if re.search(r"\d", text) else answer  # not nan or inf
     if not isinstance(answer, str):
         raise ValueError(f"the answer {answer!r:.200} is neither text nor a finite number")
-    return statement_of(finished_answers([answer], None, None)[0])
+    return statement_of(_answer_in(answer))
+
+
+def _answer_in(text: str) -> str:
+    from rlhf.chat.calls.parts import answer_in  # which imports torch
+
+    return answer_in(text)
 
 
 def _written_out(number: re.Match[str]) -> str:

@@ -40,10 +40,16 @@ class Signature:
 
 def reads_parameter(function: Any, name: str) -> bool:
     """False only if the function's own code mentions neither the parameter nor `locals`."""
-    code = getattr(without_partial(function), "__code__", None)
+    function = without_partial(function)
+    code = getattr(function, "__code__", None)
     if code is None or name not in code.co_varnames:  # as in a wrapper that passes **kwargs on
         return True
-    return any(name in x.argrepr or x.argval == "locals" for x in dis.get_instructions(code))
+    return mentions(function, name) or mentions(function, "locals")
+
+
+def mentions(function: Any, word: str) -> bool:
+    """Whether the word is in a name or a constant that the function's own code uses."""
+    return any(word in x.argrepr for x in dis.get_instructions(function))
 
 
 def without_partial(function: Any) -> Any:

@@ -8,6 +8,7 @@ import torch
 from rlhf.environments.interface import EnvironmentFailed, Opening, Reply
 from tests.environments.episodes import call, say, start, task
 from tests.environments.samples import SYSTEM, AsyncGuess, Counter, user
+from tests.support.ranks import error_of
 
 
 @pytest.mark.parametrize("factory", [Counter, lambda: Counter(), lambda goal: Counter()])
@@ -158,6 +159,25 @@ def test_openrlhfs_contract(make_spec, threads):
         opening.raw_text,
         f"{opening.raw_text}3<user>No.<assistant>",
     ]
+
+
+def test_openrlhfs_label_is_not_guessed(make_spec):
+    def label(row, factory=Agent, **settings):
+        spec = make_spec(factory=factory, **settings)
+        spec.check_data(row, task(**row))
+        return say(start(spec, **row)[0], "4").reward
+
+    class Generous:
+        def step(self, states):
+            return {"rewards": 2, "environment_feedback": "", "done": True}
+
+    assert label({"answer": "4"}) == label({"reward_model": {"ground_truth": "4"}}) == 1
+    for row in ({"label": 1, "answer": "4"}, {"answer": "So\n#### 4"}, {"target": "4"}):
+        assert "env.ground_truth" in error_of(label, row)
+        assert label(row, Generous) == 2
+    assert label({"label": 1, "target": "4"}, ground_truth="target") == 1
+    assert label({"target": "4"}, ground_truth="none") == 0
+    assert "no effect" in error_of(lambda: make_spec(ground_truth="target"))
 
 
 def test_sampling_settings_that_an_environment_changes_are_said_to_be_unused(make_spec, notes):

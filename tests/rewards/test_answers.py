@@ -81,6 +81,22 @@ def test_a_value_in_any_form_matches_itself_and_no_other(check, digits, exponent
         ("\\boxed{5!}", None, 5),
         ("So we get 5\\sqrt{2}.", None, 5),
         ("Answer: 5\\sqrt{2} metres", None, 5),
+        ("So the answer is: 42\n\nAsk me for 1 more.", 42, 1),
+        ("The final answer is 42. I checked it 2 times.", 42, 2),
+        ("The answer is 12. Wait, I left out three. We get 15.", 15, 12),
+        ("We test whether the answer is 12. That fails, and we get 15.", 15, 12),
+        ("Answer: 42 apples\nI took 3 steps.", 42, 3),
+        ("Answer: 1 and 3", None, 1),
+        ("<answer>42</answer> is in <answer> tags.", 42, 4),
+        ("It is 1 1/2 cups.", 1.5, 0.5),
+        ("It is 9.8 m/s^2.", 9.8, 2),
+        ("3 × 10⁻⁸", 3e-8, 3),
+        ("6.02 x 10^23", "6.02e23", 23),
+        ("It is **- 3**.", -3, 3),
+        ("\\boxed{{-}3}", -3, 3),
+        ("答案是-42", -42, 42),
+        ("\\boxed{3 xy}", None, 3),
+        ("\\boxed{exp(3)}", None, 3),
     ],
 )
 def test_only_the_stated_answer_counts(check, response, right, wrong):
@@ -89,12 +105,10 @@ def test_only_the_stated_answer_counts(check, response, right, wrong):
 
 
 def test_a_gold_solution_of_gsm8k_scores_1_and_none_that_is_cut_off(check):
-    """math_match takes every 20th row, unless RLHF_ALL_ROWS is set."""
     if not (folder := os.getenv("RLHF_PUBLIC_DATA")):
         pytest.skip("RLHF_PUBLIC_DATA is not set")
     lines = (Path(folder) / "gsm8k/test.jsonl").read_text().splitlines()
-    every = 20 if check is math_match and not os.getenv("RLHF_ALL_ROWS") else 1
-    gold = [json.loads(line)["answer"] for line in lines[::every]]
+    gold = [json.loads(line)["answer"] for line in lines]
     assert set(check(gold, gold)) == {1}
     cut = [text.rpartition("####")[0] for text in gold]
     assert set(check(cut, gold, finished=[False] * len(cut))) == {0}

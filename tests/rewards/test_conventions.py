@@ -65,6 +65,7 @@ def test_the_column_of_the_ground_truth(score, columns, setting, expected):
         ({"answer": "Two and two.\n#### 4"}, "whole worked solution"),
         ({"answer": r"We add them, and get $\boxed{4}$."}, "whole worked solution"),
         ({"answer": "4", "label": 1}, "'label' or 'answer'"),
+        ({"answer": "4", "labels": [7, 9]}, "'labels' or 'answer'"),
         ({"solution": "4"}, "empty or one of the columns solution"),
     ],
 )
@@ -105,6 +106,23 @@ def test_any_function_can_take_finished_and_final_answers(score):
     items = [replace(x, columns={"answer": 4, "finished": "yes"}) for x in items]
     assert score(rlhf.rewards.numeric_match, items=items).tolist() == [1, 0]
     assert "data's column" in error_of(lambda: score(lambda responses, finished: 0, items=items))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_checker_that_a_function_calls_knows_what_was_cut_off(score, workers):
+    checker, (done, cut) = rlhf.rewards.numeric_match, with_columns(answer=[4, 4])
+    done = replace(done, response="<muse>\\boxed{3}</muse>4", answer="4")
+    items = [done, replace(cut, response=" So far 4", finished=False)]
+
+    async def trl(completions, answer):
+        return checker([x.strip() for x in completions], answer)
+
+    def verl(solution_str, ground_truth):
+        return checker([solution_str], [ground_truth])[0]
+
+    for function in (trl, verl):
+        assert score(function, f"reward.workers={workers}", items=items).tolist() == [1, 0]
+    assert checker([" So far 4"], [4]) == [1]
 
 
 def test_a_column_named_outputs(score, notes):
@@ -165,14 +183,31 @@ def test_only_openrlhfs_function_goes_without_labels(score):
     assert "takes 'labels'" in error_of(lambda: score(lambda completions, labels: 0, items=items))
 
 
-def test_trlxs_dense_rewards_may_have_another_length(score, notes):
+def test_trlxs_dense_rewards_may_have_another_length(score):
     def dense(outputs, tokenizer, **kwargs):
         return [[1.0] * len(tokenizer(output).input_ids) for output in outputs]
 
     # The texts have 10 and 4 bytes, and were sampled as 3 and 7 tokens.
     scored = score(dense, items=[ITEMS[0], replace(ITEMS[1], ids=np.arange(7))])
     assert scored.by_token.tolist() == [1, 1, 8, 1, 1, 1, 1, 0, 0, 0]
-    assert sum("For 2 of 2 responses" in note for note in notes) == 1
+
+    def credits_b(outputs, tokenizer):
+        return [[float(x == "b") for x in output] for output in outputs]
+
+    # The text lacks the two special tokens that were sampled before the b.
+    a, b, c = tiny.byte_tokenizer().encode("abc", add_special_tokens=False)
+    item = replace(ITEMS[0], response="abc", ids=np.array([a, tiny.BOS, tiny.BOS, b, c, tiny.EOS]))
+    assert score(credits_b, items=[item]).by_token.tolist() == [0, 0, 0, 1, 0, 0]
+    assert "9 per-token rewards" in error_of(lambda: score(lambda outputs: [[1] * 9], items=[item]))
+
+
+def test_trlxs_sample_is_its_prompt_and_output_if_the_template_opens_reasoning(score, monkeypatch):
+    monkeypatch.setattr("rlhf.chat.encoder.Chat.row_prompt_text", lambda *_: "Q<think>\n")
+
+    def trlx(samples, prompts, outputs):
+        return [(samples, prompts, outputs) == (["Q<think>\nA"], ["Q<think>\n"], ["A"])]
+
+    assert score(trlx, items=[replace(ITEMS[0], response="<think>\nA")]).tolist() == [1]
 
 
 def logs(completions, log_metric, log_extra):

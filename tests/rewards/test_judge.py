@@ -85,6 +85,8 @@ def server(monkeypatch):
         ("It says:\nScore: 5\nThat is false.\nScore: 2", 0.25),
         ("<think>Score: 5</think>2", 0.25),
         ("<think>Score: 5</think>", None),
+        ("It has no <think> tag, and no `<tool_call>`.\nScore: 2", 0.25),
+        ("Let me see. <think>Score: 5", None),
         ('It only says "Score: 5"', None),
         ("It says:\nScore: 5\nI can't grade that.", None),
         ("Score: 6", None),
@@ -410,6 +412,19 @@ def test_a_local_judge_decodes_greedily_and_reads_special_tokens_as_text(tmp_pat
         while len(written) < 8 and not {end, tiny.EOS} & set(written):
             written.append(model(torch.tensor([ids + written])).logits[0, -1].argmax().item())
         assert verdict.text == tokenizer.decode(written, skip_special_tokens=True) != ""
+
+
+@pytest.mark.parametrize("family", ["llama", "llama4_text"])
+def test_a_local_judges_verdict_does_not_depend_on_its_batch(tmp_path, family):
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 24}
+    rope |= {"short_factor": [1.0] * 4, "long_factor": [30.0] * 4, "factor": 4.0}
+    llama4 = {"floor_scale": 24, "attn_scale": 30.0, "no_rope_layers": [0, 0], "moe_layers": []}
+    llama4 |= {"head_dim": 8, "num_key_value_heads": 2, "intermediate_size_mlp": 32}
+    changes = {"rope_parameters": rope} if family == "llama" else llama4
+    model = tiny.make_model(family, vocab_size=261, **changes)
+    folder = tiny.save_model(tmp_path, model, tiny.byte_tokenizer(TEMPLATE))
+    judge, questions = LocalJudge(str(folder), 6, batch_size=4), ["short", "a few", "long " * 12]
+    assert judge.verdicts(questions) == [judge.verdicts([x])[0] for x in questions]
 
 
 def test_a_program_passes_a_judge_to_a_trainer(world, server, tmp_path):

@@ -56,6 +56,8 @@ def _end_the_worker():
         (r"\boxed{BAC}", r"\text{ABC}", 0),
         ("3 is odd, so the answer is No.", "no", 1),
         (r"\boxed{yx}", "xy", 1),
+        (r"\boxed{zyx}", "xyz", 1),
+        (ENDLESS, ENDLESS, 1),
         (r"\boxed{\text{(B)}}", "B", 1),
         (r"\boxed{\frac{1}{4}}", ["$0.25$"], 1),
         ("I don't know", 0, 0),
@@ -83,7 +85,7 @@ def test_an_endless_check_ends_also_off_the_main_thread(monkeypatch, limit):
             patch.setattr(maths, "_SECONDS_UNTIL_KILLED", 1000)
             patch.setattr(maths, limit, 1)
             assert thread.submit(math_match, [ENDLESS], ["1"]).result(120) == [0]
-        assert thread.submit(math_match, ["1"], ["1"]).result(120) == [1]
+        assert thread.submit(math_match, ["2^0"], ["1"]).result(120) == [1]
     assert "too long to check" in maths.log.warning.call_args.args[0]
 
 
@@ -96,7 +98,7 @@ def test_it_works_in_a_reward_worker(score):
 
 def test_a_daemon_process_can_call_it_and_then_exits():
     context = multiprocessing.get_context("fork")
-    process = context.Process(target=math_match, args=[["1"], ["1"]], daemon=True)
+    process = context.Process(target=math_match, args=[["2^0"], ["1"]], daemon=True)
     process.start()
     process.join(120)
     process.kill()

@@ -24,7 +24,7 @@ _TAG = re.compile(r"(<[^<>\s]+>|\[[^\[\]\s]+\])")
 _MOST_CLOSINGS = 16  # that are tried for one call, so that a turn is read in linear time
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Region:
     """A kind of stretch in a turn. Regions don't nest, and text outside them is content.
 
@@ -85,7 +85,7 @@ _JSON_CALL = (
     r'(?:"type"\s*+:\s*+"function"|"function"\s*+:\s*+\{'
     r'|"name"\s*+:\s*+"[^"]{1,200}"\s*+,\s*+"(?:parameters|arguments)")'
 )
-_HARMONY_START = r"(?:<\|start\|>assistant)?"
+_CHANNEL = r"<\|(?:start\|>assistant<\|)?channel\|>"  # a fixed start makes the search fast
 
 _THOUGHT = r"(?:\w{1,9}:)?(?:think|thinking|thought|reasoning)"
 REASONING_END = re.compile(rf"(?i:[<◁]\|?(?:/|end_|end_of_){_THOUGHT}\|?[>▷])|\[/THINK\]")
@@ -136,8 +136,8 @@ FORMATS: dict[str, Format] = {
 COMMON: Format = [
     Region("reasoning", _REASONING_START, REASONING_END),
     _text("reasoning", r"<\|channel>(?:thought\n)?", r"<channel\|>"),
-    _text("reasoning", _HARMONY_START + r"<\|channel\|>analysis<\|message\|>", r"<\|end\|>"),
-    _text("content", _HARMONY_START + r"<\|channel\|>\w{1,20}<\|message\|>", r"<\|end\|>"),
+    _text("reasoning", _CHANNEL + r"analysis<\|message\|>", r"<\|end\|>"),
+    _text("content", _CHANNEL + r"\w{1,20}<\|message\|>", r"<\|end\|>"),
     *(region for regions in FORMATS.values() for region in regions if region.closing),
 ]
 
@@ -230,9 +230,8 @@ def stretches(regions: Format, text: str, stop: str = "") -> Iterator[Stretch]:
     Of regions that open at one place, spaces aside, the first in `regions` is taken.
     """
     whole, position = text + stop, 0
-    upcoming = {
-        x: x.opening.match(text) if x.only_first else x.opening.search(text) for x in regions
-    }
+    firsts = {x: x.opening.match(text) if x.only_first else x.opening.search(text) for x in regions}
+    upcoming = {region: found for region, found in firsts.items() if found}
     while position < len(text):
         # A pattern is searched for again only once its match is passed, so the text is read once.
         for region, found in upcoming.items():

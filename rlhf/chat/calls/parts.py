@@ -20,6 +20,8 @@ from rlhf.chat.encoder import Chat
 from rlhf.chat.render import ANSWER, ANSWERING, ASKING
 
 _PREFIX_TOKENS = 16  # of a prompt's end, in which a template may have opened the reasoning
+_BEFORE_WORD = re.compile(r"""[\w,] |.[`"'(]""")
+_AFTER_WORD = re.compile(r"""[`"'),.]| (?:tag|block|section|token)""")
 
 
 @dataclass(frozen=True)
@@ -109,12 +111,17 @@ def opened_reasoning(prefix: str, regions: Format = COMMON) -> str:
 def _answer(found: Iterable[Stretch]) -> str:
     """Reasoning that never ends leaves no answer. Reasoning that only ends began with the text."""
     pieces: list[str] = []
+    before = ""
     for stretch in found:
-        if stretch.kind == "reasoning" and not stretch.is_closed:
+        is_mentioned = _BEFORE_WORD.match(before[-2:]) and _AFTER_WORD.match(stretch.body)
+        if is_mentioned and not stretch.is_closed:
+            pieces.append(stretch.whole)
+        elif stretch.kind == "reasoning" and not stretch.is_closed:
             return ""
-        if stretch.kind == "content":
+        elif stretch.kind == "content":
             *reasoning, rest = REASONING_END.split(stretch.body)
             pieces = [rest] if reasoning else [*pieces, rest]
+        before = stretch.whole
     return "\n".join(filter(None, map(str.strip, pieces)))
 
 

@@ -13,6 +13,7 @@ from rlhf.chat.encoder import Chat
 from rlhf.chat.templates import set_template
 from rlhf.errors import RLHFError
 from rlhf.models.loading.source import Source, find_model
+from rlhf.models.positions import longest_short_row, widest_shifted_row
 from rlhf.rewards.judge.rubric import CUT_OFF, MAX_NEW_TOKENS, Verdict
 from rlhf.rewards.placement import device_and_dtype
 
@@ -48,6 +49,9 @@ class LocalJudge:
         self._reader = ResponseReader(self._chat)
         self._model = _load(source, dtype, self._device)
         self._max_new_tokens, self._batch_size = max_new_tokens, batch_size
+        # Beyond this length of a question, padding or a longer neighbour would change the verdict.
+        widest = min(longest_short_row(source.config), widest_shifted_row(source.config))
+        self._longest_batched = widest - max_new_tokens
 
     def verdicts(self, questions: Sequence[str]) -> list[Verdict]:
         # Special tokens' names stay text, so a response can't end the turn and forge a verdict.
@@ -56,8 +60,10 @@ class LocalJudge:
         verdicts = [Verdict("", "the question is too long for the judge's context")] * len(prompts)
         rows = [row for row, ids in enumerate(prompts) if len(ids) <= self._room]
         rows.sort(key=lambda row: len(prompts[row]))  # which saves padding
-        for start in range(0, len(rows), self._batch_size):
-            batch = rows[start : start + self._batch_size]
+        short = [row for row in rows if len(prompts[row]) <= self._longest_batched]
+        size = self._batch_size
+        batches = [short[start : start + size] for start in range(0, len(short), size)]
+        for batch in batches + [[row] for row in rows[len(short) :]]:
             for row, ids in zip(batch, self._generate([prompts[x] for x in batch]), strict=True):
                 end = next((i for i, x in enumerate(ids) if x in self._chat.stop_ids), None)
                 parts = self._reader.read(prompts[row], ids[:end])
