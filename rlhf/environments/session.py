@@ -19,8 +19,8 @@ from rlhf.user_code.signatures import method_of
 class Session:
     """Each method returns at once, unless `env.threads` is 0.
 
-    Its future always ends, at the latest with `TimedOut`. The only other errors that it can end
-    with are `EnvironmentFailed`, and the refusal of the task's label.
+    Its future always ends, at the latest with `TimedOut`. The only other error that it can end with
+    is `EnvironmentFailed`.
     """
 
     def __init__(

@@ -95,15 +95,15 @@ class EnvironmentSpec:
         self._truth = self._find_truth(self._label_column, columns)
         if self._contract:
             self._contract.check_columns(columns)
-        if isinstance(self._contract, OpenRLHF):
-            self._contract.label_of(self._with_settings(example))
-        elif self._contract and self._label_column:
-            raise RLHFError(_NO_LABEL)
+            if self._label_column and not isinstance(self._contract, OpenRLHF):
+                raise RLHFError(_NO_LABEL)
+        self._with_settings(example)
 
     def open(self, task: Task) -> Session:
         """None of the user's code runs before the session's `reset`."""
+        task = self._with_settings(task)
         jobs = Jobs(self._runner, self._slots, Generators(task.seed, task.sample))
-        session = Session(self._with_settings(task), self._tools, self._factory, jobs, self._check)
+        session = Session(task, self._tools, self._factory, jobs, self._check)
         self._open.add(session)
         session.closed.add_done_callback(lambda _: self._open.discard(session))
         return session
@@ -118,12 +118,17 @@ class EnvironmentSpec:
         wait(closing)
 
     def _with_settings(self, task: Task) -> Task:
+        """A label in doubt is refused here, since in a session that would only end the episode."""
+
         def label() -> Any:
             self._truth.require_no_other_column("label")
             value = self._truth.of(task.columns, "label", f"The prompt {task.prompt!r:.80}")
             return "" if value is None else copy.deepcopy(value)
 
-        return replace(task, max_turns=self._max_turns, label=label)
+        task = replace(task, max_turns=self._max_turns, label=label)
+        if isinstance(self._contract, OpenRLHF):
+            self._contract.label_of(task)
+        return task
 
     def _try_factory(self, factory: Factory, task: Task) -> Contract | None:
         """Make one environment and close it."""

@@ -10,6 +10,7 @@ import json
 import shutil
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -17,11 +18,12 @@ from safetensors.torch import load_file
 
 import rlhf
 from rlhf.chat.templates import DIALOGUE
-from rlhf.checkpoint.upgrade import read_as_started
+from rlhf.checkpoint.upgrade import read_as_started, read_state
 from rlhf.cli import main
 from rlhf.inputs import load_data
 from rlhf.models.loading.source import find_model
 from rlhf.tracking.ownership import FolderRecord
+from rlhf.trainers.rl.stored_rollouts import restore_rollout
 from tests.checkpoint import stored_data
 from tests.support import tiny
 
@@ -54,6 +56,17 @@ def test_a_releases_run_resumes_to_the_same_weights(enter, release, trainer, not
             assert found[name] == pytest.approx(expected[name], rel=1e-3, abs=1e-5), name
     assert FolderRecord(Path("run")).run_id == run_id
     assert main(["export", "run/checkpoints/step-2", "exported", "--base", "model"]) == 0
+
+
+def test_the_scores_of_a_stored_rollout_are_read(enter):
+    enter("0d0596d")
+    file = Path("run/checkpoints/step-2/state.json")
+    state = json.loads(file.read_text())
+    score = {"value": 2.0, "extras": {}, "annotations": {}, "had_other_length": False}
+    state["rollouts_ahead"]["3"]["scores"] = {"reward": {"model": [json.dumps(score)]}}
+    file.write_text(json.dumps(state))
+    state = read_state(file.parent, mock.Mock(inputs={}, metrics={}, models=[]))
+    assert restore_rollout(state["rollouts_ahead"]["3"])[1]["reward"]["model"][0].value == 2
 
 
 def test_an_upgraded_run_resumes_again_from_its_new_checkpoint(enter, notes):
