@@ -2,13 +2,14 @@
 
 import copy
 import threading
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import wait
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from rlhf.batch import Prompt
 from rlhf.chat.tool_calls import Tools
 from rlhf.config.rl import EnvConfig
 from rlhf.data.rules import TODAY, Rules
@@ -97,13 +98,17 @@ class EnvironmentSpec:
             self._contract.check_columns(columns)
             if self._label_column and not isinstance(self._contract, OpenRLHF):
                 raise RLHFError(_NO_LABEL)
-        self._with_settings(example)
+        self.check_label(example.prompt, example.columns)
+
+    def check_label(self, prompt: Prompt, columns: Mapping[str, Any]) -> None:
+        """Refuse a row whose label is in doubt. In a session, that would only end the episode."""
+        if isinstance(self._contract, OpenRLHF):
+            self._contract.label_of(self._with_settings(Task(prompt, "", columns, seed=0)))
 
     def open(self, task: Task) -> Session:
         """None of the user's code runs before the session's `reset`."""
-        task = self._with_settings(task)
         jobs = Jobs(self._runner, self._slots, Generators(task.seed, task.sample))
-        session = Session(task, self._tools, self._factory, jobs, self._check)
+        session = Session(self._with_settings(task), self._tools, self._factory, jobs, self._check)
         self._open.add(session)
         session.closed.add_done_callback(lambda _: self._open.discard(session))
         return session
@@ -118,17 +123,12 @@ class EnvironmentSpec:
         wait(closing)
 
     def _with_settings(self, task: Task) -> Task:
-        """A label in doubt is refused here, since in a session that would only end the episode."""
-
         def label() -> Any:
             self._truth.require_no_other_column("label")
             value = self._truth.of(task.columns, "label", f"The prompt {task.prompt!r:.80}")
             return "" if value is None else copy.deepcopy(value)
 
-        task = replace(task, max_turns=self._max_turns, label=label)
-        if isinstance(self._contract, OpenRLHF):
-            self._contract.label_of(task)
-        return task
+        return replace(task, max_turns=self._max_turns, label=label)
 
     def _try_factory(self, factory: Factory, task: Task) -> Contract | None:
         """Make one environment and close it."""

@@ -42,7 +42,7 @@ class CollectorSpec:
     def __init__(
         self, config: SamplingConfig, data: Data, environments: EnvironmentSpec | None
     ) -> None:
-        self.config = config.rollout
+        self.config, self.environments = config.rollout, environments
         self.params = SamplingParams.from_config(config.rollout, data.chat)
         longest_prompt = data.longest
         if environments and environments.has_environment:
@@ -110,6 +110,9 @@ class Collector:
         counted from `first_index`. `on_end` is called for each episode of this rank. If the
         environment fails in every episode, that is an error, unless `may_be_empty`.
         """
+        if environments := self._spec.environments:  # every rank has all rows, so all refuse
+            for prompt, columns in zip(prompts.prompts, prompts.columns, strict=True):
+                environments.check_label(prompt, columns)
         starts = list(self._starts(prompts, seed, group_size, first_index))
 
         def play(when_idle: Callable[[], float | None]) -> Played:

@@ -177,8 +177,8 @@ def test_openrlhfs_label_is_not_guessed(make_spec):
         assert label(row, Generous) == 2
     assert label({"label": 1, "target": "4"}, ground_truth="target") == 1
     assert label({"target": "4"}, ground_truth="none") == 0
-    later_row = task(label=1, answer="4")
-    assert "'label' or 'answer'" in error_of(make_spec(factory=Agent).open, later_row)
+    later_row = {"label": 1, "answer": "4"}
+    assert "'label' or 'answer'" in error_of(make_spec(factory=Agent).check_label, "", later_row)
     assert "no effect" in error_of(lambda: make_spec(ground_truth="target"))
 
 
