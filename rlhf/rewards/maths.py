@@ -32,6 +32,9 @@ _PROSE = re.compile(
 )
 _PLAIN_PROSE = re.compile(r"(?=.*?[^\W\d_]{2})[^\\()\[\]{}$]*+\$?[^\\()\[\]{}$]*+", re.DOTALL)
 _TEXT_COMMAND = re.compile(r"\\(?:text\w*|math\w\w|mbox)")
+_MIXED = re.compile(r"(?<![\w.^/])(\d+) (\d+)/(\d+)(?![\w^]|\.\d)")  # as in 1 1/3
+_BASE = re.compile(r"\d_\{?(\d+)")  # as in 52_8
+_DENIED = re.compile(r"\bnot \W{0,3}\d[\d.,/]*\W*\Z")
 _VARIABLES = re.compile("[xyz]+|[abc]+|[mn]+|[pq]+|[uv]+")  # a product, and not a word
 
 
@@ -50,10 +53,11 @@ def math_match(
 
 def _matches(found: Statement, expected: Statement) -> bool:
     """Plain numbers and words need no math-verify, to which a word is a product of its letters."""
-    if (
-        re.search(r"\d", found.text) and found.text == expected.text
-    ):  # however long comparing would take
-        return True
+    if found.text == expected.text and re.search(r"\d", found.text):
+        return True  # however long comparing would take
+    bases = [_BASE.findall(x.text)[-1:] for x in (found, expected)]
+    if (all(bases) and bases[0] != bases[1]) or _DENIED.search(found.text):
+        return False  # math-verify overlooks both
     if re.fullmatch(r"-?\d+(?:,\d{3})*(?:\.\d+)?", expected.text):
         if not found.text:
             return False
@@ -165,7 +169,7 @@ def _for_math_verify(statement: Statement) -> str:
 
     It reads LaTeX only between delimiters, so it would take a bare `2\\sqrt{3}` for 2.
     """
-    text = statement.text.replace("\\%", "%")
+    text = _MIXED.sub(r"\1\\frac{\2}{\3}", statement.text.replace("\\%", "%"))
     if statement.is_boxed and "%" not in text:  # it reads no percentage in a box
         return f"$\\boxed{{{_with_variables(text)}}}$" if text else ""
     if _DELIMITED.search(text):

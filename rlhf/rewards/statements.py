@@ -30,6 +30,7 @@ _STARTS_WITH_WORD = re.compile(r"[\s*_]*+[^\W\d_]{2}")
 _BOX = re.compile(r"\\(?:boxed|fbox) ?\{")
 _BETWEEN_BOXES = re.compile(r"(?:[\s$,;]|\\[()\[\]]|\\quad|\\text\{|\}|and|or)*+")
 _THOUSANDS = re.compile(r"\{,\}|,\\!|(?<=\d)(?:\\,|[\u00a0\u2009\u202f])(?=\d{3})")
+_SPACED = re.compile(r"(?<![\w.,/^])\d{1,3}(?: \d{3})+(?![\w/-])")  # as in 10 000
 _SCIENTIFIC = re.compile(
     r"(?<![\w^/.])(?<!\d,)(\d{1,99}(?:\.\d{0,99})?|\.\d{1,99})(?:[eE]([-+]?\d{1,3})"
     r"| ?(?:\\times|\\cdot|[×·*]|(?<= )x(?= )) ?10\^"
@@ -60,6 +61,7 @@ def statement_of(text: str) -> Statement:
     Numbers get a plain minus and commas, and those in scientific notation are written out.
     """
     text = _THOUSANDS.sub(",", re.sub(r"[−–‑－]|(?<![a-z_^])\{-\}", "-", text))
+    text = _SPACED.sub(lambda x: x[0].replace(" ", ","), text)
     text = _SUPERSCRIPT.sub(lambda x: f"^{{{normalize('NFKC', x[0]).replace('−', '-')}}}", text)
     text, is_marked = _SCIENTIFIC.sub(_written_out, text), False
     if found := _TAGGED.match(text):

@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 
-from rlhf.rewards import math_match, maths
+from rlhf.rewards import math_match, maths, numeric_match
 from tests.support.ranks import error_of
 
 pytestmark = pytest.mark.slow
@@ -112,3 +112,21 @@ def test_a_missing_extra_is_named_at_set_up(score, monkeypatch):
     )
     monkeypatch.setattr("rlhf.job.Job.make_runtime", None)
     assert "pip install math-verify" in error_of(score, None, "reward.fn=rlhf.rewards:math_match")
+
+
+@pytest.mark.parametrize("reward", [numeric_match, math_match])
+@pytest.mark.parametrize(
+    ("response", "right", "wrong"),
+    [
+        ("It costs $10 000.", 10000, 0),
+        ("\\boxed{1 250 000}", 1250000, 1),
+        ("So 1 100/300", "4/3", 100),
+    ],
+)
+def test_spaces_may_separate_thousands(reward, response, right, wrong):
+    assert reward([response] * 2, [right, wrong]) == [1, 0]
+
+
+def test_another_base_and_a_denied_number_do_not_match():
+    responses = ["\\boxed{52_8}", "\\boxed{52_{9}}", "The answer is not 3."]
+    assert math_match(responses, ["52_9", "52_9", 3]) == [0, 1, 0]
