@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rlhf.checkpoint.blueprint import ADAPTER_FOLDER, BASE
 from rlhf.checkpoint.manifest import SHAPES
-from rlhf.checkpoint.upgrade import base_options
+from rlhf.checkpoint.upgrade import base_options, read_base
 from rlhf.errors import RLHFError
 from rlhf.models.classes import classifier_class
 from rlhf.models.loading.source import Source, find_model
@@ -30,7 +30,7 @@ def with_frozen(
 
     Adapters are merged in fp32, into the stored values or into the 4-bit ones that the run had.
     """
-    base = FrozenBase(**json.loads((blueprint / BASE).read_text()))
+    base = FrozenBase(**read_base(blueprint / BASE))
     changes, done = {}, set()
     for name, tensor in trained:
         if ".lora_" in name or name.endswith((DOWN, UP, TOKEN_ROWS)):
@@ -76,7 +76,7 @@ def _changed(
 
 def load_base(blueprint: Path, moved_to: str | None, trust_remote_code: bool) -> tuple[Source, Any]:
     """The model that the run started from. `moved_to` is where it is now, if it has moved."""
-    base = FrozenBase(**json.loads((blueprint / BASE).read_text()))
+    base = FrozenBase(**read_base(blueprint / BASE))
     trained = json.loads((blueprint / SHAPES).read_text())
     advice = "The frozen weights come from there. If it has moved: rlhf export --base PATH"
     path = moved_to or base.path

@@ -17,9 +17,11 @@ from transformers.dynamic_module_utils import custom_object_save
 
 from rlhf.chat.encoder import Chat
 from rlhf.checkpoint.manifest import SHAPES
-from rlhf.models.classes import has_stock_classifier
+from rlhf.models.classes import build_skeleton, has_stock_classifier
+from rlhf.models.fp32_weights import fp32_names
 from rlhf.models.loading.stored_adapter import TRAINED_ON
 from rlhf.models.tuning.lora import AdapterExport
+from rlhf.precision.dtypes import DTYPES
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +31,9 @@ PREDICTION_LAYERS = "prediction_layers.safetensors"  # if there is no base to re
 ADAPTER_FOLDER = "adapter"  # under LoRA, its configs and at most one of the next two files
 EARLIER_ADAPTER = "earlier.safetensors"  # the adapter that the run started from
 NOT_JOINABLE = "not_joinable"  # empty: it says that that adapter can't be joined with the run's
+# In the config of a model with code of its own, which an export can't run to find them out: by
+# dtype, the weights that stay in fp32.
+FP32_WEIGHTS = "fp32_weights"
 
 
 def write_blueprint(
@@ -51,6 +56,7 @@ def write_blueprint(
     for file in getattr(module, "processor_files", ()):
         shutil.copyfile(file, folder / file.name)
     if module.is_remote_code():
+        setattr(config, FP32_WEIGHTS, {x: _fp32_names(module, x) for x in ("bf16", "fp16")})
         custom_object_save(module, folder, config=config)
     config.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
@@ -84,6 +90,11 @@ def note_if_not_stock(config: Any) -> None:
             "with rlhf.RewardModel and reward.model, but not with stock transformers.",
             config.model_type,
         )
+
+
+def _fp32_names(module: Any, precision: str) -> list[str]:
+    dtype = DTYPES[precision]
+    return fp32_names(build_skeleton(type(module), module.config, True, dtype), dtype)
 
 
 def _write_adapter(folder: Path, adapter: AdapterExport) -> None:

@@ -18,13 +18,14 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from rlhf.checkpoint.adapter import as_peft_saves
 from rlhf.checkpoint.base import Weights, load_base, with_frozen
-from rlhf.checkpoint.blueprint import ADAPTER_FOLDER, BASE, PREDICTION_LAYERS
+from rlhf.checkpoint.blueprint import ADAPTER_FOLDER, BASE, FP32_WEIGHTS, PREDICTION_LAYERS
 from rlhf.checkpoint.files import files_in, publishing
 from rlhf.checkpoint.manifest import SHAPES
 from rlhf.checkpoint.portable import make_portable
 from rlhf.errors import RLHFError
 from rlhf.models.classes import build_skeleton, classifier_class, is_multimodal
 from rlhf.models.fp32_weights import fp32_names
+from rlhf.models.loading.prediction_layers import declare_only_if_present
 from rlhf.models.loading.stored_adapter import MERGED_CONFIG, TRAINED_ON
 from rlhf.precision.dtypes import NAMES
 
@@ -58,7 +59,7 @@ def write_export(folder: Path, blueprint: Path, weights: Weights, options: Expor
             _write_adapter(draft, blueprint, weights, options.dtype)
             return
         model, carried = _skeleton(blueprint, options.dtype), dict[str, Tensor]()
-        kept = fp32_names(model, options.dtype) if model is not None else []
+        kept = _fp32_names(blueprint, model, options.dtype)
         if (blueprint / BASE).exists():
             source, base = load_base(blueprint, options.base, options.trust_remote_code)
             weights = with_frozen(weights, blueprint, source, base)
@@ -67,7 +68,7 @@ def write_export(folder: Path, blueprint: Path, weights: Weights, options: Expor
                 model = base  # only a loaded model knows how its checkpoint named the image encoder
         elif (blueprint / PREDICTION_LAYERS).exists():
             carried = load_file(blueprint / PREDICTION_LAYERS)
-        weights = _in_dtype(weights, options.dtype, set(kept))
+        weights = _in_dtype(weights, options.dtype, kept)
         if model is not None:
             weights = _as_published(weights, model)
         _write_weights(draft, _followed_by(weights, carried), options)
@@ -75,12 +76,11 @@ def write_export(folder: Path, blueprint: Path, weights: Weights, options: Expor
 
 def convert_export(folder: Path, exported: Path, options: ExportOptions) -> None:
     """Write the export `exported` again as `folder`, in another dtype or other shards."""
-    kept = {}
-    if (model := _skeleton(exported, options.dtype)) is not None:
-        weights = model.state_dict()
-        kept = revert_weight_conversion(
-            model, {x: weights[x] for x in fp32_names(model, options.dtype)}
-        )
+    model = _skeleton(exported, options.dtype)
+    kept = _fp32_names(exported, model, options.dtype)
+    if model is not None:
+        weights = (item for item in model.state_dict().items() if item[0] in kept)
+        kept = {name for name, _ in _as_published(weights, model)}
     with publishing(folder) as draft:
         _copy_files(exported, draft, lambda name: ".safetensors" not in name)
         _write_weights(draft, _in_dtype(_stored_weights(exported), options.dtype, kept), options)
@@ -123,6 +123,9 @@ def _write_weights(folder: Path, weights: Weights, options: ExportOptions) -> No
     for number, file in enumerate(files):
         (folder / f"{number}.part").rename(folder / file)
         shutil.copymode(folder / "config.json", folder / file)  # safetensors makes files private
+    config = _config_in(folder)
+    declare_only_if_present(config, itertools.chain(*names))
+    (folder / "config.json").write_text(json.dumps(config))
     make_portable(folder, str(options.dtype).removeprefix("torch."))
 
 
@@ -195,9 +198,20 @@ def _as_published(weights: Weights, model: Any) -> Iterator[tuple[str, Tensor]]:
         yield from revert_weight_conversion(model, dict(group)).items()
 
 
+def _config_in(folder: Path) -> dict[str, Any]:
+    return json.loads((folder / "config.json").read_bytes())
+
+
+def _fp32_names(folder: Path, skeleton: Any, dtype: torch.dtype) -> set[str]:
+    """The weights that are not to be rounded to `dtype`."""
+    if skeleton is None:
+        return set(_config_in(folder).get(FP32_WEIGHTS, {}).get(NAMES[dtype], ()))
+    return set(fp32_names(skeleton, dtype))
+
+
 def _skeleton(blueprint: Path, dtype: torch.dtype) -> Any:
     """The model without weights, if transformers itself defines it."""
-    settings = json.loads((blueprint / "config.json").read_text(encoding="utf-8"))
+    settings = _config_in(blueprint)
     # Some families that transformers has taken in still name their own code, which isn't exported.
     code = (f"{str(x).partition('.')[0]}.py" for x in settings.get("auto_map", {}).values())
     if not settings.get("architectures") or any((blueprint / name).exists() for name in code):

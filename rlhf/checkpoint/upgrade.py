@@ -155,6 +155,13 @@ class _Rules91643e1(_Rules0d0596d):
 _RULES = {"0d0596d": _Rules0d0596d, "91643e1": _Rules91643e1}
 
 
+def read_base(file: Path) -> dict[str, Any]:
+    """The fields of `FrozenBase` in a blueprint's base.json."""
+    fields = json.loads(file.read_text())
+    fields.pop("trust_remote_code", None)  # in format 1, a checkpoint could grant that
+    return fields
+
+
 def base_options(exported_type: str, base_type: str) -> dict[str, Any]:
     """Fields of `Source` that load a run's frozen base as the class that the run trained.
 

@@ -17,6 +17,7 @@ from rlhf.batch import Sequences
 from rlhf.checkpoint.card import model_card
 from rlhf.checkpoint.portable import make_portable
 from rlhf.cli import main
+from tests.checkpoint.test_foreign_code import edit, seal
 from tests.support import tiny
 from tests.support.allocations import peak_bytes
 from tests.support.policies import ROWS, stock_logprobs
@@ -259,11 +260,13 @@ def test_a_run_without_checkpoints_exports_only_a_model_that_it_has(
         assert name == held or f"has no export of a {name} model" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("more", [[], ["lora.rank=2"]])
+@pytest.mark.parametrize(
+    ("count", "more"), [("num_nextn_predict_layers", []), ("num_mtp_layers", ["lora.rank=2"])]
+)
 def test_an_export_has_the_bases_prediction_layers_and_the_umasks_modes(
-    world, tmp_path, request, more
+    world, tmp_path, request, count, more
 ):
-    start = tiny.save_model(tmp_path / "start", tiny.make_model(num_nextn_predict_layers=1))
+    start = tiny.save_model(tmp_path / "start", tiny.make_model(**{count: 1}))
     layers = {
         name: torch.rand(4, 32) for name in ("model.layers.2.eh_proj.weight", "mtp.fc.weight")
     }
@@ -278,6 +281,18 @@ def test_an_export_has_the_bases_prediction_layers_and_the_umasks_modes(
         exported = tiny.weights_of(folder)
         assert exported.keys() == weights.keys()
         assert all(exported[name].equal(x) for name, x in layers.items())
+        assert getattr(transformers.AutoConfig.from_pretrained(folder), count) == 1
     for folder in (run / "hf", later, *run.glob("adapter")):
         modes = {(x.is_dir(), x.stat().st_mode & 0o777) for x in (folder, *folder.rglob("*"))}
         assert modes == {(True, 0o750), (False, 0o640)}
+
+
+def test_an_export_declares_no_prediction_layers_that_an_old_checkpoint_lacks(tmp_path):
+    checkpoint = tmp_path / "step-2"
+    shutil.copytree(Path(__file__).parent / "format-1/run/checkpoints/step-2", checkpoint)
+    counts = ("num_nextn_predict_layers", "mtp_num_hidden_layers")
+    edit(checkpoint / "policy/blueprint/config.json", lambda _: dict.fromkeys(counts, 1))
+    seal(checkpoint)
+    assert main(["export", str(checkpoint), str(tmp_path / "hf")]) == 0
+    config = json.loads((tmp_path / "hf/config.json").read_text())
+    assert [config[key] for key in counts] == [0, 0]

@@ -4,6 +4,8 @@ Each folder there is a run of four steps under ZeRO-3, with LoRA on a tiny Mixtr
 release that it is named after. The checkpoint of step 4 and the exports are deleted, and
 expected.safetensors is the adapter that the release ended with. 91643e1 ran SFT, and adapted no
 experts. 0d0596d ran PPO with `rollout.ahead`, so its checkpoint also holds a rollout.
+
+0d0596d-bf16 has a checkpoint of SFT on all weights of a tiny Llama, in bf16 under ZeRO-2.
 """
 
 import json
@@ -20,12 +22,14 @@ import rlhf
 from rlhf.chat.templates import DIALOGUE
 from rlhf.checkpoint.upgrade import read_as_started, read_state
 from rlhf.cli import main
+from rlhf.engine.patches import read_file
 from rlhf.inputs import load_data
 from rlhf.models.loading.source import find_model
 from rlhf.tracking.ownership import FolderRecord
 from rlhf.trainers.rl.stored_rollouts import restore_rollout
 from tests.checkpoint import stored_data
 from tests.support import tiny
+from tests.support.ranks import opened
 
 STORED = ["--config", "run/checkpoints/step-2/config.yaml", "resume=auto"]
 READINGS = json.loads((Path(__file__).parent / "releases/readings.json").read_text())
@@ -77,6 +81,23 @@ def test_an_upgraded_run_resumes_again_from_its_new_checkpoint(enter, notes):
     state = json.loads(Path("run/checkpoints/step-4/state.json").read_text())
     assert state["run"]["data_rules"] == "91643e1"
     assert_ends_as_the_release_did()
+
+
+def test_a_16_bit_checkpoint_of_format_1_loads_bit_for_bit(enter):
+    enter("0d0596d-bf16")
+    checkpoint = Path("step-1")
+    weights, shard = (
+        read_file(next(checkpoint.rglob(f"*{kind}_states.pt")), mmap=False)
+        for kind in ("model", "optim")
+    )
+    shard = shard["optimizer_state_dict"]
+    settings = ["model.path=model", "data.train=rows.jsonl", "output_dir=run", "resume=step-1"]
+    settings += ["precision=bf16", "deepspeed=zero2", "train.steps=1", "train.batch_size=2"]
+    with opened("sft", settings) as (sft, loop), loop.running():
+        backend, same = sft.policy._backend, partial(torch.testing.assert_close, atol=0, rtol=0)
+        same(backend.flat_masters(), shard["single_partition_of_fp32_groups"])
+        same(backend.optimizer.state_dict()["state"], shard["base_optimizer_state"]["state"])
+        same(sft.policy.model.module.state_dict(prefix="model."), weights["module"])
 
 
 @pytest.fixture(scope="module")

@@ -7,10 +7,11 @@ import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import save_file
 
 import rlhf
 from rlhf.cli import main
-from rlhf.models.loading.source import find_model
+from rlhf.models.loading.source import Source, find_model
 from tests.support import tiny
 from tests.support.families import tiny_model
 from tests.support.ranks import error_of, train
@@ -160,11 +161,43 @@ def test_a_runs_adapter_is_refused_on_other_weights(world, tmp_path):
     assert "was trained on other weights" in error_of(load, tmp_path / "run/adapter")
 
 
-def test_an_adapter_is_merged_into_a_base_that_is_stored_in_4_bits(world, tmp_path):
+def save_adapter_on_4_bits(world, folder):
     nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     model = transformers.AutoModelForCausalLM.from_pretrained(
         world.model(), quantization_config=nf4, device_map="cpu"
     )
-    adapted = save_adapter(tmp_path / "lora", tiny.save_model(tmp_path / "nf4", model), **ATTENTION)
+    return save_adapter(folder / "lora", tiny.save_model(folder / "nf4", model), **ATTENTION)
+
+
+def test_an_adapter_is_merged_into_a_base_that_is_stored_in_4_bits(world, tmp_path):
+    adapted = save_adapter_on_4_bits(world, tmp_path)
     found = load(tmp_path / "lora")(IDS).logits
     torch.testing.assert_close(found, adapted.train()(IDS).logits, atol=1e-4, rtol=0)
+
+
+def test_a_base_that_stays_packed_takes_no_adapter(world, tmp_path, monkeypatch):
+    """bitsandbytes' layers stand in for those of a library that is not installed."""
+    save_adapter_on_4_bits(world, tmp_path)
+    monkeypatch.setattr(Source, "quantization", "gptq")
+    assert "can't be merged into its base" in error_of(load, tmp_path / "lora")
+    settings = world.settings("sft", tmp_path / "run", f"model.path={tmp_path}/nf4", "lora.rank=2")
+    assert "packed layers of gptq" in error_of(train, "sft", settings)
+
+
+def test_a_model_in_fp8_is_dequantized_also_beside_a_gpu(tmp_path, monkeypatch):
+    method = {"quant_method": "fp8", "weight_block_size": [16, 16]}
+    model, weights, expected = tiny.make_model(quantization_config=method), {}, {}
+    for name, x in model.model.named_parameters("model"):
+        weights[name] = expected[name] = x.detach()
+        if name.endswith("proj.weight"):
+            weights[name] = (8 * x.detach()).to(torch.float8_e4m3fn)
+            weights[f"{name}_scale_inv"] = torch.full([size // 16 for size in x.shape], 1 / 8)
+            expected[name] = weights[name].float() / 8
+    model.config.save_pretrained(tmp_path)
+    weights["mtp.fc.weight"] = torch.ones(16, 16).to(torch.float8_e4m3fn)
+    save_file(weights, tmp_path / "model.safetensors")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))
+    loaded = load(tmp_path)
+    torch.testing.assert_close(dict(loaded.named_parameters()), expected, atol=0, rtol=0)
+    assert not hasattr(loaded, "prediction_layers")

@@ -88,3 +88,19 @@ def test_a_reward_model_without_a_stock_class_keeps_them_too(world, start, tmp_p
     train("reward", world.settings("reward", tmp_path, *more))
     assert tiny.weights_of(tmp_path / "hf")[BIAS].equal(tiny.weights_of(start)[BIAS])
     assert len(rlhf.RewardModel.from_pretrained(tmp_path / "hf").score(["w1"], [" w2"])) == 1
+
+
+def test_a_model_with_its_own_code_keeps_them_and_its_export_runs_none(world, tmp_path):
+    names = {"AutoModelForCausalLM": "own.Own"}
+    folder = tiny.save_model(tmp_path / "m", tiny.make_model(auto_map=names))
+    (folder / "own.py").write_text(
+        "from transformers import LlamaForCausalLM\n"
+        "class Own(LlamaForCausalLM):\n    _keep_in_fp32_modules_strict = ['model.norm']\n"
+    )
+    more = [f"model.path={folder}", "model.trust_remote_code=true", "checkpoint.every=2"]
+    run = train("sft", world.settings("sft", tmp_path / "run", *more)).output_dir
+    (run / "checkpoints").rename(tmp_path / "saved")
+    for index, source in enumerate((run, tmp_path / "saved/step-2")):
+        assert main(["export", str(source), str(tmp_path / str(index)), "--dtype=bf16"]) == 0
+        weights = tiny.weights_of(tmp_path / str(index)).items()
+        assert [name for name, x in weights if x.dtype == torch.float32] == ["model.norm.weight"]

@@ -209,7 +209,7 @@ def test_what_cannot_be_combined_is_refused_before_weights_load(world, tmp_path,
     assert "numerics.exact has no kernels" in refusal(*NF4, "numerics.exact=true")
     assert "stacked experts" in refusal(*NF4, family="mixtral")
     assert "quantized already, by gptq" in refusal(*NF4, stored_by("gptq"))
-    assert "bitsandbytes' own layers" in refusal(stored_by("bitsandbytes"))
+    assert "packed layers of bitsandbytes" in refusal(stored_by("bitsandbytes"))
     monkeypatch.setattr("rlhf.models.tuning.quantize.has_bitsandbytes", lambda: False)
     assert "pip install bitsandbytes" in refusal(*NF4)
 

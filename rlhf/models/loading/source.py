@@ -34,6 +34,8 @@ from rlhf.models.loading.vocabulary import grow_embeddings
 from rlhf.models.nf4 import Factors
 from rlhf.models.positions import context_length
 
+# Methods that transformers can undo as it loads. On a GPU it would keep these weights packed.
+_DEQUANTIZED = ("fp8", "mxfp8", "mxfp4")
 # How a multimodal model prepares images and sound. An export carries these files on.
 PROCESSOR_FILES = (
     "processor_config.json",
@@ -265,6 +267,8 @@ class Source:
             import_bitsandbytes()  # before transformers does
         stored = self.stored
         config = copy.deepcopy(self.config)
+        if self.quantization in _DEQUANTIZED:
+            config.quantization_config = {**config.quantization_config, "dequantize": True}
         if self.base:
             config.get_text_config().vocab_size = stored.vocab_size
         if self.adapter and self.adapter.nf4_weights and dtype not in ("auto", stored.dtype):
@@ -288,7 +292,7 @@ class Source:
                 absent -= self.adapter.merge_into(model, stored.weights_digest(), dtype == "auto")
             if self.base:
                 grow_embeddings(model, self.vocab_size)
-            if model.can_generate():
+            if model.can_generate() and not self.quantization:  # those would be packed
                 layers = read_prediction_layers(stored._folder, stored.config, self.vocab_size)
                 model.prediction_layers = layers
         lacking = [name for name in sorted(absent) if not fill_missing(model, name)]

@@ -44,7 +44,6 @@ class FrozenBase:
 
     path: str
     digest: str  # its `weights_digest`
-    trust_remote_code: bool
     commit: str | None = None
     tokens: Sequence[int] = ()  # whose rows of the frozen embeddings are trained
     transposed_experts: bool = False  # whether its expert stacks are [experts, inputs, outputs]
@@ -58,10 +57,10 @@ def tune(module: Any, source: Source, tuning: Tuning | None, heads: Sequence[str
     """
     if tuning is None:
         return
-    if source.quantization == "bitsandbytes":  # see rlhf.models.nf4 for why
+    if source.quantization == "bitsandbytes" or getattr(module, "is_quantized", False):
         raise RLHFError(
-            f"{source} is stored in bitsandbytes' own layers, which are not trained here. Name the "
-            "original model, and set model.quantize=nf4 and lora.rank."
+            f"{source} is stored in the packed layers of {source.quantization}, which are not "
+            "trained here. Name the original model, and set model.quantize=nf4 and lora.rank."
         )
     tokens: list[int] = []
     if tuning.top_layers or tuning.lora.rank:
@@ -84,7 +83,6 @@ def tune(module: Any, source: Source, tuning: Tuning | None, heads: Sequence[str
         module.frozen_base = FrozenBase(
             absolute_path(source),
             source.weights_digest(),
-            source.trust_remote_code,
             source.commit,
             tokens,
             any(map(is_transposed, module.modules())),
