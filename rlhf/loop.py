@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
+from rlhf.checkpoint.manifest import checkpoints_in
 from rlhf.checkpoint.retention import prune, set_aside_after
 from rlhf.checkpoint.store import CheckpointStore, State, Stateful
 from rlhf.config.schema import RLConfig
@@ -108,7 +109,7 @@ class Loop:
     def running(self) -> Iterator[None]:
         """On entering, resume or make the first evaluation. On leaving, export.
 
-        An error saves the last whole step on its way out.
+        An error saves a checkpoint on its way out.
         """
         with self._tracker, self._stops:
             try:
@@ -229,35 +230,40 @@ class Loop:
         self._call_back("on_evaluate", entry)
         return entry
 
-    def _save(self, prunes: bool = True) -> None:
-        run, settings, state = self._run, self._config.checkpoint, self._before_step
-        unlogged = {"unlogged": self._unlogged and asdict(self._unlogged)}
+    def _save(self, prunes: bool = True) -> Path:
+        run, settings = self._run, self._config.checkpoint
+        whole = self._before_step or self._store.state()
+        state = self._store.with_current_weights(whole)
+        # Weights from between two optimizer steps of a step never pass for those of a whole step.
+        name = f"step-{self.step}" if state is whole else f"within-step-{self.step + 1}"
+        folder = run.folder / "checkpoints" / name
+        state = state | {"unlogged": self._unlogged and asdict(self._unlogged)}
         self._last_saved_step = self.step  # also if this fails, since another try would fail too
-        folder = self._store.save(
-            run.folder, self.step, self._metrics, (state or self._store.state()) | unlogged
-        )
+        self._store.save(folder, self.step, self._metrics, state)
         with run.ranks.together():
             if run.ranks.is_main and settings.keep and prunes:
                 prune(run.folder, settings.keep, settings.best)
         self._call_back("on_checkpoint", LogEntry(dict(self._metrics)), folder)
+        return folder
 
     def _save_after(self, error: BaseException) -> None:
-        """Save the last whole step, if the models still hold it and all ranks can take part."""
+        """Save, unless the error came inside an optimizer or some rank can't take part."""
         run = self._run
         # Any other error may be on this rank alone, which then has to end at once.
         may_be_shared = isinstance(error, RLHFError) or self._has_checked_in or run.ranks.size == 1
         if self.step == self._last_saved_step or not may_be_shared:
             return
-        if self._before_step and not self._store.has_weights_of(self._before_step):
-            log.info("Step %d has changed the weights in part, so none are saved.", self.step + 1)
+        if self._trainer.runtime.updater.is_applying:
+            log.info("The error came while the optimizer changed the weights, so none are saved.")
         elif run.ranks.have_all_failed():
             try:
-                self._save(prunes=False)  # if training has diverged, older weights are worth more
+                folder = self._save(prunes=False)  # if training has diverged, older ones count more
             except Exception as second:  # the first error is the one to raise
                 log.warning("Another error, in saving step %d: %s", self.step, first_line(second))
             else:
+                resume = "auto" if folder in checkpoints_in(run.folder) else folder
                 log.info(
-                    "Saved step %d. Continue with: resume=auto output_dir=%s", self.step, run.folder
+                    "Saved %s. Continue with: resume=%s output_dir=%s", folder, resume, run.folder
                 )
 
     def _call_back(self, event: str, entry: LogEntry, *more: Path) -> None:

@@ -36,7 +36,11 @@ _FROM_CHECKPOINT = ("as_causal_lm", "keeps_vocabulary", "lora_weights", "reads_a
 
 class Run(Job):
     def __init__(
-        self, config: Config, cleanup: ExitStack, rows: dict[str, Any] | None = None
+        self,
+        config: Config,
+        cleanup: ExitStack,
+        rows: dict[str, Any] | None = None,
+        is_driven: bool = False,
     ) -> None:
         """`rows` holds the data that a program passed as "train" or "eval", if it did."""
         self.started, self._rows = time.monotonic(), rows or {}
@@ -53,8 +57,7 @@ class Run(Job):
         if config.resume:
             self.checkpoint = resume.find_checkpoint(config.resume, self.folder, self.ranks)
         if self.checkpoint:
-            resume.keep_token_limit(self.checkpoint, self.config)
-            resume.check_settings(self.checkpoint, self.config)
+            resume.continue_settings(self.checkpoint, self.config, is_driven)
             self._saved = self.checkpoint.state
         own = self._saved.get("run") or {"today": datetime.now().isoformat(), "sources": {}}
         # What a chat template is told the time is: the same on every rank, and after a resume.

@@ -32,7 +32,7 @@ def model_card(config: Config, model: str, step: int, metrics: Mapping[str, floa
     if isinstance(config, RLConfig):
         for name, signal in config.signals.items():
             inputs[name] = [source_name(x) or "from a program" for x in term_configs(signal)]
-        inputs["functions from Python"] = config.from_python
+        inputs["from Python"] = config.from_python
     shown = _RESULTS if isinstance(config, RLConfig) else ("loss", *_RESULTS)
     results = {
         k: float(f"{x:.4g}") for k, x in metrics.items() if k in shown or k.startswith("eval/")

@@ -14,9 +14,9 @@ from rlhf.checkpoint.manifest import (
     read_manifest,
 )
 from rlhf.checkpoint.upgrade import read_state
-from rlhf.config.completeness import missing_function
+from rlhf.config.completeness import DRIVE, missing_function, note_driven
 from rlhf.config.load import read_saved
-from rlhf.config.schema import Config, SamplingConfig, flatten
+from rlhf.config.schema import Config, RLConfig, SamplingConfig, flatten
 from rlhf.engine.ranks import Ranks
 from rlhf.errors import RLHFError
 
@@ -72,29 +72,31 @@ def find_checkpoint(resume: str, run: Path, ranks: Ranks) -> Checkpoint | None:
     return None
 
 
-def check_settings(checkpoint: Checkpoint, config: Config) -> None:
-    """Compare `config` with the checkpoint's. Refuse some changes, and warn of the others."""
+def continue_settings(checkpoint: Checkpoint, config: Config, is_driven: bool) -> None:
+    """Fill in what `config` leaves to the checkpoint. Refuse some changes, and warn of others."""
     if checkpoint.manifest.trainer != config.trainer:
         raise RLHFError(f"{checkpoint.folder} is from a {checkpoint.manifest.trainer} run.")
     before = flatten(read_saved(config.trainer, checkpoint.folder / "config.yaml"))
-    now = flatten(config)
-    if problem := missing_function(before.get("from_python"), config, now.get("from_python")):
-        raise RLHFError(f"Cannot resume from {checkpoint.folder}: that run {problem}")
-    for key, value in now.items():
+    refusal = f"Cannot resume from {checkpoint.folder}:"
+    if isinstance(config, SamplingConfig) and config.rollout.max_new_tokens is None:
+        config.rollout.max_new_tokens = before["rollout.max_new_tokens"]
+    if isinstance(config, RLConfig) and (had := before["from_python"]):
+        if DRIVE in had and not is_driven:
+            raise RLHFError(
+                f"{refusal} that run's program gave drive() its own {' and '.join(had[DRIVE])}. "
+                "Resume it with drive(). To start anew from its weights, use rlhf export."
+            )
+        if problem := missing_function(had, config, config.from_python):
+            raise RLHFError(f"{refusal} that run {problem}")
+        note_driven(config, had.get(DRIVE, ()))
+    for key, value in flatten(config).items():
         if value != before[key] and key in _FIXED:
             raise RLHFError(
-                f"Cannot resume from {checkpoint.folder}: {key} was {before[key]} and is now "
-                f"{value}, which changes {_FIXED[key]}."
+                f"{refusal} {key} was {before[key]} and is now {value}, which changes "
+                f"{_FIXED[key]}."
             )
         if value != before[key] and not key.startswith(_FREE):
             log.warning("%s was %s, and is %s from here on.", key, before[key], value)
-
-
-def keep_token_limit(checkpoint: Checkpoint, config: Config) -> None:
-    """Unless `config` sets `rollout.max_new_tokens`, give it that of the checkpoint's run."""
-    if isinstance(config, SamplingConfig) and config.rollout.max_new_tokens is None:
-        before = read_saved(checkpoint.manifest.trainer, checkpoint.folder / "config.yaml")
-        config.rollout.max_new_tokens = flatten(before).get("rollout.max_new_tokens")
 
 
 def check_input(checkpoint: Checkpoint, name: str, digest: str) -> None:

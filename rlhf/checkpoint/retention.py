@@ -43,7 +43,7 @@ def set_aside_after(run: Path, step: int, will_train: bool) -> None:
         stale += [run / name for name in filter(FolderRecord(run).owns, (*LOGS, CONFIG))]
     for path in stale:
         set_aside(path)
-    for draft in run.glob("checkpoints/.step-*.partial"):
+    for draft in run.glob("checkpoints/.*step-*.partial"):
         shutil.rmtree(draft)
 
 

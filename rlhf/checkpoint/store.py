@@ -74,14 +74,13 @@ class CheckpointStore:
         runtime = self._runtime
         return state | {"plan": runtime.plan_to_save(), "numerics": runtime.numerics.to_json()}
 
-    def has_weights_of(self, state: State) -> bool:
-        """Whether no optimizer has changed anything since `state` was taken."""
-        is_same = all(state[x.name]["version"] == x.version for x in self._engines)
-        return is_same and not self._runtime.updater.is_applying
+    def with_current_weights(self, earlier: State) -> State:
+        """The `earlier` state, with the counters of any optimizer steps that were taken since."""
+        if all(earlier[x.name]["version"] == x.version for x in self._engines):
+            return earlier
+        return earlier | {x.name: x.state_dict() for x in self._engines}
 
-    def save(self, run: Path, step: int, metrics: Mapping[str, float], state: State) -> Path:
-        """Write and return `run`/checkpoints/step-N."""
-        folder = run / "checkpoints" / f"step-{step}"
+    def save(self, folder: Path, step: int, metrics: Mapping[str, float], state: State) -> None:
         draft = files.draft_of(folder)
         try:
             self._write_draft(folder, step, metrics, state)
@@ -106,7 +105,6 @@ class CheckpointStore:
                 if self._ranks.is_main:
                     shutil.rmtree(draft, ignore_errors=True)
             raise RLHFError(str(error).replace(draft.name, folder.name)) from None
-        return folder
 
     def load(self, checkpoint: Checkpoint) -> None:
         """Restore the weights, the optimizers and every `Stateful` part."""

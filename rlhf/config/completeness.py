@@ -5,7 +5,8 @@ from functools import partial
 
 from rlhf.config.data import DEMO_PREFIX, list_sources
 from rlhf.config.rl import EnvConfig
-from rlhf.config.schema import Config, DistillConfig, RLConfig, flatten
+from rlhf.config.rules import check_advantage
+from rlhf.config.schema import Config, DistillConfig, GRPOConfig, RLConfig, flatten
 from rlhf.errors import RLHFError
 
 _NO_DEMO = "The demo's values apply only when no model, data or reward is given."
@@ -25,6 +26,7 @@ _INPUTS = {
 }
 # The trainers' arguments that take functions which training depends on.
 _FUNCTIONS = ("reward", "cost", "tools", "environment", "policy_loss", "advantage")
+DRIVE = "drive"  # in `from_python`: what the program gave `drive()` in place of the run's own
 
 Names = dict[str, list[str]]  # of functions, by the argument that they were passed in
 
@@ -74,6 +76,8 @@ def check_inputs(
             refuse_idle_env_settings(config)
     if problem := missing_function(values.get("from_python"), config, function_names(arguments)):
         raise RLHFError(f"This config's run {problem} For a new run without it: from_python=null.")
+    if isinstance(config, GRPOConfig) and "advantage" not in passed:
+        check_advantage(config)
     if missing := [text for name, text in needed.items() if name not in {*given, *optional}]:
         raise RLHFError(f"Set {', and '.join(missing)}. {_NO_DEMO}")
     wants_eval = {
@@ -93,13 +97,20 @@ def function_names(arguments: Mapping[str, object]) -> Names | None:
     return {name: found for name, found in names.items() if found} or None
 
 
+def note_driven(config: RLConfig, own: Collection[str]) -> None:
+    """Record in `from_python` that the run trains on these inputs of a program, such as scores."""
+    if own:
+        names = config.from_python or {}
+        config.from_python = names | {DRIVE: sorted({*names.get(DRIVE, ()), *own})}
+
+
 def missing_function(before: Names | None, config: Config, now: Names | None) -> str | None:
     """Completes "The run ...", if nothing takes the place of a function that it had `before`."""
     values, defaults = flatten(config), flatten(type(config)())
     for name, functions in (before or {}).items():
         keys = [key for key in _INPUTS if _INPUTS[key] == name and key in values]
         is_set = any(values[key] != defaults[key] for key in keys)
-        if len((now or {}).get(name, ())) < len(functions) and not is_set:
+        if keys and len((now or {}).get(name, ())) < len(functions) and not is_set:
             setting = f"{name}.fn" if name in ("reward", "cost") else " or ".join(keys)
             return (
                 f"had {name}={', '.join(functions)} from Python. Pass the same to the trainer, or "

@@ -86,6 +86,18 @@ def check(config: Config) -> None:
                 raise RLHFError(f"{key} has no effect without {needs}.")
 
 
+def check_advantage(config: GRPOConfig) -> None:
+    """For a run whose program passes no function in place of `grpo.advantage`."""
+    advantage, reward = config.grpo.advantage, config.reward
+    if config.samples == 1 and advantage in ("grpo", "dr_grpo", "rloo"):
+        raise RLHFError(f"{advantage} compares a prompt's responses: raise grpo.samples.")
+    is_scaled = reward.scale != type(config)().reward.scale
+    if advantage == "grpo" and is_scaled and not reward.unfinished_penalty:
+        raise RLHFError(
+            "reward.scale has no effect without an advantage that keeps the rewards' scale."
+        )
+
+
 def _check_rl(config: RLConfig) -> None:
     responses = config.train.batch_size * config.samples
     if config.ppo.minibatches > responses:
@@ -98,11 +110,8 @@ def _check_rl(config: RLConfig) -> None:
             "ppo.clip has no effect with ppo.loss=cispo, which only caps the ratio from above, at "
             "1 + ppo.clip_high."
         )
-    if isinstance(config, GRPOConfig) and config.samples == 1:
-        if (advantage := config.grpo.advantage) in ("grpo", "dr_grpo", "rloo"):
-            raise RLHFError(f"{advantage} compares a prompt's responses: raise grpo.samples.")
-        if config.grpo.drop_flat_groups:
-            raise RLHFError("grpo.drop_flat_groups would drop every group: raise grpo.samples.")
+    if isinstance(config, GRPOConfig) and config.samples == 1 and config.grpo.drop_flat_groups:
+        raise RLHFError("grpo.drop_flat_groups would drop every group: raise grpo.samples.")
     if (config.env.max_turn_tokens or 0) > (config.rollout.max_new_tokens or math.inf):
         raise RLHFError(
             f"env.max_turn_tokens={config.env.max_turn_tokens} has no effect, since "
@@ -217,9 +226,5 @@ def _conditions(config: Config) -> list[tuple[tuple[str, ...], bool, str]]:
             (own, not config.critic.shared, "a model of its own: critic.shared=false")
         )
     if isinstance(config, GRPOConfig):
-        matters = config.grpo.advantage != "grpo" or config.reward.unfinished_penalty > 0
-        conditions.append(
-            (("reward.scale",), matters, "an advantage that keeps the rewards' scale")
-        )
         conditions.append((("grpo.max_",), config.grpo.drop_flat_groups, "grpo.drop_flat_groups"))
     return conditions

@@ -189,7 +189,7 @@ class RLConfig(Config):
     ptx: PtxConfig = field(default_factory=PtxConfig)
     ppo: ClippedUpdateConfig = field(default_factory=ClippedUpdateConfig)
     from_python: dict[str, list[str]] | None = None
-    """Written by a run: the functions that its program passed. The config needs them again."""
+    """Written by a run: what its program passed. The config needs those functions again."""
 
     @property
     def samples(self) -> int:

@@ -78,7 +78,7 @@ class AnyTrainer:
         if isinstance(config, RLConfig):
             config.from_python = function_names(given)
         with explaining_out_of_memory(), ExitStack() as cleanup:
-            run = Run(config, cleanup, rows)
+            run = Run(config, cleanup, rows, is_driven)
             if any(x is not None for x in self._objects.values()):
                 run.start_from(self._objects["model"], self._objects["tokenizer"])
             trainer = build_trainer(run, **given)

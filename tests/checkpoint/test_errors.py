@@ -1,16 +1,19 @@
 """An error saves the last whole step, and the run resumes from there as if it had not happened."""
 
+import json
 import os
 from contextlib import suppress
 
 import pytest
 
 import rlhf
+from rlhf.cli import main
 from rlhf.engine import ranks
 from rlhf.engine.optimizer import GatedAdamW
+from tests.rewards.test_judge import failure, server  # noqa: F401
 from tests.support import tiny
 from tests.support.kills import assert_same_run
-from tests.support.ranks import error_of, on_ranks
+from tests.support.ranks import error_of, on_ranks, train
 
 STATEFUL = ["kl.coef=0.1", "kl.target=0.1", "grpo.advantage=rloo", "reward.scale=running"]
 
@@ -130,6 +133,60 @@ def test_weights_from_the_middle_of_a_step_are_not_saved(
     monkeypatch.setattr(GatedAdamW, "step", failing)
     assert "it broke" in error_of(Program().train, world, tmp_path, "ppo.minibatches=2")
     assert not saved_steps(tmp_path)
+
+
+def test_an_error_in_a_later_minibatch_saves_under_another_name(world, tmp_path, notes):
+    class LateFailure(Program):
+        calls = 0
+
+        def loss(self, logprobs, advantages):
+            self.calls += self.step == 2
+            return super().loss(logprobs, advantages) if self.calls > 1 else -advantages * logprobs
+
+    more = ["ppo.minibatches=2", "train.micro_batch_size=6"]
+    assert "it is down" in error_of(LateFailure("loss").train, world, tmp_path, *more)
+    (folder,) = (tmp_path / "checkpoints").iterdir()
+    assert folder.name == "within-step-2" and f"resume={folder} " in notes[-1]
+    Program().train(world, tmp_path, *more, f"resume={folder}")
+    assert [line["step"] for line in tiny.metrics_of(tmp_path)] == [0, 1, 2, 3]
+    state = json.loads((tmp_path / "checkpoints/step-3/state.json").read_text())
+    assert state["policy"]["version"] == 2 + 1 + 2 + 2
+
+
+def error_in_step_2(world, folder, after_step, *more, **given):
+    config = rlhf.load_config("grpo", world.settings("grpo", folder, "train.batch_size=2", *more))
+    return error_of(rlhf.GRPOTrainer(config, callbacks=[after_step], **given).fit)
+
+
+def test_a_judge_that_goes_down_saves(world, tmp_path, server):  # noqa: F811
+    def revoke(_):
+        server.script += [failure("the key is revoked", 401)] * 9
+
+    server.judge = lambda _: "Score: 5"
+    assert "401" in error_in_step_2(world, tmp_path, revoke, *server.settings)
+    assert saved_steps(tmp_path) == [1]
+
+
+def test_an_environment_that_goes_down_saves(world, tmp_path):
+    is_down = []
+
+    class Environment:
+        def step(self, response):
+            if is_down:
+                raise ConnectionError("it is down")
+            return None, len(response), True
+
+    assert "it is down" in error_in_step_2(world, tmp_path, is_down.append, environment=Environment)
+    assert saved_steps(tmp_path) == [1]
+
+
+def test_a_failed_export_saves_a_run_that_has_no_checkpoints(world, tmp_path):
+    model = tiny.make_model()
+    model.model.layers[1].mlp.down_proj.weight.data[0, 0] = 1e5
+    more = [f"model.path={tiny.save_model(tmp_path / 'm', model)}", "export.dtype=fp16"]
+    assert "cannot hold" in error_of(train, "sft", world.settings("sft", tmp_path / "run", *more))
+    assert saved_steps(tmp_path / "run") == [2]
+    assert main(["export", str(tmp_path / "run"), str(tmp_path / "hf")]) == 0
 
 
 def test_an_error_deletes_no_older_checkpoint(world, tmp_path):

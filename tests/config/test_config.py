@@ -168,14 +168,12 @@ def test_a_sweep_has_every_combination():
 @pytest.mark.parametrize(
     ("trainer", "settings", "message"),
     [
-        ("grpo", "grpo.samples=1", "raise grpo.samples"),
         ("grpo", "ppo.lam=0.9", "setting of ppo, ppo_lag, not of grpo"),
         ("grpo", "grpo.epochs=2", "Did you mean"),
         ("grpo", "ppo.clip_high=0.3", "ppo.minibatches above 1"),
         ("grpo", "ppo.loss=gspo ppo.clip=1e-3", "ppo.minibatches above 1"),
         ("ppo", "ppo.loss=cispo ppo.epochs=2 ppo.clip=0.1", "caps the ratio from above"),
         ("ppo", "ppo.loss=gpso", "should be clip, gspo, cispo or path"),
-        ("grpo", "reward.scale=2", "keeps the rewards' scale"),
         ("ppo", "ptx.coef=1", "without ptx.data"),
         ("ppo", "critic.shared=true critic.optimizer.lr=1", "critic.shared=false"),
         ("ppo", "recipe=gsm8k", "choose from summarize"),
@@ -189,6 +187,17 @@ def test_a_sweep_has_every_combination():
 def test_settings_of_the_methods_that_do_not_go_together(trainer, settings, message):
     with pytest.raises(rlhf.RLHFError, match=message):
         rlhf.load_config(trainer, settings.split())
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [("grpo.samples=1", "raise grpo.samples"), ("reward.scale=2", "keeps the rewards' scale")],
+)
+def test_the_built_in_advantages_rules_do_not_bind_a_programs(setting, message):
+    config = rlhf.load_config("grpo", [setting])
+    with pytest.raises(rlhf.RLHFError, match=message):
+        rlhf.GRPOTrainer(config)
+    rlhf.GRPOTrainer(config, advantage=lambda rewards: rewards)
 
 
 def test_files_are_merged_in_order(tmp_path):

@@ -162,7 +162,8 @@ def test_non_finite_weights_are_neither_saved_nor_exported(world, tmp_path, stag
     with opened("sft", world.settings("sft", tmp_path, f"deepspeed=zero{stage}")) as (sft, loop):
         with torch.no_grad():
             sft.policy._backend.set_master("model.norm.weight", torch.full((32,), torch.inf))
-        assert "non-finite" in error_of(loop._store.save, tmp_path, 1, {}, loop._store.state())
+        step = tmp_path / "checkpoints/step-1"
+        assert "non-finite" in error_of(loop._store.save, step, 1, {}, loop._store.state())
         assert "model.norm.weight is not finite" in error_of(loop._store.export, tmp_path, 1, {})
     assert not [*tmp_path.glob("*hf*"), *tmp_path.glob("checkpoints/*")]
 

@@ -23,8 +23,25 @@ def test_driving_is_fit_also_across_a_break(world, tmp_path):
                 rollout = run.rollout()
                 assert run.score(rollout) == tiny.count_good(rollout.responses)
                 assert run.update(rollout, run.score(rollout))["step"] == run.step
+    assert "drive:" not in (tmp_path / "own/hf/README.md").read_text()
     assert run.done and run.result.export_dir == tmp_path / "own/hf"
     assert_same_run(tmp_path / "own", tmp_path / "fit")
+
+
+def test_only_drive_resumes_a_run_that_trained_on_a_programs_inputs(world, tmp_path, notes):
+    more = ["train.steps=4", "checkpoint.every=9", "resume=auto"]
+    trainer = rlhf.GRPOTrainer(config_of(world, "grpo", tmp_path, *more))
+    with trainer.drive() as run:
+        rollout = run.rollout()
+        run.update(rollout, [x + 1 for x in run.score(rollout)])
+    assert "gave drive() its own scores. Resume it with drive()" in error_of(trainer.fit)
+    with trainer.drive() as run:
+        rollout = run.rollout(["w1"])
+        rollout.columns[0]["hint"] = 1
+        run.update(rollout)
+    assert "its own columns and prompts and scores." in error_of(trainer.fit)
+    assert "drive:" in (tmp_path / "hf/README.md").read_text()
+    assert not any("from here on" in note for note in notes)
 
 
 def test_own_prompts_and_scores_need_no_reward(world, tmp_path):

@@ -10,6 +10,7 @@ from typing import Any
 
 from rlhf.batch import Messages, Prompt, Prompts, Sequences
 from rlhf.chat.messages import to_messages, with_system
+from rlhf.config.completeness import note_driven
 from rlhf.episodes import Rollout
 from rlhf.errors import BadRow, RLHFError
 from rlhf.loop import Loop, RunResult
@@ -42,6 +43,7 @@ class Responses:
     _rollout: Rollout = field(repr=False)
     _driver: "Driver" = field(repr=False)
     _step: int = field(repr=False)
+    _has_own_prompts: bool = field(repr=False)
     # By signal, its scores and the columns that they were computed with.
     _scores: dict[str, tuple[BatchScores, str]] = field(repr=False, default_factory=dict)
 
@@ -89,6 +91,7 @@ class Driver:
             _rollout=rollout,
             _driver=self,
             _step=self.step,
+            _has_own_prompts=own is not None,
         )
 
     def score(self, rollout: Responses) -> list[float | None]:
@@ -119,6 +122,7 @@ class Driver:
             selection = Selection(rollout._rollout, signals)
             result = self._trainer.finish_step(selection, self.step + 1, self._clock)
             self._rollouts = 0
+            note_driven(self._actor.config, _own_inputs(rollout, signals["reward"]))
             metrics = self._loop.end_step(result, time.perf_counter() - self._start)
         return {"step": self.step, **metrics}
 
@@ -216,6 +220,19 @@ class Driver:
         are_dicts = all(isinstance(x, Mapping) for x in rollout.columns)
         if not are_dicts or len(rollout.columns) != len(rollout._rollout):
             raise RLHFError("rollout.columns needs one dict for each response.")
+
+
+def _own_inputs(rollout: Responses, scores: BatchScores) -> list[str]:
+    """What a step with these `scores` trains on that `fit()` would not."""
+    trainers, _ = rollout._scores.get("reward", (None, ""))
+    is_own = {
+        "prompts": rollout._has_own_prompts,
+        "columns": repr(rollout.columns) != repr([dict(x.columns) for x in rollout._rollout]),
+        "scores": trainers is None
+        or not trainers.by_token.equal(scores.by_token)
+        or trainers.unscored != scores.unscored,
+    }
+    return [name for name, holds in is_own.items() if holds]
 
 
 def _sampled_lists(rollout: Rollout) -> dict[str, Any]:
