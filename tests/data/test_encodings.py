@@ -38,6 +38,7 @@ def test_an_encoding_is_found(load, tmp_path, encoding, text):
         ("cp1254", "Teşekkür ederim, çok iyiyim"),
         ("cp850", "Schöne Füße"),
         ("cp1251", "Please translate the following word into plain English. " * 6 + "вокзал"),
+        ("gb18030", "What is the meaning of this greeting in plain English? 你好"),
     ],
 )
 def test_an_encoding_in_doubt_is_refused_until_it_is_named(load, tmp_path, encoding, text):

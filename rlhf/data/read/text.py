@@ -28,16 +28,10 @@ _ENCODINGS = (
     *("mac-roman", "cp850", "iso8859-2", *(f"cp{page}" for page in range(1250, 1259))),
 )
 _WESTERN = "cp1252"
-_OTHER_SCRIPT = re.compile(
-    rb"[\xc0-\xff]{4}|[\xa1-\xff]{6}"
-)  # Western accents come one or two at a time
-# The middle of a long run of ASCII would drown the letters that tell encodings apart.
-_ASCII_RUN = re.compile(rb"([\x01-\x7f]{20})(?:[\x01-\x7f]{4})+([\x01-\x7f]{20})")
-_CLEAR_LEAD = 0.008  # confidences that are closer than this don't tell two encodings apart
-# Another encoding needs this confidence, and this many times that of Windows-1252.
-_SURE, _SURE_RATIO = 0.25, 1.25
-_LINE_BYTES, _SEARCHED_LINES = 2048, 2**17
-_MOST_LINES = 2000  # that chardet is given
+_LEAST_CONFIDENCE, _LEAST_LEAD = 0.15, 0.002  # of chardet's best guess, to be sure of it
+_OTHER_SCRIPT = re.compile(rb"[\xa1-\xff]{4}")  # Western accents come one or two at a time
+_LONG_ASCII = re.compile(rb"[\x01-\x7f]{44,}")
+_BLOCK, _SEARCHED_BLOCKS = 2**20, 256
 
 
 def open_bytes(path: Path) -> IO[bytes]:
@@ -61,52 +55,43 @@ def lines(name: str, file: TextIO) -> Iterator[tuple[str, str | None]]:
 
 
 def detect_encoding(path: Path, rules: Rules) -> str:
-    """The encoding that chardet is sure of, or Windows-1252 if it finds none clearly likelier."""
-    texts = _lines_beyond_ascii(path)
-    content = _ASCII_RUN.sub(rb"\1\2", b"".join(texts))
+    """The encoding that chardet is sure of, or Windows-1252 if it finds none likelier."""
+    content = _start_beyond_ascii(path)
+    # chardet scores only 16 kB, and all its letters alike, so English would outvote the rest.
+    # What is cut out is a multiple of four bytes, which keeps UTF-16 and UTF-32 aligned.
+    evidence = _LONG_ASCII.sub(lambda run: run[0][:20] + run[0][-20 - len(run[0]) % 4 :], content)
     guesses = chardet.detect_all(
-        content, include_encodings=_ENCODINGS, ignore_threshold=True, compat_names=False
+        evidence, include_encodings=_ENCODINGS, ignore_threshold=True, compat_names=False
     )
     # It names no encoding for text with control characters.
     scores = {x["encoding"] or "utf-8": x["confidence"] for x in guesses}
-    best = next(iter(scores))
+    best, confidence = next(iter(scores.items()))
     if best.startswith("utf"):
         return best.removesuffix("-sig")
-    if content.isascii():
-        return "utf-8"
-    likely = {
-        content.decode(x, "replace") for x in scores if scores[x] > scores[best] - _CLEAR_LEAD
-    }
-    is_western = _WESTERN in scores and content.decode(_WESTERN, "replace") in likely
-    is_western = is_western and not _OTHER_SCRIPT.search(content)
+    likely = {evidence.decode(x, "replace") for x in scores if scores[x] > confidence - _LEAST_LEAD}
+    is_western = _WESTERN in scores and evidence.decode(_WESTERN, "replace") in likely
+    is_western = is_western and not _OTHER_SCRIPT.search(evidence)
     readings = list(dict.fromkeys([_WESTERN if is_western else best, _WESTERN, *scores]))
-    is_sure = scores[best] > max(_SURE, _SURE_RATIO * scores.get(_WESTERN, 0))
     doubt = None
-    if _is_partly_utf8(texts, is_western):
+    if _is_partly_utf8(content, is_western):
         doubt = f"{path} mixes encodings: only some lines are UTF-8. {ENCODING_ADVICE}"
-    elif not is_western and (len(likely) > 1 or not is_sure):
+    elif not is_western and (len(likely) > 1 or confidence < _LEAST_CONFIDENCE):
         doubt = f"{path} is not UTF-8, and may be {' or '.join(readings[:3])}. {ENCODING_ADVICE}"
     encoding = rules.choose(readings, doubt)
     log.info("%s is read as %s.", path, encoding)
     return encoding
 
 
-def _lines_beyond_ascii(path: Path) -> list[bytes]:
-    """The other lines read alike in every candidate, and chardet would look no further than them.
-
-    UTF-16 has zero bytes, and needs a line end at its very start to stay aligned.
-    """
+def _start_beyond_ascii(path: Path) -> bytes:
+    """Two blocks of the file, from the first that is more than ASCII. UTF-16 has zero bytes."""
     with open_bytes(path) as file:
-        pieces = itertools.islice(iter(lambda: file.readline(_LINE_BYTES), b""), _SEARCHED_LINES)
-        texts = (
-            x for i, x in enumerate(pieces) if not x.isascii() or 0 in x or (i, x) == (0, b"\n")
-        )
-        return list(itertools.islice(texts, _MOST_LINES))
+        blocks = itertools.islice(iter(lambda: file.read(_BLOCK), b""), _SEARCHED_BLOCKS)
+        return next((x + file.read(_BLOCK) for x in blocks if not x.isascii() or 0 in x), b"")
 
 
-def _is_partly_utf8(texts: list[bytes], is_western: bool) -> bool:
+def _is_partly_utf8(content: bytes, is_western: bool) -> bool:
     """A code page would turn that part into nonsense."""
-    texts = [text for text in texts if not text.isascii()]
+    texts = [text for text in content.splitlines() if not text.isascii()]
     valid = sum(text.decode("utf-8", "ignore").encode() == text for text in texts)
     # A short line of Chinese or Korean is sometimes valid UTF-8 by chance.
     return valid > (0 if is_western else len(texts) // 5)
