@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from rlhf.batch import Prompt
+from rlhf.batch import Messages, Prompt
 from rlhf.chat.messages import with_system
 from rlhf.config.data import DataConfig
 from rlhf.data.cache import TableStats
 from rlhf.data.layouts.columns import Kind
-from rlhf.data.layouts.records import CUT_OFF, Dropped
+from rlhf.data.layouts.records import Dropped
 from rlhf.data.opening import open_sources
 from rlhf.errors import BadRow
 
@@ -24,30 +24,31 @@ class UntokenizedRow:
     origin: str
     fields: dict[str, Any]
     prompt: Prompt
-    responses: list[str]
+    responses: list[Messages]
     scores: list[float]  # the row's own ranking; higher is better
-    finished: list[bool]  # False for a response that the row says was cut off
 
 
 def read_untokenized(
     config: DataConfig, kind: Kind, given: dict[str, Any], setting: str
 ) -> Iterator[UntokenizedRow]:
-    """Yield every usable row. After each source, warn of the rows that were left out."""
+    """Yield every usable row. After each source, warn of the rows that were left out.
+
+    Only a response that is compared with another may have several turns.
+    """
     for item in open_sources(config, kind, given, setting):
         stats = TableStats()
         for row in item.table.rows():
             try:
                 record = item.reader.read(row)
-                if any(len(turns) > 1 or turns[0].get("tool_calls") for turns in record.responses):
-                    raise Dropped("the response is more than a text")
+                for *earlier, last in record.responses:
+                    if last.get("tool_calls") or (earlier and kind == Kind.ANSWERS):
+                        raise Dropped("the response is more than a text")
             except (Dropped, BadRow) as fault:
                 stats.drop(row, fault, config.skip_bad_rows)
             else:
-                responses = [turns[0]["content"] for turns in record.responses]
                 prompt = with_system(record.prompt, config.system)
-                finished = [CUT_OFF not in turns[0] for turns in record.responses]
                 yield UntokenizedRow(
-                    row.origin, row.fields, prompt, responses, record.scores, finished
+                    row.origin, row.fields, prompt, record.responses, record.scores
                 )
         for why, count in stats.dropped.most_common():
             log.warning("Left out %d rows of %s: %s.", count, item.table.name, why)

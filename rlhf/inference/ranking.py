@@ -6,16 +6,17 @@ from typing import Any
 
 import numpy as np
 
+from rlhf.batch import Messages
 from rlhf.config.data import ASSUMED_TOKENS
 from rlhf.config.schema import RLConfig
 from rlhf.data.layouts.columns import Kind
-from rlhf.data.untokenized import read_untokenized
+from rlhf.data.untokenized import UntokenizedRow, read_untokenized
 from rlhf.errors import RLHFError
 from rlhf.inference import statistics
 from rlhf.job import Job
 from rlhf.models.loading.source import Source
 from rlhf.models.normalizer import is_cost_model
-from rlhf.rewards.scores import RewardInput, tokenize_response
+from rlhf.rewards.scores import Interaction, RewardInput, tokenize_response
 from rlhf.rewards.spec import RewardModelSpec
 from rlhf.tracking.terminal import progress
 
@@ -53,7 +54,7 @@ def evaluate_reward_models(
         raise RLHFError("No pair of --data fits the context of every model.")
     if not fits.all():
         log.info("Left out %d pairs that are too long for a model.", (~fits).sum())
-    lengths = np.array([len(item.response) for item in responses])
+    lengths = np.array(list(map(_characters, responses)))
     longer_by = (lengths[0::2] - lengths[1::2])[fits]
     models = [
         {"model": spec.source.path} | _summary(own[fits], longer_by, spec.gives_logits)
@@ -67,20 +68,30 @@ def _read_pairs(config: RLConfig, kind: Kind, limit: int | None) -> list[RewardI
     """Two entries for each pair: the response that should score higher, then the other one."""
     responses, ties = [], 0
     for row in read_untokenized(config.data, kind, {}, "--data"):
-        ranked = sorted(zip(row.scores, row.responses, strict=True), reverse=True)
+        ranked = sorted(zip(row.scores, row.responses, strict=True), key=lambda x: -x[0])
         for (high, better), (low, worse) in itertools.combinations(ranked, 2):
             if high == low or better == worse:
                 ties += 1
             else:
-                responses += [
-                    RewardInput(row.prompt, text, tokenize_response(text, None), {}, row.origin)
-                    for text in (better, worse)
-                ]
+                responses += [_input(row, better), _input(row, worse)]
     if not responses:
         raise RLHFError("--data holds no pair with a winner.")
     if ties:
         log.info("Left out %d ties.", ties)
     return responses[: 2 * limit] if limit else responses
+
+
+def _input(row: UntokenizedRow, turns: Messages) -> RewardInput:
+    """A response of several turns is scored as an episode is."""
+    text = turns[-1]["content"]
+    ids = tokenize_response(text, None)
+    interaction = Interaction(turns, ids, None, 0) if len(turns) > 1 else None
+    return RewardInput(row.prompt, text, ids, {}, row.origin, interaction=interaction)
+
+
+def _characters(item: RewardInput) -> int:
+    earlier = (turn["content"] for turn in item.history if turn["role"] == "assistant")
+    return len(item.response) + sum(map(len, earlier))
 
 
 def _scores(job: Job, spec: RewardModelSpec, responses: list[RewardInput]) -> np.ndarray:

@@ -8,6 +8,7 @@ from rlhf.chat.templates import set_template
 from rlhf.config.data import ASSUMED_TOKENS
 from rlhf.config.schema import RLConfig
 from rlhf.data.layouts.columns import Kind
+from rlhf.data.layouts.records import CUT_OFF
 from rlhf.data.untokenized import read_untokenized
 from rlhf.inference.generating import reward_columns
 from rlhf.inputs import load_chat
@@ -43,14 +44,14 @@ def score(
         items = [
             RewardInput(
                 row.prompt,
-                response,
-                tokenize_response(response, chat),
+                turn["content"],
+                tokenize_response(turn["content"], chat),
                 reward_columns(row.fields),
                 row.origin,
-                finished=finished,
+                finished=CUT_OFF not in turn,
             )
             for row in batch
-            for response, finished in zip(row.responses, row.finished, strict=True)
+            for (turn,) in row.responses
         ]
         totals = iter(reward(items).tolist())
         for row in batch:

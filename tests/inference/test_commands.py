@@ -104,6 +104,19 @@ def test_eval_of_a_reward_model_agrees_with_its_training(world, tmp_path, rlhf_s
     assert "Calibration error" in rlhf_says("eval", result.export_dir, "--data", data)
 
 
+def test_eval_of_a_reward_model_reads_all_turns_of_a_pair(world, tmp_path, rlhf_says):
+    def chat(*texts):
+        return [{"role": ("user", "assistant")[i % 2], "content": x} for i, x in enumerate(texts)]
+
+    good, bad = (chat("good", x, "good", "good") for x in ("good good", "bad"))
+    rows = [{"chosen": good, "rejected": bad}] * 2 + [{"chosen": bad, "rejected": good}]
+    data = tiny.write_rows(tmp_path / "d.jsonl", rows)
+    found = json.loads(rlhf_says("eval", world.model(classifier=True), "--data", data, "--json"))
+    assert found["pairs"] == 3 and found["labels_prefer_longer"]["value"] == pytest.approx(2 / 3)
+    # The last turns are equal, so those alone would give ties, which count as wrong.
+    assert round(3 * found["models"][0]["accuracy"]["value"]) in (1, 2)
+
+
 def test_best_of_n_writes_rows_for_sft_and_dpo(world, tmp_path, rlhf_says):
     command = ["generate", world.model(), "--data", world.data["ppo"], "--n", 8, SHORT]
     every = rows_of(rlhf_says(*command))
