@@ -265,6 +265,12 @@ def test_an_unclear_value_among_flags_is_refused(load, column, values):
     assert len(load(rows, f"data.ignore_columns={column}").train) == len(rows)
 
 
+@pytest.mark.parametrize(("column", "values"), [("is_correct", "ja nein"), ("correct", "N Y")])
+def test_flags_in_other_words_are_refused(load, column, values):
+    message = error_of(lambda: load(answers(column, *values.split())))
+    assert f"has the unclear value {', '.join(values.lower().split())}." in message
+
+
 @pytest.mark.parametrize(("column", "value"), [("skip", True), ("weight", 0), ("loss", False)])
 @pytest.mark.parametrize("before", [1, 60])
 def test_a_flag_leaves_a_prompt_out(load, column, value, before):
@@ -293,6 +299,13 @@ def test_a_weight_that_may_be_a_tasks_number_is_refused_in_rl(load):
         ),
         ({"prompt": "q", "input": "i"}, "prompts", "data.ignore_columns=input"),
         ({"question": "q", "choices": ["a", "b"]}, "prompts", "data.ignore_columns=choices"),
+        ({"question": "q", "choices": {"text": ["a"]}}, "prompts", "data.ignore_columns=choices"),
+        ({"question": "q", "options": [3, 4]}, "prompts", "data.ignore_columns=options"),
+        (
+            {"instruction": "i", "input": "x", "context": "c"},
+            "prompts",
+            r"data.prompt_template={context}\n\n{instruction}\n\n{input}",
+        ),
         (
             {"instruction": "i", "question": "q"},
             "prompts",
@@ -324,7 +337,9 @@ def test_a_column_that_adds_nothing_or_is_the_ground_truth_is_no_rival(load, mor
     assert demonstrations(load(rows)) == ["Find the sum«a<eos>»"]
 
 
-@pytest.mark.parametrize("mark", [{"finished": False}, {"finish_reason": "length"}])
+@pytest.mark.parametrize(
+    "mark", [{"finished": False}, {"finish_reason": "length"}, {"finish_reason": "MAX_TOKENS"}]
+)
 def test_no_stop_is_trained_after_a_response_that_was_cut_off(load, mark):
     row = {"prompt": "q", "response": "a"}
     assert demonstrations(load([row | mark, row | {"finished": True}])) == ["q«a»", "q«a<eos>»"]

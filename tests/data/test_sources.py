@@ -194,6 +194,14 @@ def test_a_zipped_file_is_read_if_it_holds_one_data_file(load, tmp_path):
         load(tmp_path / "d.zip")
 
 
+def test_a_folders_zip_file_is_not_read_again_once_it_is_unpacked(load, tmp_path):
+    with zipfile.ZipFile(tmp_path / "download.zip", "w") as archive:
+        archive.write(tiny.write_rows(tmp_path / "a.jsonl", ROWS[:1]), "data/a.jsonl")
+    assert demonstrations(load(tmp_path)) == EXPECTED[:1]
+    tiny.write_rows(tmp_path / "a.jsonl", ROWS)
+    assert demonstrations(load(tmp_path)) == EXPECTED + EXPECTED[:1]
+
+
 def test_the_splits_of_a_json_object(load, tmp_path):
     file = tmp_path / "d.json"
     file.write_text(json.dumps({"train": ROWS[:1], "test": ROWS[1:]}))

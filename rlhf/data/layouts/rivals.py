@@ -9,7 +9,7 @@ from rlhf.data.layouts.columns import USUAL_NAMES, Kind, Layout, parts_of, used_
 from rlhf.data.layouts.fields import Fields
 from rlhf.data.layouts.row_flags import LABELS
 from rlhf.errors import RLHFError
-from rlhf.values import as_items, spelling
+from rlhf.values import nesting_levels, spelling
 
 Rivals = dict[str, list[str]]  # for a part of a row, the unread columns that may hold it too
 
@@ -47,7 +47,8 @@ def refuse_rivals(origin: str, row: Fields, rivals: Rivals, prompt: Prompt) -> N
             if value in (None, "", []):
                 continue
             if part == "prompt" and not _is_within(value, prompt):
-                both = f"{{{name}}}\\n\\n{{{read}}}"
+                appended = [row.columns["input"]] if row.optional("input") else []
+                both = r"\n\n".join(f"{{{x}}}" for x in (name, read, *appended))
                 raise RLHFError(
                     f"{origin}: field {name!r} may belong in the prompt, which is read from "
                     f"{read!r}. To show both, set 'data.prompt_template={both}'; to leave it out, "
@@ -63,7 +64,10 @@ def refuse_rivals(origin: str, row: Fields, rivals: Rivals, prompt: Prompt) -> N
 def _is_within(value: Any, prompt: Prompt) -> bool:
     """Whether the prompt has all the text of `value`, however it is spaced."""
     shown = " ".join(word for turn in as_messages(prompt) for word in turn["content"].split())
-    return all(" ".join(x.split()) in shown for x in as_items(value) if isinstance(x, str))
+    texts = [x for level in nesting_levels([value]) for x in level if isinstance(x, str)]
+    if isinstance(value, list):  # of options, which may be numbers
+        texts += [str(x) for x in value if isinstance(x, int | float)]
+    return all(" ".join(text.split()) in shown for text in texts)
 
 
 def _are_same(one: Any, other: Any) -> bool:

@@ -24,6 +24,8 @@ _WEIGHTS = ("weight", "sample_weight", "loss_weight", "loss_scale")
 _SKIPS = ("skip", "exclude", "ignore")  # true leaves the row out
 _INVERTED_LABELS = ("is_rejected", "is_bad")  # true says that the response is bad
 _INVERTED = (*_SKIPS, *_INVERTED_LABELS)
+# Under these names any word is a flag, even one that is not known: a reason to skip, or "nein".
+_ONLY_FLAGS = (*_INVERTED, "kto_tag", "trainable", *(x for x in LABELS if x.startswith("is_")))
 
 _BAD_WORDS = frozenset({
     *("false", "bad", "rejected", "reject", "incorrect", "wrong", "undesirable", "fail", "failed"),
@@ -173,7 +175,7 @@ def _is_no_flag(flag: RowFlag, values: set[str], follows_response: bool) -> bool
     others = values - _GOOD - _BAD
     if flag.column == "rejected":  # answers, of which one may be "True"
         return bool(others)
-    if values & (_GOOD_WORDS | _BAD_WORDS):
+    if values & (_GOOD_WORDS | _BAD_WORDS) or values in ({"y", "n"}, {"t", "f"}):
         return False
     if flag.column in _ANY_LABEL:
         are_indices = len(others) > 1 and all(value.isdigit() for value in values)
@@ -181,13 +183,9 @@ def _is_no_flag(flag: RowFlag, values: set[str], follows_response: bool) -> bool
     if flag.column in _WEIGHTS:
         return not values & flag.drops
     is_measured = flag.column == "loss" and any(_as_weight(x) is not None for x in others)
-    # Under a name such as `skip`, any text may be the reason for it.
-    is_text = values == others and not (flag.column in _INVERTED and _are_words(values))
+    are_words = not any(value.startswith(("[", "{", "(")) for value in values)
+    is_text = values == others and not (flag.column in _ONLY_FLAGS and are_words)
     return is_measured or is_text or flag.column in _GRADES
-
-
-def _are_words(values: set[str]) -> bool:
-    return not any(value.startswith(("[", "{", "(")) for value in values)
 
 
 def _doubt(flag: RowFlag, values: set[str], follows_response: bool) -> str | None:

@@ -17,7 +17,14 @@ from datasets.utils.metadata import MetadataConfigs
 from huggingface_hub import DatasetCard
 
 from rlhf.config.data import DataSource
-from rlhf.data.read.local_files import FORMATS, file_format, glob_files, is_data_name, no_data_files
+from rlhf.data.read.local_files import (
+    FORMATS,
+    file_format,
+    glob_files,
+    is_data_name,
+    no_data_files,
+    zipped_sizes,
+)
 from rlhf.data.read.splits import choose_split, files_of_split
 from rlhf.data.rules import TODAY, Rules
 from rlhf.errors import RLHFError, first_line
@@ -126,17 +133,24 @@ def _subfolder(where: str, source: DataSource, folder: Path) -> Path:
 def _files_by_name(
     where: str, use: str, source: DataSource, folder: Path, rules: Rules
 ) -> list[Path]:
-    names = [x.relative_to(folder) for x in sorted(folder.rglob("*")) if _is_data(x, folder, rules)]
+    files = [x for x in sorted(folder.rglob("*")) if _may_be_data(x, folder, rules)]
+    sizes = {(file.name, file.stat().st_size) for file in files}
+    files = [x for x in files if not _is_unpacked(x, sizes) and file_format(x) in FORMATS]
+    names = [file.relative_to(folder) for file in files]
     if not names:
         raise no_data_files(where)
     return [folder / name for name in files_of_split(where, use, source, names, rules)]
 
 
-def _is_data(file: Path, folder: Path, rules: Rules) -> bool:
+def _is_unpacked(file: Path, sizes: set[tuple[str, int]]) -> bool:
+    """Whether it is a zip file whose data files are all among those with these names and sizes."""
+    members = {(Path(name).name, size) for name, size in zipped_sizes(file).items()}
+    return bool(members) and members <= sizes
+
+
+def _may_be_data(file: Path, folder: Path, rules: Rules) -> bool:
     inside = file.relative_to(folder)
     is_hidden = any(part.startswith(".") for part in inside.parts)
     # A run marks its output_dir with a file named .run, and its logs are not data.
     is_output = any((folder / parent / ".run").exists() for parent in inside.parents[:-1])
-    if is_hidden or is_output or not file.is_file():
-        return False
-    return is_data_name(file.name, rules) and file_format(file) in FORMATS
+    return not (is_hidden or is_output) and file.is_file() and is_data_name(file.name, rules)

@@ -187,5 +187,7 @@ def _streamed_items(document: _Document, too_large_error: _TooLarge) -> Iterator
 
 def _problem(error: Exception) -> str:
     if isinstance(error, json.JSONDecodeError):
-        return f"not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
+        problem = f"not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
+        found = error.doc[error.pos : error.pos + 12].partition("\n")[0]
+        return f"{problem}, where it has {found!r}" if found else problem
     return TOO_DEEP if isinstance(error, RecursionError) else f"not valid JSON ({error})"

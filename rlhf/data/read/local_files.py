@@ -45,10 +45,8 @@ def matching_files(where: str, source: DataSource) -> list[Path]:
         if files := glob_files(str(path)):
             return files
         raise no_data_files(where)
-    if re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source.path) and _ending(path.name) not in (
-        *FORMATS,
-        "zip",
-    ):
+    names_file = _ending(path.name) in (*FORMATS, "zip")
+    if re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source.path) and not names_file:
         return []
     raise RLHFError(f"{where}: no such file or folder.")
 
@@ -66,20 +64,25 @@ def file_format(path: Path) -> str:
 
 def zipped_file(path: Path) -> str | None:
     """The name of the data file in a zip file, if `path` is one that holds any."""
-    if path.suffix.lower() != ".zip" or not zipfile.is_zipfile(path):
-        return None
-    try:
-        with zipfile.ZipFile(path) as archive:
-            names = [x for x in archive.namelist() if is_data_name(Path(x).name, TODAY)]
-    except zipfile.BadZipFile as error:
-        raise RLHFError(f"{path}: cannot read it ({error}).") from None
-    names = [name for name in names if _ending(name) in FORMATS]
+    names = list(zipped_sizes(path))
     if len(names) > 1:
         raise RLHFError(f"{path} holds several data files: {', '.join(names[:9])}. Unpack it.")
     return names[0] if names else None
 
 
-def is_data_name(name: str, rules: Rules) -> bool:
+def zipped_sizes(path: Path) -> dict[str, int]:
+    """The size of each data file in a zip file, by its name."""
+    if path.suffix.lower() != ".zip" or not zipfile.is_zipfile(path):
+        return {}
+    try:
+        with zipfile.ZipFile(path) as archive:
+            sizes = {member.filename: member.file_size for member in archive.infolist()}
+    except zipfile.BadZipFile as error:
+        raise RLHFError(f"{path}: cannot read it ({error}).") from None
+    return {x: sizes[x] for x in sizes if is_data_name(Path(x).name) and _ending(x) in FORMATS}
+
+
+def is_data_name(name: str, rules: Rules = TODAY) -> bool:
     """False for a hidden file, for Excel's lock file, and for one that describes a data set."""
     return not name.startswith((".", "~$")) and not re.fullmatch(rules.unread_files, name.lower())
 
