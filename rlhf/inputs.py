@@ -1,6 +1,5 @@
 """A run's data as its model will see it. Nothing here loads weights or starts DeepSpeed."""
 
-import logging
 from dataclasses import replace
 from datetime import datetime
 from typing import Any
@@ -16,8 +15,6 @@ from rlhf.data.prepare import Data, prepare
 from rlhf.data.rules import TODAY, Rules
 from rlhf.errors import RLHFError
 from rlhf.models.loading.source import Source
-
-log = logging.getLogger(__name__)
 
 _EPISODE_TOKENS = 4096
 

@@ -10,9 +10,11 @@ import re
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from datetime import datetime
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
+from uuid import UUID
 
 import yaml
 
@@ -33,6 +35,7 @@ _NOT_MODELS = ("data.train", "ptx.data", "model.tokenizer", "model=", "commit of
 def read_state(checkpoint: Path, manifest: Manifest) -> dict[str, Any]:
     """A checkpoint's state.json, with every entry that this release would have written."""
     state = json.loads((checkpoint / STATE).read_text())
+    config = yaml.safe_load((checkpoint / CONFIG).read_bytes())
     models = [name for name in manifest.inputs if not name.startswith(_NOT_MODELS)]
     state.setdefault("kl_budget", {"last_kl": manifest.metrics.get("kl")})
     state.setdefault("plan", None)
@@ -52,21 +55,20 @@ def read_state(checkpoint: Path, manifest: Manifest) -> dict[str, Any]:
     for name in manifest.models:
         state[name].setdefault("version", 0)
     if "kl" in state and "start" not in state["kl"]:
-        state["kl"]["start"] = yaml.safe_load((checkpoint / CONFIG).read_bytes())["kl"]["coef"]
+        state["kl"]["start"] = config["kl"]["coef"]
     state["run"].setdefault("today", datetime.now().isoformat())
     # Only runs that 91643e1 started have no commits among their inputs.
     old = [name for name in models if f"commit of {name}" not in manifest.inputs]
     if "sources" not in state["run"]:
         state["run"]["sources"] = {name: _as_91643e1_trained(checkpoint, manifest) for name in old}
-    if yaml.safe_load((checkpoint / CONFIG).read_bytes()).get("lora", {}).get("targets"):
+    if config.get("lora", {}).get("targets"):
         for name in models:  # it may have named layers that a new run is refused
             fields = state["run"]["sources"].setdefault(name, {})
             fields.setdefault("lora_weights", _adapted_weights(checkpoint, manifest))
     if "data_rules" not in state["run"]:
         state["run"]["data_rules"] = "91643e1" if old else "0d0596d"
         for name in models:
-            if name.startswith(("reward.", "cost.")):
-                state["run"]["sources"].setdefault(name, {})["reads_as_first_release"] = True
+            state["run"]["sources"].setdefault(name, {})["reads_as_first_release"] = True
     return state
 
 
@@ -102,7 +104,7 @@ class _Rules0d0596d(Rules):
     lacks = frozenset({
         *(Rule.PROMPT_FLAGS, Rule.ROW_CHECKS, Rule.CUT_OFF),
         *(Rule.TRAJECTORIES, Rule.JSON_SPLITS, Rule.FEATURES),
-        *(Rule.TOOL_TEMPLATE, Rule.GROUND_TRUTH),
+        *(Rule.FINISHED, Rule.TOOL_TEMPLATE, Rule.GROUND_TRUTH),
     })  # fmt: skip
     default_limit = 2048
     unread_files = r"(readme|licen[cs]e|dataset_info).*|.*\.zip"
@@ -131,6 +133,9 @@ class _Rules0d0596d(Rules):
             for index in range(1, size)
         ]
 
+    def cells(self, row: dict[str, Any]) -> dict[str, Any]:
+        return _as_text(row)
+
     def numbered_winners(
         self, endings: tuple[str, str], numbers: Collection[str], doubt: str
     ) -> tuple[str, ...]:
@@ -144,7 +149,7 @@ class _Rules0d0596d(Rules):
 
 
 class _Rules91643e1(_Rules0d0596d):
-    lacks = _Rules0d0596d.lacks | {Rule.FLAGS, Rule.TURN_LISTS}
+    lacks = _Rules0d0596d.lacks | {Rule.FLAGS, Rule.TURN_LISTS, Rule.CONVERSATIONS}
 
     def numbered_winners(
         self, endings: tuple[str, str], numbers: Collection[str], doubt: str
@@ -160,6 +165,16 @@ def read_base(file: Path) -> dict[str, Any]:
     fields = json.loads(file.read_text())
     fields.pop("trust_remote_code", None)  # in format 1, a checkpoint could grant that
     return fields
+
+
+def _as_text(value: Any) -> Any:
+    """`value` with text in place of the bytes, dates and such in it."""
+    if isinstance(value, dict):
+        return {key: _as_text(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_as_text, value))
+    is_typed = isinstance(value, bytes | date | time | timedelta | Decimal | UUID)
+    return str(value) if is_typed else value
 
 
 def base_options(exported_type: str, base_type: str) -> dict[str, Any]:

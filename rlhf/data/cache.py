@@ -129,7 +129,7 @@ class ChunkEncoder:
             if self.spec.kind == Kind.PROMPTS:
                 # Rewards get the columns as they are, and the tools as the policy saw them.
                 tools = {name: x for name, x in clean.fields.items() if canonical(name) == "tools"}
-                shared["fields"] = store(row.fields | tools)
+                shared["fields"] = store(self.spec.rules.cells(row.fields | tools))
             for example in result.examples:
                 length = max(len(example["ids"]), len(example.get("rejected", ())))
                 examples.append(example | shared | {"length": length})

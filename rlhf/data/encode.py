@@ -74,7 +74,7 @@ class EncodedRecord:
             raise BadRow(f"the tokenizer gives {token!r} the id {highest}, which the model lacks")
         # Rows with one prompt share a group, so that `data.eval_share` can keep them together.
         # An environment makes its task from the whole row.
-        task = store(dict(row)) if chat.has_environment else to_json(texts)
+        task = store(spec.rules.cells(dict(row))) if chat.has_environment else to_json(texts)
         group = int.from_bytes(hashlib.sha256(task.encode()).digest()[:7])
         self.examples: list[Example] = [example | {"group": group} for example in examples]
 

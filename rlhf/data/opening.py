@@ -99,7 +99,9 @@ def _open(
     try:
         if not sample and head[0].problem:
             raise BadRow(head[0].problem)
-        layout, columns = recognise(kind, sample, mapping, template, ignored, has_environment)
+        layout, columns = recognise(
+            kind, sample, mapping, template, ignored, has_environment, rules
+        )
         if needs_label(layout, kind) and "label" not in columns:
             columns["label"] = find_label(sample, ignored | used_columns(layout, kind, columns))
     except BadRow as fault:

@@ -6,7 +6,7 @@ has the rules of earlier releases.
 
 from collections.abc import Collection, Sequence
 from enum import StrEnum, auto
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from rlhf.errors import RLHFError
 
@@ -18,12 +18,14 @@ class Rule(StrEnum):
 
     FLAGS = auto()  # a label, a loss flag or a weight can leave a row out
     TURN_LISTS = auto()  # a cell may list one party's turns
+    CONVERSATIONS = auto()  # no `context` replaces one, and `system` and `history` go before it
     PROMPT_FLAGS = auto()  # a flag can leave out a prompt, too
     ROW_CHECKS = auto()  # a single row is refused if it has two readings
     CUT_OFF = auto()  # no stop is trained after a response that was cut off
     TRAJECTORIES = auto()  # compared conversations may part before their last turn
     JSON_SPLITS = auto()  # a JSON object's lists may be splits
     FEATURES = auto()  # a data set's transform and the names of its classes count
+    FINISHED = auto()  # a reward's `finished` and `final_answers` are not columns
     TOOL_TEMPLATE = auto()  # a row with tools gets the chat template named tool_use
     GROUND_TRUTH = auto()  # a reference answer is refused if it has two readings
 
@@ -49,6 +51,10 @@ class Rules:
         if doubt:
             raise RLHFError(doubt)
         return readings[0]
+
+    def cells(self, row: dict[str, Any]) -> dict[str, Any]:
+        """The row as rewards and environments get it."""
+        return row
 
     def numbered_winners(
         self, endings: tuple[str, str], numbers: Collection[str], doubt: str

@@ -9,6 +9,7 @@ from typing import Any
 from rlhf.chat.calls.parts import opened_reasoning
 from rlhf.chat.encoder import Chat
 from rlhf.chat.messages import LIST_RESULT, Message
+from rlhf.data.rules import TODAY, Rule, Rules
 from rlhf.data.truth import GroundTruth
 from rlhf.errors import RLHFError, did_you_mean
 from rlhf.rewards.parsing import CallLog
@@ -48,6 +49,7 @@ class Arguments:
         chat: Chat | None,
         truth: GroundTruth,
         offers_environments: bool = False,
+        rules: Rules = TODAY,
     ) -> None:
         """`fixed` is the reward's `args`. `chat` is the policy's, if there is a policy."""
         self._name, self._fixed, self._truth = name, dict(fixed), truth
@@ -60,7 +62,7 @@ class Arguments:
         is_verl = bool(named & {"solution_str", "solution_strs"})
 
         self._built_in = self._choose_built_in(named, takes_kwargs)
-        self._built_in |= self._readings(named, takes_kwargs and not is_verl)
+        self._built_in |= self._readings(named, takes_kwargs and not is_verl, rules)
         if offers_environments and not is_verl:
             self._built_in.add("environments")
         asked = self._built_in & named
@@ -169,11 +171,13 @@ class Arguments:
             )
         return built_in
 
-    def _readings(self, named: set[str], takes_kwargs: bool) -> set[str]:
+    def _readings(self, named: set[str], takes_kwargs: bool, rules: Rules) -> set[str]:
         """Which of `_READINGS` it gets. A column of such a name may be what the function means."""
         is_ours = str(getattr(without_partial(self._function), "__module__", "")).startswith(
             "rlhf."
         )
+        if not (is_ours or rules.has(Rule.FINISHED)):
+            named = named - self._columns
         for key in () if is_ours else sorted(named & self._columns & set(_READINGS)):
             raise RLHFError(
                 f"The reward {self._name} takes {key!r}, which could be the data's column or "

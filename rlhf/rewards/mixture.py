@@ -65,7 +65,7 @@ class MixtureSpec:
             reader, key = f"the reward {term.name}", "reward.ground_truth"
             truth = GroundTruth(reader, key, config.ground_truth, columns, job.rules)
             arguments = Arguments(
-                term.name, function, args, columns, chat, truth, offers_environments
+                term.name, function, args, columns, chat, truth, offers_environments, job.rules
             )
             self.reads_environments |= arguments.reads_environments
             reward = FunctionReward(term, arguments, self._baselines[term.name], job, samples_ahead)

@@ -30,6 +30,8 @@ _YES_OR_NO = [{"prompt": "q", "response": x, "label": x == "Yes"} for x in ("Yes
 _EARLY = {"chosen": [USER, ANSWER, USER, ANSWER], "rejected": [USER, WORSE, USER, ANSWER]}
 _FOREIGN = "<|im_start|>user\nq<|im_end|>\n<|im_start|>assistant\n"
 _TURNS = {"prompt": '["q"]', "response_a": '["a"]', "response_b": '["b"]', "winner": "a"}
+_CHATS = {"chosen": [USER, ANSWER], "rejected": [USER, WORSE]}
+_BEFORE = {"system": "s", "history": [["q", "a"]]}
 # The trainer, and the content of rows.jsonl or of a folder's files.
 SOURCES = {
     "label": ("sft", _answers("label", 1, 0, 1)),
@@ -43,7 +45,13 @@ SOURCES = {
     "winners 0 and 1": ("dpo", _votes("response_1", "response_2", 0, 1)),
     "winners 0 to 2": ("dpo", _votes("response_1", "response_2", 0, 1, 2)),
     "turn lists": ("dpo", _lines(_TURNS)),
-    "trajectories": ("dpo", _lines(_EARLY, {"chosen": [USER, ANSWER], "rejected": [USER, WORSE]})),
+    "trajectories": ("dpo", _lines(_EARLY, _CHATS)),
+    "context beside messages": ("grpo", _lines({"messages": [USER, ANSWER], "context": "c"})),
+    "input beside messages": ("sft", _lines({"messages": [USER], "input": "i", "output": "o"})),
+    "input after messages": ("grpo", _lines({"question": [USER], "input": "i"})),
+    "history of chats": ("dpo", _lines(_CHATS | _BEFORE)),
+    "history of chats with a prompt": ("dpo", _lines(_CHATS | _BEFORE | {"prompt": "q"})),
+    "repeated history": ("sft", _lines(_ROW | _BEFORE | {"prompt": [USER, ANSWER, USER]})),
     "rivals": ("sft", _lines({"prompt": "q", "context": "c", "output": "o", "answer": "a"})),
     "prefill": ("grpo", _lines({"prompt": [USER, ANSWER]}, {"prompt": _FOREIGN})),
     "long": ("sft", _lines(_ROW, _ROW | {"prompt": "q" * 3000}, _ROW | {"response": "a" * 3000})),

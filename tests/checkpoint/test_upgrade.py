@@ -10,26 +10,36 @@ experts. 0d0596d ran PPO with `rollout.ahead`, so its checkpoint also holds a ro
 
 import json
 import shutil
+from contextlib import ExitStack
+from dataclasses import replace
+from decimal import Decimal
 from functools import partial
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
 
 import rlhf
 from rlhf.chat.templates import DIALOGUE
-from rlhf.checkpoint.upgrade import read_as_started, read_state
+from rlhf.checkpoint.manifest import read_manifest
+from rlhf.checkpoint.upgrade import read_as_started, read_state, rules_of
 from rlhf.cli import main
+from rlhf.config.rewards import term_configs
 from rlhf.engine.patches import read_file
 from rlhf.inputs import load_data
+from rlhf.job import Job
 from rlhf.models.loading.source import find_model
+from rlhf.rewards.mixture import MixtureSpec
+from rlhf.rewards.scores import RewardInput
+from rlhf.rewards.terms import find_terms
 from rlhf.tracking.ownership import FolderRecord
 from rlhf.trainers.rl.stored_rollouts import restore_rollout
 from tests.checkpoint import stored_data
 from tests.support import tiny
-from tests.support.ranks import opened
+from tests.support.ranks import error_of, opened
 
 STORED = ["--config", "run/checkpoints/step-2/config.yaml", "resume=auto"]
 READINGS = json.loads((Path(__file__).parent / "releases/readings.json").read_text())
@@ -147,6 +157,44 @@ def test_a_stored_run_keeps_the_default_template_for_rows_with_tools(tmp_path):
     for release, start in ((None, "NEWTools"), ("0d0596d", "Tools")):
         data = read_as_started(load, release, None)
         assert data.chat.tokenizer.decode(data.train.sequences([0]).ids).startswith(start)
+
+
+def test_a_stored_runs_environment_gets_the_same_split_and_cells(long_model):
+    def read(rows, release):
+        config = rlhf.load_config("grpo", ["data.train=null", "data.eval_share=0.5"])
+        load = partial(load_data, config, long_model, {"train": rows}, has_environment=True)
+        data = read_as_started(load, release, None)
+        return data.digest, data.train.prompts(range(len(data.train))).columns
+
+    typed = [{"key": b"%d" % i, "prices": [Decimal(i)]} for i in range(12)]
+    as_text = [{"key": f"b'{i}'", "prices": [str(i)]} for i in range(12)]
+    assert read(typed, "0d0596d") == read(as_text, None) != read(typed, None)
+
+
+def test_a_stored_run_keeps_a_tokenizer_that_a_new_one_is_refused(enter):
+    enter("91643e1")
+    checkpoint = Path("run/checkpoints/step-2")
+    stored = read_state(checkpoint, read_manifest(checkpoint))["run"]["sources"]["model.path"]
+    source = find_model("model.path", "model", False)
+    own = source.tokenizer().get_vocab()
+    words = sorted(own, key=own.get)
+    tiny.word_tokenizer([*words[:3], *words[:2:-1]]).save_pretrained("other")
+    assert "would read other tokens" in error_of(source.tokenizer, "other")
+    assert replace(source, **stored).tokenizer("other").get_vocab()[words[-1]] == 3
+
+
+def test_a_stored_runs_reward_still_gets_its_column_named_finished():
+    def reward(responses, finished):
+        return finished
+
+    item = RewardInput("q", "a", np.array([0]), {"finished": 7}, "row 1")
+    with ExitStack() as cleanup:
+        job = Job(rlhf.load_config("grpo", ["model.path=unused"]), cleanup)
+        terms = find_terms("reward", term_configs(job.config.reward), reward, None)
+        assert "the data's column" in error_of(MixtureSpec, job, terms, {"finished"}, None)
+        job.rules = rules_of("0d0596d")
+        spec = MixtureSpec(job, terms, {"finished"}, None)
+        assert spec.load(job.make_runtime([], 64))([item]).tolist() == [7]
 
 
 def test_a_new_run_keeps_the_long_rows_that_a_stored_one_cuts(long_model, tmp_path):

@@ -12,6 +12,7 @@ from typing import Any
 from rlhf.chat.messages import as_list, to_messages
 from rlhf.config.data import Columns
 from rlhf.data.layouts.prompt_template import PromptTemplate
+from rlhf.data.rules import Rule, Rules
 from rlhf.errors import BadRow, did_you_mean
 from rlhf.values import canonical
 
@@ -165,6 +166,7 @@ def recognise(
     template: PromptTemplate | None,
     ignored: Collection[str],
     has_environment: bool,
+    rules: Rules,
 ) -> tuple[Layout, dict[str, str]]:
     """Find a source's layout, and for each part the canonical name of its column.
 
@@ -182,7 +184,8 @@ def recognise(
     unmapped = {name: value for name, value in values.items() if name not in mapped.values()}
     columns = _usual_columns(unmapped, mapped) | mapped
     columns = {part: name for part, name in columns.items() if name not in ignored}
-    if template or _messages_hold_the_prompt(kind, values, columns, mapped):
+    in_messages = _messages_hold_the_prompt(kind, values, columns, mapped)
+    if template or (in_messages and rules.has(Rule.CONVERSATIONS)):
         columns.pop("prompt", None)
     # An input is appended to an instruction or a question, but a "prompt" is already complete.
     if columns.get("prompt", "prompt") in ("prompt", "input", "context"):

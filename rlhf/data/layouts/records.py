@@ -117,7 +117,7 @@ class RecordReader:
     def _record(self, source: Row, row: Fields) -> Record:
         tools = _tools(row.optional("tools"))
         if self.has_environment and self._lacks_prompt(row):
-            return Record(_in_context(row, ""), [], [], tools=tools)
+            return Record(self._in_context(row, ""), [], [], tools=tools)
         if self.layout == Layout.CONVERSATION:
             return self._conversation(row, tools)
         if self.layout == Layout.TEXT:
@@ -125,8 +125,10 @@ class RecordReader:
         prompt, frame = self._prompt(row), self.template.frame if self.template else ("", "")
         if prompt is not None and self.kind == Kind.PROMPTS:
             self._refuse_prefill(prompt)
-            return Record(_in_context(row, prompt), [], [], frame, tools)
+            return Record(self._in_context(row, prompt), [], [], frame, tools)
         values, scores = read_responses(row, self.layout, self.winners)
+        if prompt is not None and not self.rules.has(Rule.CONVERSATIONS):
+            prompt = self._in_context(row, prompt)
         if not self.template and self.rules.has(Rule.TURN_LISTS):
             prompt, values = _from_turn_lists(prompt, values)
         if prompt is None and all(isinstance(x, str) and not parse_transcript(x) for x in values):
@@ -135,7 +137,21 @@ class RecordReader:
         shared, responses = _continuations(prompt, values, self.rules.has(Rule.TRAJECTORIES))
         if shared is prompt:
             self._refuse_prefill(shared)
-        return Record(_in_context(row, shared), responses, scores, frame, tools, labels=labels)
+        if self.rules.has(Rule.CONVERSATIONS):
+            shared = self._in_context(row, shared)
+        return Record(shared, responses, scores, frame, tools, labels=labels)
+
+    def _in_context(self, row: Fields, prompt: Prompt) -> Prompt:
+        """`prompt` after the row's system message and its history, unless it already has them."""
+        history = _history(row["history"]) if row.optional("history") else []
+        if history and not self.rules.has(Rule.CONVERSATIONS):
+            prompt = history + as_messages(prompt)
+        elif history:
+            system, turns = _split_off_system(as_messages(prompt))
+            earlier_system, earlier = _split_off_system(history)
+            is_repeated = turns[: len(earlier)] == earlier
+            prompt = (system or earlier_system) + (turns if is_repeated else earlier + turns)
+        return _with_system(row, prompt)
 
     def _refuse_prefill(self, prompt: Prompt) -> None:
         is_checked = self.rules.has(Rule.ROW_CHECKS) and not self.has_environment
@@ -160,7 +176,9 @@ class RecordReader:
             row.by_name(name) if name in self.cut_off_columns else None
             for name in (f"{prefix}finished", f"{prefix}finish_reason")
         )
-        return spelling(reason) == "length" if finished is None else as_flag(finished) is False
+        if finished is None:
+            return spelling(reason) in ("length", "max_tokens")
+        return as_flag(finished) is False
 
     def _lacks_prompt(self, row: Fields) -> bool:
         if self.layout == Layout.TASK:
@@ -208,7 +226,7 @@ class RecordReader:
             # A transcript that ends with "Assistant:" is a conversation.
             turns = parse_transcript(prompt) if prompt.rstrip().endswith("Assistant:") else None
             return turns[:-1] if turns else prompt
-        if row.optional("input"):
+        if row.optional("input") and self.rules.has(Rule.CONVERSATIONS):
             name, question = self.columns["input"], self.columns["prompt"]
             raise BadRow(
                 f"field {name!r} can't be appended to the messages in {question!r}. "
@@ -264,17 +282,6 @@ def _json_texts(value: Any) -> list[str]:
     except (ValueError, RecursionError):
         return []
     return [as_text(x, "a turn") for x in items] if all(isinstance(x, str) for x in items) else []
-
-
-def _in_context(row: Fields, prompt: Prompt) -> Prompt:
-    """`prompt` after the row's system message and its history, unless it already has them."""
-    history = _history(row["history"]) if row.optional("history") else []
-    if history:
-        system, turns = _split_off_system(as_messages(prompt))
-        earlier_system, earlier = _split_off_system(history)
-        is_repeated = turns[: len(earlier)] == earlier
-        prompt = (system or earlier_system) + (turns if is_repeated else earlier + turns)
-    return _with_system(row, prompt)
 
 
 def _split_off_system(turns: Messages) -> tuple[Messages, Messages]:

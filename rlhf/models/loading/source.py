@@ -59,7 +59,8 @@ class Source:
         as_causal_lm: Load it with AutoModelForCausalLM, and freeze no encoder that it has.
         keeps_vocabulary: Add no embeddings, and under LoRA train none.
         reads_as_first_release: As a reward model, it takes the second label, joins the two texts
-            and cuts what is too long, where it would otherwise be refused or give no score.
+            and cuts what is too long, where it would otherwise be refused or give no score. As a
+            policy, it takes a tokenizer with other ids.
         lora_weights: If there are any, LoRA adapts the weights with these names, and no others.
     """
 
@@ -219,7 +220,7 @@ class Source:
         # Where it finds no files, transformers builds an empty tokenizer.
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise RLHFError(f"{setting}={path} has no tokenizer. Name one with model.tokenizer.")
-        if path != self.path:
+        if path != self.path and not self.reads_as_first_release:
             self._require_same_ids(tokenizer.get_vocab(), path)
         return tokenizer
 
