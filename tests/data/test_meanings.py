@@ -164,7 +164,8 @@ def test_a_winner_that_is_a_model_or_the_text_itself(load):
 def test_numbers_with_two_readings_are_refused(load, sides, values, setting):
     # The value that raises the doubt comes after the rows by which the layout is recognised.
     rows = votes(sides, *[values[0]] * 60, *values[1:])
-    assert f"set data.winners={setting}" in error_of(lambda: load(rows, kind="pairs"))
+    message = error_of(lambda: load(rows, kind="pairs"))
+    assert f"set data.winners={setting}" in message and f"{values[0]} in 60" in message
     assert pairs(load(rows, f"data.winners={setting}", kind="pairs")) == [FIRST] * 60 + [SECOND]
 
 

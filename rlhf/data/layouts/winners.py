@@ -1,7 +1,7 @@
 """Read the column that says which of two responses won."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,13 +70,13 @@ class WinnerColumn:
 
 
 def choose_winner_values(
-    where: str, column: str, sides: tuple[str, str], values: Collection[str], rules: Rules
+    where: str, column: str, sides: tuple[str, str], counts: Mapping[str, int], rules: Rules
 ) -> tuple[str, ...]:
-    """`WinnerColumn.values` for a column with these `values` in the whole source.
+    """`WinnerColumn.values` for a column with these `counts` of its values in the whole source.
 
     Data sets disagree on what numbers mean, so they count only if the two columns end in them.
     """
-    numbers, endings = sorted(x for x in values if re.fullmatch(r"-?\d+", x)), _suffixes(sides)
+    numbers, endings = sorted(x for x in counts if re.fullmatch(r"-?\d+", x)), _suffixes(sides)
     if set(numbers) <= set(endings):
         return endings if numbers else ()
     if "2" in numbers:
@@ -86,8 +86,9 @@ def choose_winner_values(
     one, other = (
         f"if {x.split(',')[0]} means that {sides[0]} wins, set data.winners=[{x}]" for x in readings
     )
+    found = ", ".join(f"{x} in {counts[x]:,}" for x in numbers[:9])
     doubt = (
-        f"{where}: the numbers in {column!r} ({', '.join(numbers[:9])}) can be read in more than "
+        f"{where}: the numbers in {column!r} ({found} of the rows) can be read in more than "
         f"one way. See what the data set's description says: {one}; {other}. The order is "
         "[FIRST,SECOND,TIE]."
     )
