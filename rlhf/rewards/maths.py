@@ -28,7 +28,7 @@ _DELIMITED = re.compile(r"\\\(|(?<!\\)\\\[|(?<!\\)\$.*(?<!\\)\$", re.DOTALL)
 # Outside LaTeX's commands, the group matches words and whatever ends a sentence.
 _PROSE = re.compile(
     r"\\(?:text\w*|mathrm|mbox|begin|end)\s?\{[^{}]*\}|\\[a-zA-Z]+|\b(?:sin|cos|tan|log|and)\b"
-    r"|((?<![^\s*(])(?:[^\W\d_]{3,}|\w+'\w+|is|so|to|of|in|be)(?![^\s:,.*)])[:,]?|\.\s|\n)"
+    r"|((?<![^\s*(])(?:[^\W\d_]{3,}|\w+'\w+|(?i:is|so|to|of|in|be|it))(?![^\s:,.*)])[:,]?|\.\s|\n)"
 )
 _PLAIN_PROSE = re.compile(r"(?=.*?[^\W\d_]{2})[^\\()\[\]{}$]*+\$?[^\\()\[\]{}$]*+", re.DOTALL)
 _TEXT_COMMAND = re.compile(r"\\(?:text\w*|math\w\w|mbox)")
