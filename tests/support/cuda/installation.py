@@ -21,6 +21,7 @@ def install(**card):
     if device.card is None:
         assert "deepspeed" not in sys.modules, "DeepSpeed has already chosen its accelerator"
         importlib.import_module("torch._dynamo")  # its import reads the real torch.cuda
+        sys.modules["pynvml"] = None  # or DeepSpeed would ask a real card for its free memory
         for part in (memory, calls, runtime, collectives, bitsandbytes_backend):
             part.install()
         if importlib.util.find_spec("triton"):  # it is made for Linux only
