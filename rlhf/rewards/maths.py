@@ -55,9 +55,6 @@ def _matches(found: Statement, expected: Statement) -> bool:
     """Plain numbers and words need no math-verify, to which a word is a product of its letters."""
     if found.text == expected.text and re.search(r"\d", found.text):
         return True  # however long comparing would take
-    bases = [_BASE.findall(x.text)[-1:] for x in (found, expected)]
-    if (all(bases) and bases[0] != bases[1]) or _DENIED.search(found.text):
-        return False  # math-verify overlooks both
     if re.fullmatch(r"-?\d+(?:,\d{3})*(?:\.\d+)?", expected.text):
         if not found.text:
             return False
@@ -69,6 +66,9 @@ def _matches(found: Statement, expected: Statement) -> bool:
     is_word = len(word) > 1 and word.isalpha() and " " not in expected.text
     if is_word and letters.isalpha() and not _VARIABLES.fullmatch(word):
         return word.casefold() == letters.casefold()
+    bases = [_BASE.findall(x.text)[-1:] for x in (found, expected)]
+    if (all(bases) and bases[0] != bases[1]) or _DENIED.search(found.text):
+        return False  # math-verify overlooks both
     return checker().is_equal(_for_math_verify(found), _for_math_verify(expected))
 
 

@@ -130,3 +130,4 @@ def test_spaces_may_separate_thousands(reward, response, right, wrong):
 def test_another_base_and_a_denied_number_do_not_match():
     responses = ["\\boxed{52_8}", "\\boxed{52_{9}}", "The answer is not 3."]
     assert math_match(responses, ["52_9", "52_9", 3]) == [0, 1, 0]
+    assert math_match(["The answer is 4, not 3."] * 2, [4, 3]) == [1, 0]
