@@ -98,7 +98,7 @@ def fits_host(workload: Workload, hardware: Hardware, zero: DeepSpeedConfig) -> 
 
 def enlarge(workload: Workload, hardware: Hardware, choices: Choices) -> Choices:
     """Spend the memory that `choices` leave free on speed, the most rewarding use first."""
-    width = min((model.width for model in workload.models), default=1)
+    width = min(model.width for model in workload.models)
     useful = [x for x in TOKEN_BUDGETS if x <= max(_FULL_TOKENS, _FULL_ELEMENTS // width)]
     budgets = [] if workload.config.train.micro_batch_tokens else useful
 

@@ -68,7 +68,7 @@ def plan_run(
     Raises:
         RLHFError: If the job clearly cannot fit, unless `train.check_memory` is false.
     """
-    hardware, on_gpu = Hardware.measure(ranks), _uses_gpu(ranks, models)
+    hardware, on_gpu = Hardware.measure(ranks), ranks.device.type == "cuda"
     dtype = body_dtype(config.precision, ranks.device)
     with ranks.together():
         workload = Workload.of(config, models, dtype, ranks.size, longest_row, ranks.device)
@@ -79,6 +79,8 @@ def plan_run(
         sharding = {name: saved[name] for name in _SHARDING}
         zero = replace(config.deepspeed, auto=False, **sharding)
         choices = Choices(zero, **{name: saved[name] for name in _BUDGETS})
+    elif not models:  # as in scoring with reward functions alone
+        return MemoryPlan(**vars(choose_for_cpu(workload, hardware)), made_for=made_for)
     else:
         choices = choose(workload, hardware) if on_gpu else choose_for_cpu(workload, hardware)
     plan = _announce(workload, hardware, choices, ranks)
@@ -107,15 +109,10 @@ def replan(
     return _announce(workload, plan.hardware, choices, ranks)
 
 
-def _uses_gpu(ranks: Ranks, models: Sequence[object]) -> bool:
-    """Scoring with reward functions alone loads no model."""
-    return ranks.device.type == "cuda" and bool(models)
-
-
 def _announce(workload: Workload, hardware: Hardware, choices: Choices, ranks: Ranks) -> MemoryPlan:
     """The plan of these choices. On GPUs it is logged, or refused if it clearly cannot fit."""
     made_for = _made_for(workload, hardware, ranks.device.type)
-    if not _uses_gpu(ranks, workload.models):
+    if ranks.device.type != "cuda":
         return MemoryPlan(**vars(choices), made_for=made_for)
     plan = replace(assess(workload, hardware, choices), made_for=made_for, hardware=hardware)
     plan = ranks.gather(plan)[0]  # hosts with other libraries installed might differ
