@@ -1,5 +1,6 @@
 """`rlhf eval`."""
 
+import argparse
 import json
 import math
 from pathlib import Path
@@ -14,7 +15,7 @@ baseline. Or, for reward models, measure accuracy, calibration and length bias o
 _HONOURED = (*common.RUNNING, *common.SAMPLING, *common.REWARDS)
 
 
-def main(arguments: list[str]) -> None:
+def _parser() -> argparse.ArgumentParser:
     parser = common.make_parser("eval", _ABOUT, _HONOURED)
     parser.add_argument(
         "words", nargs="+", metavar="MODEL", help="folder or hub id, such as runs/ppo/hf"
@@ -53,6 +54,11 @@ def main(arguments: list[str]) -> None:
         "--out", type=Path, metavar="FILE", help="a new JSONL file, for every response and score"
     )
     parser.add_argument("--json", action="store_true", help="print JSON")
+    return parser
+
+
+def main(arguments: list[str]) -> None:
+    parser = _parser()
     options = parser.parse_intermixed_args(arguments)
     models, settings = common.split_settings(options.words)
     if not models:

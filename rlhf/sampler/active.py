@@ -64,17 +64,12 @@ class ActiveRequest:
         """Append `drawn` [3, n]: ids, log-probs and num_candidates, as far as the response goes."""
         if self.has_ended:
             return
-        before, count, stops = (
-            len(self.new_ids),
-            self.max_length - self.length,
-            self._params.stop_ids,
-        )
+        before, stops = len(self.new_ids), self._params.stop_ids
+        count = self.max_length - self.length
         ids, logprobs = list(map(int, drawn[0][:count])), drawn[1][:count]
         if not (set(ids).isdisjoint(stops) and math.isfinite(sum(logprobs))):
-            is_last = (
-                x in stops or not math.isfinite(y) for x, y in zip(ids, logprobs, strict=True)
-            )
-            count, self._stopped = list(is_last).index(True) + 1, True
+            ends = [x in stops or not math.isfinite(y) for x, y in zip(ids, logprobs, strict=True)]
+            count, self._stopped = ends.index(True) + 1, True
         self.new_ids += ids[:count]
         self._logprobs += logprobs[:count]
         self._num_candidates += drawn[2][:count]

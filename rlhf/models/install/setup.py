@@ -137,13 +137,16 @@ def _install_backend(
         expected = states()
         if options.fp32_residual and dtype_of(body) != torch.float32:
             _round_inside_norms(body, backend.device, expected)
-    with results_as_views(body):
-        takes_views = not why_it_differs(states.__wrapped__, expected, dtype_of(body))
+    joins = backend.joins_layers and _takes_views(body, backend.device, expected)
     why_padded, cache_bytes = _start_packing(body, backend, expected, changes)
     if not why_padded and not has_experts(body):
         widening.close()  # the backend does all its matmuls
-    joins = takes_views and backend.joins_layers
     return Installed(backend, tuple(formulas), why_padded, cache_bytes, joins)
+
+
+def _takes_views(body: nn.Module, device: torch.device, expected: Tensor) -> bool:
+    with results_as_views(body):
+        return not why_it_differs(partial(padded_states, body, device), expected, dtype_of(body))
 
 
 def _widen_own_matmuls(body: nn.Module, backend: Backend, changes: Changes) -> None:
