@@ -82,7 +82,8 @@ class History:
         """The share of the run that is done."""
         if total := self.setting("train.steps"):
             return float(self.steps / total)
-        return mean(self["epoch"][-1:]) / float(self.setting("train.epochs", 1))
+        epochs = self._columns.get("epoch") or [math.nan]
+        return epochs[-1] / float(self.setting("train.epochs", 1))
 
     @property
     def unbiased(self) -> int:

@@ -78,6 +78,10 @@ def message_text(message: Mapping[str, Any]) -> str:
     return "\n".join(parts)
 
 
+def _by_role(messages: list[dict[str, Any]]) -> list[tuple[str, str]]:
+    return [(message["role"], message_text(message)) for message in messages]
+
+
 def _histories(path: Path) -> Histories:
     """The first few prompts in a log of samples, with their responses at evenly spaced steps."""
     by_prompt: dict[str, dict[int, dict[str, Any]]] = {}
@@ -87,7 +91,11 @@ def _histories(path: Path) -> Histories:
         asked = sample.pop("prompt")
         prompt = prompt_text(asked)
         following = sample.pop("messages", [])[1 if isinstance(asked, str) else len(asked) :]
-        sample["conversation"] = [(x["role"], message_text(x)) for x in following]
+        sample["conversation"] = _by_role(following)
+        sample["calls"] = [
+            call | {"conversation": _by_role([*call["messages"], call["reply"]])}
+            for call in sample.get("calls", ())
+        ]
         if prompt in by_prompt or len(by_prompt) < PROMPTS_SHOWN:
             by_prompt.setdefault(prompt, {}).setdefault(sample["step"], sample)
     histories = {}

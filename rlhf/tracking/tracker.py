@@ -11,7 +11,7 @@ from pathlib import Path
 from rlhf.config.load import to_yaml
 from rlhf.config.schema import Config, RLConfig
 from rlhf.errors import RLHFError, first_line
-from rlhf.reporting.diagnosis import Diagnosis
+from rlhf.reporting.diagnosis import Diagnosis, is_due
 from rlhf.reporting.history import History
 from rlhf.reporting.page import write_page
 from rlhf.reporting.runs import flat_settings, read_log
@@ -88,7 +88,7 @@ class Tracker:
         history.add(entry.metrics)
         history.held_out = len(entry.eval_samples) or history.held_out
         try:
-            findings = Diagnosis(history).findings() if history.steps else []
+            findings = Diagnosis(history).findings() if is_due(history) else []
         except Exception as error:  # advice is not worth a run
             self._history, findings = None, []
             _warn("The diagnosis", error)

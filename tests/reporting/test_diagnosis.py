@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from rlhf.config.schema import SCHEMAS
-from rlhf.reporting.diagnosis import Diagnosis, diagnose
+from rlhf.reporting.diagnosis import Diagnosis, diagnose, is_due
 from rlhf.reporting.history import History
 from rlhf.reporting.runs import RunLog, flat_settings
 from tests.support import tiny
@@ -131,6 +131,15 @@ def test_what_is_set_already_is_not_advised():
 def test_the_limit_that_cuts_episodes_off_is_named():
     ends = {"env/end/length": 0.2, "env/end/max_turns": 0.7}
     assert "env.max_turns=40" in findings(CUT_OFF | ends, is_base_model=True)[0].advice
+
+
+def test_a_long_run_reads_no_more_for_each_step_than_a_short_one():
+    run, due = History({"train.steps": 10_001}, [], False), []
+    for step in range(1, 10_002):
+        run.add({"reward/mean": 0})
+        due += [step] * is_due(run)
+    assert due[:999] == list(range(1, 1000)) and due[-1] == 10_001
+    assert sum(due) < 600 * run.steps and max(np.diff(due)) <= 20  # each reads all steps so far
 
 
 def variety(responses):

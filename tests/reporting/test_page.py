@@ -35,10 +35,11 @@ def live(run, tmp_path):
         log.write(
             json.dumps({"step": 4, "loss": None, f"eval/metric/{HOSTILE}": 1}) + '\n{"step": 5, "lo'
         )
-    tiny.write_rows(
-        folder / "eval_samples.jsonl",
-        [{"step": 0, "prompt": HOSTILE, "response": HOSTILE, "reward": 1}],
-    )
+    sample = {"step": 0, "prompt": HOSTILE, "response": HOSTILE, "reward": 1}
+    said = {"role": HOSTILE, "content": HOSTILE}
+    call = {"messages": [said], "reply": said, "prompt_tokens": 9, "completion_tokens": 2}
+    calls = [call | {"parent": x, "finish_reason": "stop"} for x in (None, 0, 0, None)]
+    tiny.write_rows(folder / "eval_samples.jsonl", [sample, sample | {"step": 1, "calls": calls}])
     tiny.write_rows(folder / "warnings.jsonl", [{"step": 1, "name": "x", "message": HOSTILE}])
     config = folder / "config.yaml"
     config.write_text(config.read_text().replace("seed: 0", f"seed: {json.dumps(HOSTILE)}"))
@@ -70,6 +71,8 @@ def test_a_live_run_and_text_that_stays_text(live):
     page = (live / "report.html").read_text()
     assert "<img src=x" not in page and "<b>live" not in page and "4 steps, not finished" in page
     assert page.count("&lt;/script&gt;&lt;img src=x") >= 4 and "{{ 7*7 }}" in page
+    calls = re.findall(r"<summary><b>(\d)</b> <span[^>]*>(.*?):", page)
+    assert calls == list(zip("1234", ["new root", *["continues 1"] * 2, "new root"], strict=True))
 
 
 def test_no_other_file_is_overwritten(run, tmp_path, capsys):
