@@ -197,7 +197,7 @@ class Sequences:
     @cached_property
     def response_slices(self) -> list[slice]:
         """Where each row's numbers are in a flat [N] tensor."""
-        return _slices(self.response_lengths)
+        return slices_of(self.response_lengths)
 
     @cached_property
     def mask(self) -> Tensor:
@@ -218,7 +218,7 @@ class Sequences:
     @cached_property
     def token_slices(self) -> list[slice]:
         """Where each row's tokens are in `ids`."""
-        return _slices(self.lengths)
+        return slices_of(self.lengths)
 
 
 @dataclass(frozen=True)
@@ -327,7 +327,7 @@ def last_indices(lengths: Tensor) -> Tensor:
 def sum_by_row(values: Tensor, lengths: Tensor) -> Tensor:
     """[B] the sum of each row of the flat `values`, on the CPU. It is added up in fp64."""
     numbers = values.numpy()
-    sums = [numbers[row].sum(dtype=np.float64) for row in _slices(lengths)]
+    sums = [numbers[row].sum(dtype=np.float64) for row in slices_of(lengths)]
     return torch.tensor(sums, dtype=values.dtype)
 
 
@@ -353,7 +353,7 @@ def _joined(rows: Iterable[Iterable[Any]], dtype: type) -> Tensor:
     return torch.from_numpy(np.fromiter(chain.from_iterable(rows), dtype))
 
 
-def _slices(lengths: Tensor) -> list[slice]:
+def slices_of(lengths: Tensor) -> list[slice]:
     return [slice(*bounds) for bounds in pairwise(accumulate(lengths.tolist(), initial=0))]
 
 

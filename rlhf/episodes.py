@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
+from functools import cached_property
 from operator import add
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlhf.batch import Messages, Prompt, Sequences
+from rlhf.batch import Messages, Prompt, Sequences, last_indices, slices_of, sum_by_row
 
 
 class EndReason(StrEnum):
@@ -77,6 +78,11 @@ class Episode:
             that were dropped count, and several sources count on from one to the next. None in a
             rollout that an earlier release has stored.
         source: The name of its row's source. Empty for a prompt that came from none.
+        branches: If an agent's calls made several conversations, the tokens of each. `ids` then
+            holds them end to end, and a turn that they share is a response in only one. `messages`
+            and `response` are those of the last.
+        calls: An agent's, as they are logged.
+        root_messages: How many of `messages` came before the policy's first turn, if an agent's.
     """
 
     prompt: Prompt
@@ -101,6 +107,13 @@ class Episode:
     answer: str | None = None
     row: int | None = None
     source: str = ""
+    branches: list[int] | None = None
+    calls: list[dict[str, Any]] | None = None
+    root_messages: int | None = None
+
+    @property
+    def branch_lengths(self) -> list[int]:
+        return self.branches or [self.ids.shape[0]]
 
     @property
     def response_ids(self) -> Tensor:
@@ -110,7 +123,7 @@ class Episode:
     @property
     def completion(self) -> Messages:
         """The messages after the prompt, up to and including the policy's last turn."""
-        start = 1 if isinstance(self.prompt, str) else len(self.prompt)
+        start = self.root_messages or (1 if isinstance(self.prompt, str) else len(self.prompt))
         turns = [index for index, x in enumerate(self.messages) if x["role"] == "assistant"]
         return self.messages[start : turns[-1] + 1]
 
@@ -157,7 +170,9 @@ class Rollout:
 
     Attributes:
         episodes: Their tensors are views of the flat ones here, so each token is stored once.
-        sequences: The ids and masks of all episodes, as models read them.
+        sequences: The ids and masks as models read them, with a row for each branch. An episode
+            has one, unless an agent played it.
+        episode_of_row: For each of those rows, the index of its episode.
         logprobs: [N] the sampler's log-probs of the policy's tokens.
         versions: [N] the version of the policy that wrote each.
         failed: The episodes that are missing, because their environments failed.
@@ -176,11 +191,12 @@ class Rollout:
         self.episodes, self.failed = episodes, list(failed)
         self.logprobs, self.versions = flat["logprobs"], flat["versions"]
         self.decode_counts = DecodeCounts()
+        self.episode_of_row = [i for i, x in enumerate(episodes) for _ in x.branch_lengths]
         self.sequences = Sequences(
             flat["ids"],
-            torch.tensor([episode.ids.shape[0] for episode in episodes], dtype=torch.long),
+            torch.tensor([n for x in episodes for n in x.branch_lengths], dtype=torch.long),
             flat["response_mask"],
-            tuple(episode.origin for episode in episodes),
+            tuple(episodes[index].origin for index in self.episode_of_row),
             flat.get("num_candidates"),
         )
 
@@ -205,10 +221,37 @@ class Rollout:
     def responses(self) -> list[str]:
         return [episode.response for episode in self]
 
-    @property
+    @cached_property
     def response_lengths(self) -> Tensor:
         """[B] how many tokens the policy wrote in each episode."""
-        return self.sequences.response_lengths
+        return torch.tensor([x.logprobs.shape[0] for x in self], dtype=torch.long)
+
+    @property
+    def response_slices(self) -> list[slice]:
+        """Where each episode's numbers are in a flat [N] tensor."""
+        return slices_of(self.response_lengths)
+
+    def rows_by_episode(self) -> list[list[int]]:
+        """Each episode's rows of `sequences`, in an order that doesn't depend on any timing."""
+        rows: list[list[int]] = [[] for _ in self]
+        for row, episode in enumerate(self.episode_of_row):
+            rows[episode].append(row)
+        ids, slices = self.sequences.ids.numpy(), self.sequences.token_slices
+        for own in rows:
+            if len(own) > 1:
+                own.sort(key=lambda row: ids[slices[row]].tobytes())
+        return rows
+
+    def on_each_branch(self, scores: Tensor) -> Tensor:
+        """`scores` [N], where each branch also ends with those of its episode's later branches."""
+        if len(self.sequences) == len(self):
+            return scores
+        lengths, episodes = self.sequences.response_lengths, self.episode_of_row
+        totals, later = sum_by_row(scores, lengths).tolist(), [0.0] * len(lengths)
+        for row in reversed(range(len(lengths) - 1)):
+            if episodes[row] == episodes[row + 1]:
+                later[row] = totals[row + 1] + later[row + 1]
+        return scores.index_add(0, last_indices(lengths), torch.tensor(later, dtype=scores.dtype))
 
     @property
     def groups(self) -> Tensor:

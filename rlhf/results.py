@@ -25,6 +25,7 @@ class Sample:
         source: The name of that row's source.
         terms: By name, each reward's score before its weight. A cost's name starts with "cost/".
         advantage: The mean over its tokens, if it was trained on.
+        calls: An agent's calls of the model.
     """
 
     prompt: Prompt
@@ -39,6 +40,7 @@ class Sample:
     source: str | None = None
     terms: dict[str, float] | None = None
     advantage: float | None = None
+    calls: list[dict[str, Any]] | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """A copy of the fields, without the optional ones that it lacks."""

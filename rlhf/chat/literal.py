@@ -50,6 +50,11 @@ class LiteralTokenizer:
         self._stand_ins = {name: f"{_STAND_IN}{i:05d}" for i, name in enumerate(self._names)}
         self._pattern = re.compile("|".join(map(re.escape, self._names)))
 
+    @property
+    def names(self) -> set[str]:
+        """Those that `disguise` replaces."""
+        return set(self._names)
+
     def disguise(self, text: str, keep: Collection[str] = ()) -> str:
         """`text` with a stand-in for each control token's name that is not among `keep`."""
         return self._pattern.sub(

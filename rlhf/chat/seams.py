@@ -6,7 +6,7 @@ after that turn is the seam.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -32,13 +32,21 @@ class Seams:
         self._chat, self._max_result_tokens = chat, max_result_tokens
         self._literal: LiteralTokenizer = chat.strictly_literal
 
-    def opening(self, prompt: Prompt, original: Prompt, inputs: TemplateInputs) -> list[int]:
+    def opening(
+        self,
+        prompt: Prompt,
+        original: Prompt,
+        inputs: TemplateInputs,
+        with_tags: Collection[str] = (),
+    ) -> list[int]:
         """The ids of a prompt that an environment has made. Raises BadRow as `encode_prompt` does.
 
         Args:
             prompt: The data's prompt, extended or replaced.
             original: The data's prompt, or "". Only in its text is a token's name that token.
+            with_tags: The roles in whose text a tag that opens no turn, such as <think>, is one.
         """
+        tags = self._literal.names - self._chat.literal.names if with_tags else ()
         given = [message["content"] for message in as_messages(original)]
         frame = self._chat.prerendered_frame(original, inputs)
         messages = []
@@ -46,7 +54,8 @@ class Seams:
             content = message["content"]
             own = max((text for text in given if text in content), key=len, default="")
             before, _, after = content.partition(own) if own else ("", "", content)
-            before, after = self._literal.disguise(before), self._literal.disguise(after)
+            keep = tags if message["role"] in with_tags else ()
+            before, after = (self._literal.disguise(x, keep) for x in (before, after))
             if frame and own == given[-1]:  # the additions go inside the user's rendered turn
                 before, after = frame[0] + before, after + frame[1]
                 own = own.removeprefix(frame[0]).removesuffix(frame[1])
@@ -57,7 +66,12 @@ class Seams:
         return self._literal.ids(self._chat.checked_prompt_text(messages, inputs)[0])
 
     def after_turn(
-        self, turn_ids: Sequence[int], turn: Message, observations: Messages, inputs: TemplateInputs
+        self,
+        turn_ids: Sequence[int],
+        turn: Message,
+        observations: Messages,
+        inputs: TemplateInputs,
+        may_merge: bool = True,
     ) -> list[int]:
         """The ids from the end of a turn to the start of the policy's next one.
 
@@ -67,8 +81,11 @@ class Seams:
             turn_ids: What the policy wrote, with its stop token if it wrote one.
             turn: The same as a message.
             observations: A `tool` message with a `name` for each call, or the user's messages.
+            may_merge: If the template takes them in no other form, they become one of the user's.
         """
-        terminator, rest = self._seam(turn, self._literal.disguise_all(observations), inputs)
+        terminator, rest = self._seam(
+            turn, self._literal.disguise_all(observations), inputs, may_merge
+        )
         last = turn_ids[-1] if len(turn_ids) else None
         if last not in self._chat.stop_ids and self._chat.renderer.source.endswith(PLAIN):
             terminator = ""  # to a base model, an EOS would start an unrelated document
@@ -111,10 +128,10 @@ class Seams:
         return [*(start for start, _ in tokens["offset_mapping"]), len(text)]
 
     def _seam(
-        self, turn: Message, observations: Messages, inputs: TemplateInputs
+        self, turn: Message, observations: Messages, inputs: TemplateInputs, may_merge: bool = True
     ) -> tuple[str, str]:
         """The token with which the template ends such a turn, or "", and the text after it."""
-        for exchanges in self._forms(turn, observations):
+        for exchanges in self._forms(turn, observations, may_merge):
             with suppress(BadRow):
                 parts = [self._exchange(*x, inputs, x is exchanges[-1]) for x in exchanges]
                 return parts[0][0], "".join(rest for _, rest in parts)
@@ -124,7 +141,7 @@ class Seams:
         )
 
     def _forms(
-        self, turn: Message, observations: Messages
+        self, turn: Message, observations: Messages, may_merge: bool
     ) -> Iterator[list[tuple[Message, Messages]]]:
         """Ways to put the observations to the template, best first.
 
@@ -142,9 +159,9 @@ class Seams:
             if len(results) == len(observations) > 1:  # the template may allow only one call
                 yield [(_calling([x]), [y]) for x, y in zip(calls, results, strict=True)]
         yield [(answer, observations)]
-        # It has no such role, or wants the user and the assistant to alternate.
-        joined = "\n\n".join(message["content"] for message in observations)
-        yield [(answer, [example_message("user", joined)])]
+        if may_merge:  # it has no such role, or wants the user and the assistant to alternate
+            joined = "\n\n".join(message["content"] for message in observations)
+            yield [(answer, [example_message("user", joined)])]
 
     def _exchange(
         self, stand_in: Message, observations: Messages, inputs: TemplateInputs, is_last: bool

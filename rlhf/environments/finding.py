@@ -10,13 +10,13 @@ if TYPE_CHECKING:  # `rlhf data` has no job, and would import all that runs mode
 
 
 def find_environments(
-    job: "Job", config: EnvConfig, tools: Any = None, factory: Any = None
+    job: "Job", config: EnvConfig, tools: Any = None, factory: Any = None, agent: Any = None
 ) -> EnvironmentSpec | None:
-    """None if there are neither. `tools` and `factory` are what a program passed. Collective."""
-    if not (config.tools or config.factory or tools) and factory is None:
+    """None if there are none. The last three are what a program passed. Collective."""
+    if not (config.is_interactive or tools) and factory is None and agent is None:
         return None
     with job.ranks.together():
-        spec = EnvironmentSpec(config, tools, factory, job.user_files, job.rules)
+        spec = EnvironmentSpec(config, tools, factory, job.user_files, job.rules, agent)
     job.cleanup.callback(spec.close)
     return spec
 

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from rlhf.environments.interface import EnvironmentFailed
 from rlhf.user_code import randomness
 from rlhf.user_code.deadline import TimedOut
+from rlhf.user_code.idle import IdleClock
 from rlhf.user_code.loading import user_traceback
 from rlhf.user_code.runner import Abandoned, Runner
 from rlhf.user_code.threads import SerialThread
@@ -80,16 +81,18 @@ class Jobs:
         name: str,
         function: Callable[[], Any],
         when_late: Callable[[Future[Any]], object] | None = None,
+        clock: IdleClock | None = None,
     ) -> Any:
-        """The result of a function, sync or async. `when_late` is as in `Runner.call_on`."""
-        late = f"{name} took longer than {self._runner.seconds:g} s (env.timeout)."
+        """The result of a function, sync or async. The last two are as in `Runner.call_on`."""
+        fault = "made no call of the model for" if clock else "took longer than"
+        late = f"{name} {fault} {self._runner.seconds:g} s (env.timeout)."
         try:
             if self._slots is None:
                 return self._runner.call_here(function, late)
             with self._slots:
                 if self._is_closing and not self._is_in_last_job:
                     raise Abandoned
-                return self._runner.call_on(self._call_thread, function, late, when_late)
+                return self._runner.call_on(self._call_thread, function, late, when_late, clock)
         except TimedOut:
             raise
         except Abandoned:

@@ -1,4 +1,4 @@
-"""The tools and the environment of a run."""
+"""The tools and the environment of a run, or its agent."""
 
 import copy
 import threading
@@ -14,6 +14,7 @@ from rlhf.chat.tool_calls import Tools
 from rlhf.config.rl import EnvConfig
 from rlhf.data.rules import TODAY, Rules
 from rlhf.data.truth import GroundTruth
+from rlhf.environments.agent import Agent, AgentSession
 from rlhf.environments.arguments import require_arguments
 from rlhf.environments.contracts import Contract, OpenRLHF
 from rlhf.environments.factory import Factory
@@ -41,8 +42,9 @@ class EnvironmentSpec:
         factory: Callable[..., Any] | None = None,
         files: UserFiles | None = None,
         rules: Rules = TODAY,
+        agent: Callable[..., Any] | None = None,
     ) -> None:
-        """`tools` and `factory` are a program's, in place of those that `config` names."""
+        """`tools`, `factory` and `agent` are a program's, in place of those that `config` names."""
         redirect_global_functions()
         files = {} if files is None else files
         self._max_turns, self._label_column = config.max_turns, config.ground_truth
@@ -53,6 +55,8 @@ class EnvironmentSpec:
         self._tools = _toolbox(config.tools if tools is None else tools, files)
         given = config.factory if factory is None else factory
         self._factory = None if given is None else Factory(given, files)
+        named = config.agent if agent is None else agent
+        self.agent = None if named is None else Agent(named, files)
         if config.ground_truth and not self._factory:
             raise RLHFError(_NO_LABEL)
         self._runner = Runner(config.timeout)
@@ -62,7 +66,7 @@ class EnvironmentSpec:
         self._open: set[Session] = set()
         # The JSON schemas of the plain tools.
         self.definitions: Tools = [tool.definition for tool, _ in self._tools.values()] or None
-        self.has_environment = self._factory is not None
+        self.has_environment = bool(self._factory or self.agent)  # either may make the prompts
         # What a function makes is seen only by calling it. That may have to wait for `check_data`.
         self._contract = self._factory.declared_contract() if self._factory else None
         if self._contract:
@@ -92,6 +96,8 @@ class EnvironmentSpec:
         makes. So read `has_tools` and `gives_rewards` after this. If the `columns` are not known
         yet, each episode checks its own row.
         """
+        if self.agent and columns is not None:
+            self.agent.check_columns(columns)
         if not self._factory:
             return
         if columns is not None:
@@ -113,20 +119,30 @@ class EnvironmentSpec:
 
     def open(self, task: Task) -> Session:
         """None of the user's code runs before the session's `reset`."""
-        jobs = Jobs(self._runner, self._slots, Generators(task.seed, task.sample))
+        jobs = self._jobs(task)
         session = Session(self._with_settings(task), self._tools, self._factory, jobs, self._check)
         self._open.add(session)
         session.closed.add_done_callback(lambda _: self._open.discard(session))
         return session
 
+    def open_agent(self, task: Task) -> AgentSession:
+        """Start the agent."""
+        assert self.agent
+        return self.agent.open(task, self._jobs(task))
+
     def close(self) -> None:
         """Close the sessions that are still open. A call that hangs is left behind."""
+        if self.agent:
+            self.agent.close()
         closing = [session.close() for session in list(self._open)]
         wait(closing, _GRACE_SECONDS)
         self._runner.stop()
         wait(closing, _CLOSE_SECONDS)
         self._runner.close()
         wait(closing)
+
+    def _jobs(self, task: Task) -> Jobs:
+        return Jobs(self._runner, self._slots, Generators(task.seed, task.sample))
 
     def _with_settings(self, task: Task) -> Task:
         def label() -> Any:

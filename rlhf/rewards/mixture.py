@@ -48,6 +48,7 @@ class MixtureSpec:
         """
         self.terms, self.with_turn_rewards = terms, with_turn_rewards
         has_environment = bool(environments and environments.has_environment)
+        has_objects = has_environment and not (environments and environments.agent)
         gives_rewards = bool(environments and environments.gives_rewards)
         self._gets_turn_rewards = with_turn_rewards and gives_rewards
         self.reads_environments = False
@@ -68,7 +69,7 @@ class MixtureSpec:
                 args = resolve(config.args)
                 function, args = call_if_factory(term.name, term.reward, args, columns, chat)
             # A worker is another process, which an environment can't be sent to.
-            offers_environments = has_environment and not config.workers and not config.url
+            offers_environments = has_objects and not config.workers and not config.url
             arguments = _arguments(job, term, function, args, columns, chat, offers_environments)
             self.reads_environments |= arguments([]).reads_environments
             reward = FunctionReward(term, arguments, self._baselines[term.name], job, samples_ahead)

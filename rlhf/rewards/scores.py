@@ -144,17 +144,19 @@ def reward_inputs(rollout: Rollout) -> list[RewardInput]:
 
 
 def reward_input(episode: Episode) -> RewardInput:
-    ids, mask = episode.ids.numpy(), episode.response_mask.numpy()
+    last_branch = slice(-episode.branch_lengths[-1], None)
+    ids, mask = episode.ids.numpy()[last_branch], episode.response_mask.numpy()[last_branch]
     start, interaction = mask.argmax(), None
     if episode.is_interactive:
         interaction = Interaction(
             episode.completion, ids[start:], episode.environment, episode.rank
         )
-    is_unbroken = len(ids) - start == len(episode.logprobs)  # then no copy is needed
+    # Then no copy is needed.
+    is_unbroken = not episode.branches and len(ids) - start == len(episode.logprobs)
     return RewardInput(
         episode.prompt,
         episode.response,
-        ids[start:] if is_unbroken else ids[mask],
+        ids[start:] if is_unbroken else episode.response_ids.numpy(),
         episode.columns,
         episode.origin,
         prompt_ids=ids[:start],

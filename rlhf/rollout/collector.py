@@ -18,6 +18,7 @@ from rlhf.environments.spec import EnvironmentSpec
 from rlhf.episodes import Episode, FailedEpisode, Rollout
 from rlhf.kernels.exact import NotExactError
 from rlhf.models.policy import Policy
+from rlhf.rollout.agent import AgentPlayer, with_lowest_reward
 from rlhf.rollout.exchange import gather_episodes
 from rlhf.rollout.interleave import OnEnd
 from rlhf.rollout.play import Play, Player, Start, make_task
@@ -61,8 +62,11 @@ class CollectorSpec:
             expected = config.data.max_length or longest_prompt + ASSUMED_TOKENS
             longest_prompt = min(expected, data.limit)
         penalizes = isinstance(config, RLConfig) and config.reward.unfinished_penalty > 0
-        self.player = Player(
-            config.rollout, config.env, data.chat, data.limit, environments, penalizes
+        settings = (config.rollout, config.env, data.chat, data.limit)
+        self.player = (
+            AgentPlayer(*settings, environments.open_agent, penalizes)
+            if environments and environments.agent
+            else Player(*settings, environments, penalizes)
         )
         self.longest_row = longest_prompt + config.rollout.new_tokens  # of any episode
 
@@ -165,6 +169,7 @@ class Collector:
             source=prompts.sources[row],
             group=row,
             policy_version=self.policy_version,
+            temperature=self._policy.model.temperature,
         )
 
     def play(self, start: Start, left_open: list[Session]) -> Play:
@@ -186,7 +191,7 @@ class Collector:
         self, own: Sequence[Episode | FailedEpisode], sampling: Sampling, may_be_empty: bool = False
     ) -> Rollout:
         """All ranks' episodes, checked, and in the order of their groups. Collective."""
-        rollout = gather_episodes(own, self.ranks)
+        rollout = with_lowest_reward(gather_episodes(own, self.ranks))
         in_order = sorted(rollout, key=lambda episode: (episode.group, episode.sample))
         if in_order != rollout.episodes:
             rollout = Rollout(in_order, rollout.failed)

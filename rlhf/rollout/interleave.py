@@ -1,13 +1,13 @@
 """Play many episodes at once on one sampler, so that none waits for another's environment."""
 
 import queue
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Hashable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, TypeVar
 
 from rlhf.episodes import Episode, FailedEpisode
-from rlhf.rollout.play import Wait
+from rlhf.rollout.play import Wait, all_awaited
 from rlhf.sampler.interface import Request, Sampler
 
 _T = TypeVar("_T")
@@ -30,6 +30,7 @@ def play_all(
     """
     results: dict[int, _T] = {}
     answered: queue.SimpleQueue[tuple[int, Future[Any]]] = queue.SimpleQueue()
+    under_way: set[Hashable] = set()  # futures, and the keys of requests
 
     def resume(index: int, value: Any = None, error: BaseException | None = None) -> None:
         try:
@@ -41,10 +42,13 @@ def play_all(
             if on_end:
                 on_end(index, end.value)
             return
-        if isinstance(wait, Request):
-            sampler.add(wait)
-        else:
-            wait.add_done_callback(lambda future: answered.put((index, future)))
+        for awaited in all_awaited(wait):
+            if isinstance(awaited, Request) and awaited.key not in under_way:
+                under_way.add(awaited.key)
+                sampler.add(awaited)
+            elif isinstance(awaited, Future) and awaited not in under_way:
+                under_way.add(awaited)
+                awaited.add_done_callback(lambda future: answered.put((index, future)))
 
     def take_answers(timeout: float | None) -> None:
         """Wait that long for the first answer, and then take all that are there."""
@@ -52,7 +56,9 @@ def play_all(
             while True:
                 index, future = answered.get(timeout=timeout)
                 error, timeout = future.exception(), 0
-                resume(index, None if error else future.result(), error)
+                under_way.remove(future)
+                if index not in results:  # one that has paused will name the future again
+                    resume(index, None if error else future.result(), error)
 
     try:
         for index in plays:
@@ -61,6 +67,7 @@ def play_all(
             take_answers(0 if sampler.has_requests else when_idle())
             if sampler.has_requests:
                 for completion in sampler.step():
+                    under_way.remove(completion.request.key)
                     resume(completion.request.id, completion)
     finally:
         for play in plays.values():

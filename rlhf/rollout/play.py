@@ -5,7 +5,7 @@ to wait for, and `interleave.py` resumes it with the result.
 """
 
 import math
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import cached_property
@@ -26,11 +26,13 @@ from rlhf.environments.session import Session
 from rlhf.environments.spec import EnvironmentSpec
 from rlhf.episodes import EndReason, Episode, FailedEpisode
 from rlhf.errors import BadRow, RLHFError
-from rlhf.rollout.transcript import Transcript
+from rlhf.rollout.transcript import Transcript, token_fields
 from rlhf.sampler.interface import Completion, Request
 from rlhf.user_code.deadline import TimedOut
 
-Wait = Request | Future[Any]  # for the sampler's completion, or for the environment's answer
+Awaited = Request | Future[Any]  # the sampler's completion, or the environment's answer
+# For several, a play is resumed with the first result. It then names the others again.
+Wait = Awaited | Sequence[Awaited]
 Play = Generator[Wait, Any, Episode | FailedEpisode]
 
 
@@ -43,6 +45,7 @@ class Start:
         seed: Seeds the policy's random numbers.
         task_seed: Seeds the environment. It is the same for a whole group.
         policy_version: That of the weights which will sample it.
+        temperature: The policy's.
     """
 
     id: int
@@ -57,6 +60,7 @@ class Start:
     source: str
     group: int
     policy_version: int
+    temperature: float = 1.0
 
 
 class Player:
@@ -207,10 +211,7 @@ class Player:
     ) -> tuple[Action, dict[str, Any]]:
         """A turn as the environment gets it, and as a message. One that was cut off has no call."""
         parts = self._reader.read(completion.request.prompt_ids, completion.ids.tolist())
-        # A tag that the prompt's own words end with is not repeated.
-        asked = transcript.messages[-1]["content"] if transcript.messages else ""
-        is_in_prompt = asked.rstrip().endswith(parts.opened.strip())
-        response = parts.text if is_in_prompt else parts.opened + parts.text
+        response = parts.response_to(transcript.messages)
         action, message = Action(parts.text), {"role": "assistant", "content": response}
         if self._calls and (tools := transcript.inputs.tools) and completion.stopped:
             parsed = parse_calls(parts, tools)
@@ -230,14 +231,13 @@ class Player:
     def _episode(
         self, start: Start, transcript: Transcript, reason: EndReason, session: Session | None
     ) -> Episode:
-        truncates = self._rollout.top_k is not None or self._rollout.top_p is not None
         return Episode(
             prompt=transcript.prompt,
             columns=start.columns,
             origin=start.origin,
             row=start.row,
             source=start.source,
-            **transcript.token_fields(with_candidates=truncates),
+            **token_fields([transcript.completions], self._rollout),
             response=transcript.response,
             answer=transcript.answer,
             messages=transcript.messages,
@@ -250,6 +250,10 @@ class Player:
             problem=transcript.problem,
             environment=session and session.environment,
         )
+
+
+def all_awaited(wait: Wait) -> Sequence[Awaited]:
+    return [wait] if isinstance(wait, Request | Future) else wait
 
 
 def make_task(

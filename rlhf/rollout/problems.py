@@ -17,6 +17,10 @@ _TIMED_OUT = (
     "An episode of %s was ended by env.timeout, and is scored as unfinished. The metric "
     "env/end/timeout counts such episodes.\n%s"
 )
+_AT_LIMIT = (
+    "The agent failed at a limit of calls or tokens in an episode of %s, which is scored as "
+    "unfinished. The metrics env/end/REASON count such episodes.\n%s"
+)
 _CALL_ERROR = (
     "A tool call went wrong in an episode of %s. The metric env/errors counts such calls, and the "
     "model was told:\n%.500s"
@@ -38,7 +42,8 @@ class ProblemLog:
             self._warn_once(_FAILED, failed.origin, failed.problem)
         for episode in rollout:
             if episode.problem is not None:
-                message = _TIMED_OUT if episode.end_reason is EndReason.TIMEOUT else _CALL_ERROR
+                message = _AT_LIMIT if episode.calls else _CALL_ERROR
+                message = _TIMED_OUT if episode.end_reason is EndReason.TIMEOUT else message
                 self._warn_once(message, episode.origin, episode.problem)
 
     def _warn_once(self, message: str, origin: str, problem: str) -> None:

@@ -1,5 +1,6 @@
 """An episode while it is being played. Ids are only ever appended, never tokenized again."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from rlhf.batch import Messages, Prompt
 from rlhf.chat.messages import as_messages
 from rlhf.chat.render import TemplateInputs
+from rlhf.config.rl import RolloutConfig
 from rlhf.episodes import Turn
 from rlhf.sampler.interface import Completion
 
@@ -24,9 +26,7 @@ class Transcript:
         self.problem: str | None = None
         # The parts alternate: the prompt, a turn, its observations, the next turn, and so on.
         self._parts = [prompt_ids]
-        self._logprobs: list[np.ndarray] = []
-        self._num_candidates: list[np.ndarray] = []
-        self._versions: list[np.ndarray] = []
+        self.completions: list[Completion] = []
 
     @property
     def length(self) -> int:
@@ -37,9 +37,7 @@ class Transcript:
 
     def add_turn(self, completion: Completion, calls: int, message: dict[str, Any]) -> None:
         self._parts.append(completion.ids)
-        self._logprobs.append(completion.logprobs)
-        self._num_candidates.append(completion.num_candidates)
-        self._versions.append(completion.versions)
+        self.completions.append(completion)
         self.turns.append(Turn(len(completion.ids), calls=calls))
         self.messages.append(message)
 
@@ -59,14 +57,25 @@ class Transcript:
             self.turns[-1] = replace(self.turns[-1], errors=errors)
             self.problem = self.problem or "\n".join(result["content"] for result in results)
 
-    def token_fields(self, with_candidates: bool) -> dict[str, Any]:
-        """An episode's per-token tensors, by the names of its fields."""
-        is_turn = np.arange(len(self._parts)) % 2 == 1
-        candidates = np.concatenate(self._num_candidates) if with_candidates else None
-        return {
-            "ids": torch.from_numpy(self.ids()),
-            "response_mask": torch.from_numpy(is_turn.repeat(list(map(len, self._parts)))),
-            "logprobs": torch.from_numpy(np.concatenate(self._logprobs)),
-            "versions": torch.from_numpy(np.concatenate(self._versions)),
-            "num_candidates": None if candidates is None else torch.from_numpy(candidates),
-        }
+
+def token_fields(branches: Sequence[Sequence[Completion]], config: RolloutConfig) -> dict[str, Any]:
+    """An episode's per-token fields, by name, from the turns that each of its branches trains."""
+    ids, masks = [], []
+    for turns in branches:
+        ids.append(np.concatenate([turns[-1].request.prompt_ids, turns[-1].ids]))
+        masks.append(np.zeros(len(ids[-1]), dtype=bool))
+        for turn in turns:
+            masks[-1][len(turn.request.prompt_ids) :][: len(turn.ids)] = True
+
+    def joined(name: str) -> torch.Tensor:
+        return torch.from_numpy(np.concatenate([getattr(x, name) for y in branches for x in y]))
+
+    truncates = config.top_k is not None or config.top_p is not None
+    return {
+        "ids": torch.from_numpy(np.concatenate(ids)),
+        "response_mask": torch.from_numpy(np.concatenate(masks)),
+        "logprobs": joined("logprobs"),
+        "versions": joined("versions"),
+        "num_candidates": joined("num_candidates") if truncates else None,
+        "branches": list(map(len, ids)) if len(ids) > 1 else None,
+    }

@@ -24,7 +24,7 @@ class ActiveRequest:
         self.new_ids: list[int] = so_far.ids.tolist() if so_far else []
         self._logprobs: list[float] = so_far.logprobs.tolist() if so_far else []
         self._num_candidates: list[float] = so_far.num_candidates.tolist() if so_far else []
-        self._stopped = False
+        self._stopped, self._stop_strings = False, (*params.stop_strings, *request.stop_strings)
         self._random = np.random.default_rng(request.seed)
         self._uniforms = np.empty(0, dtype=np.float32)
 
@@ -74,7 +74,7 @@ class ActiveRequest:
         self.new_ids += ids[:count]
         self._logprobs += logprobs[:count]
         self._num_candidates += drawn[2][:count]
-        if self._params.stop_strings:
+        if self._stop_strings:
             self._cut_at_stop_string(before)
         # The newest token has not been through the model yet, or was overwritten by a dropped one.
         self.num_cached = self.length - 1
@@ -94,7 +94,7 @@ class ActiveRequest:
 
     def _cut_at_stop_string(self, checked: int) -> None:
         """End at the token that completes a stop string. The first `checked` tokens hold none."""
-        stops = self._params.stop_strings
+        stops = self._stop_strings
         # A token is at least a byte, so a stop string spans at most as many tokens as it has bytes.
         span = max(len(stop.encode()) for stop in stops)
         start = max(checked - span - _DECODING_MARGIN, 0)

@@ -24,6 +24,8 @@ class Request:
 
     Attributes:
         id: Any number that the caller will know the completion by.
+        branch: Tells apart requests with one id. Each branch has a cache of its own.
+        stop_strings: Texts that end it, besides the sampler's.
         prompt_ids: [T] the tokens to continue.
         seed: Seeds its random numbers, which so depend neither on its rank nor on its batch.
         max_new_tokens: At least 1.
@@ -44,6 +46,12 @@ class Request:
     max_total_length: int | None = None
     policy_version: int = 0
     so_far: "Completion | None" = None
+    branch: int = 0
+    stop_strings: tuple[str, ...] = ()
+
+    @property
+    def key(self) -> tuple[int, int]:
+        return self.id, self.branch
 
 
 @dataclass(frozen=True)
@@ -90,7 +98,7 @@ class Sampler(ABC):
 
     @abstractmethod
     def release(self, request_id: int) -> None:
-        """Give up the cache that was kept for this request, if there is one."""
+        """Give up the caches that were kept under this id, if there are any."""
 
     @property
     @abstractmethod

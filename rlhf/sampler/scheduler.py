@@ -37,7 +37,8 @@ class Scheduler:
         self.running: list[ActiveRequest] = []
         self._new: deque[ActiveRequest] = deque()  # waiting
         self._resuming: deque[ActiveRequest] = deque()  # waiting: preempted, or a further turn
-        self._between_turns: dict[int, ActiveRequest] = {}  # ended, by id, the oldest first
+        self._between_turns: dict[tuple[int, int], ActiveRequest] = {}  # by key, the oldest first
+        self._branches: dict[int, set[int]] = {}  # by id, those that have been among them
 
     @property
     def has_requests(self) -> bool:
@@ -53,8 +54,8 @@ class Scheduler:
         return [*self.running, *self._resuming, *self._new, *self._between_turns.values()]
 
     def add(self, request: ActiveRequest) -> None:
-        """Queue a request. It takes over the cache kept under its id, as far as both agree."""
-        earlier = self._between_turns.pop(request.id, None)
+        """Queue a request. It takes over the cache kept under its key, as far as both agree."""
+        earlier = self._between_turns.pop(request.request.key, None)
         if earlier is None:
             ids, size = request.all_ids(), self._allocator.block_size
             request.prefix_key = ids[: (len(ids) - 1) // size * size].tobytes()
@@ -81,8 +82,8 @@ class Scheduler:
 
     def release(self, request_id: int) -> None:
         """Free the blocks that are kept under this id, if any."""
-        if request_id in self._between_turns:
-            self._truncate(self._between_turns.pop(request_id), 0)
+        for branch in self._branches.pop(request_id, ()):
+            self._free((request_id, branch))
 
     def schedule_prefill(self) -> list[ActiveRequest]:
         """Start as many waiting requests as fit. Returns them: they need a prefill pass now."""
@@ -135,12 +136,17 @@ class Scheduler:
             self.running = [request for request in self.running if not request.has_ended]
         for request in ended:
             if request.request.may_continue:
-                self.release(request.id)  # in case two requests with one id ran at once
+                self._free(request.request.key)  # in case two requests with one key ran at once
                 self._truncate(request, request.num_cached)
-                self._between_turns[request.id] = request
+                self._between_turns[request.request.key] = request
+                self._branches.setdefault(request.id, set()).add(request.request.branch)
             else:
                 self._truncate(request, 0)
         return ended
+
+    def _free(self, key: tuple[int, int]) -> None:
+        if key in self._between_turns:
+            self._truncate(self._between_turns.pop(key), 0)
 
     def _share_prefix(self, request: ActiveRequest, ids: np.ndarray, unfilled: set[int]) -> int:
         """Swap a request's blocks for others', if those hold more of it. Returns their number."""

@@ -17,7 +17,7 @@ from rlhf.config.completeness import (
     placeholder_rows,
     refuse_idle_data_settings,
 )
-from rlhf.config.schema import Config, ExtensibleConfig, flatten
+from rlhf.config.schema import Config, ExtensibleConfig, RLConfig, flatten
 from rlhf.engine.recovery import explaining_out_of_memory
 from rlhf.errors import RLHFError
 from rlhf.loop import Loop, RunResult, Trainer
@@ -35,10 +35,11 @@ def build_trainer(run: Run, **given: Any) -> Trainer:
     return (pkgutil.resolve_name(trainer) if isinstance(trainer, str) else trainer)(run, **given)
 
 
-def _makes_tasks(config: Config, environment: Any) -> bool:
-    """Whether the run has an environment, and no setting that asks for a row's columns."""
+def _makes_tasks(config: Config, given: dict[str, Any]) -> bool:
+    """Whether the run has an environment or an agent, and no setting that asks for columns."""
     needs_columns = config.data.prompt_template or any(astuple(config.data.columns))
-    return bool(environment or flatten(config)["env.factory"]) and not needs_columns
+    is_named = isinstance(config, RLConfig) and config.env.has_environment
+    return bool(given["environment"] or given["agent"] or is_named) and not needs_columns
 
 
 @dataclass(eq=False, repr=False)
@@ -85,7 +86,7 @@ class AnyTrainer:
             given["is_driven"] = True
         if self.train_data is None and not self.config.data.train:
             given["awaits_rows"] = is_driven
-            if not is_driven or _makes_tasks(self.config, given["environment"]):
+            if not is_driven or _makes_tasks(self.config, given):
                 rows["train"] = placeholder_rows(self.config)
             else:
                 refuse_idle_data_settings(self.config)
@@ -166,6 +167,9 @@ class _RLTrainer(AnyTrainer):
     environment: Callable[..., Any] | None = None
     """In place of `env.factory`: a class or a function that makes one environment for each episode.
     Its rewards are added to `reward`, if there is one."""
+    agent: Callable[..., Any] | None = None
+    """In place of `env.agent`: a function that plays an episode, and calls the policy through an
+    OpenAI-compatible endpoint. What it returns is added to `reward`, if there is one."""
     policy_loss: Callable[..., Any] | None = None
     """In place of `ppo.loss`: a function that returns a loss for each token."""
 

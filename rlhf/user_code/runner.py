@@ -8,6 +8,7 @@ from typing import Any
 from rlhf.user_code.call import Call
 from rlhf.user_code.deadline import Deadline, TimedOut
 from rlhf.user_code.event_loop import EventLoop
+from rlhf.user_code.idle import IdleClock
 from rlhf.user_code.threads import SerialThread
 
 _LONGEST_WAIT = 1e8  # seconds; a lock refuses a timeout that is much longer
@@ -46,17 +47,25 @@ class Runner:
         function: Callable[[], Any],
         timeout_message: str,
         when_late: Callable[[Future[Any]], object] | None = None,
+        clock: IdleClock | None = None,
     ) -> Any:
         """On `thread`, while this one keeps the time. A late call that won't stop is left behind.
 
         With `when_late`, a late sync function may finish, and `when_late` then gets its future.
+        With a `clock`, only the time that it shows counts.
         """
         abandoned = self._closed if when_late else self._stopped
         if abandoned.done():
             raise Abandoned
         call = Call(function, self._loop)
+        clock = clock or IdleClock()
+        clock.restart()
         future = thread.submit(call.run)
-        if future in wait([future, abandoned], self.seconds, FIRST_COMPLETED).done:
+        endings, left = [future, abandoned, clock.expired], self.seconds
+        while not wait(endings, left, FIRST_COMPLETED).done:
+            if (left := (self.seconds or 0) - clock.seconds) <= 0:
+                break
+        if future.done():
             return future.result()
         if call.blocks_loop:
             timeout_message += " It was blocking the event loop, so other calls may time out too."

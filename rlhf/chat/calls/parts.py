@@ -7,6 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
+from rlhf.batch import Messages
 from rlhf.chat.calls.formats import (
     COMMON,
     REASONING_END,
@@ -33,12 +34,21 @@ class Parts:
         text: What the model wrote after that, without the stop token.
         answer: The text without its reasoning and its calls.
         stretches: `opened` and `text` in pieces, with all special tokens.
+        plain: The same pieces, with only the special tokens that `text` has.
     """
 
     opened: str
     text: str
     answer: str
     stretches: list[Stretch]
+    plain: list[Stretch]
+
+    def response_to(self, messages: Messages) -> str:
+        """The whole text. A tag that the prompt's own words end with is not repeated."""
+        asked = messages[-1]["content"] if messages else ""
+        return (
+            self.text if asked.rstrip().endswith(self.opened.strip()) else self.opened + self.text
+        )
 
 
 class ResponseReader:
@@ -67,7 +77,8 @@ class ResponseReader:
         if not self._keeps_special_tokens:
             opened = "<think>" if special.search(opened) else opened
             written = "".join(stretch.whole for stretch in plain).removeprefix(opened)
-        return Parts(opened, written, _answer(plain), found)
+        shown = found if self._keeps_special_tokens else plain
+        return Parts(opened, written, _answer(plain), found, shown)
 
     def _lost_space(self, prefix_ids: Sequence[int], turn_ids: Sequence[int]) -> str:
         """SentencePiece drops the space before a text's first word, also if it continues a text."""

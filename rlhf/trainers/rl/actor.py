@@ -52,9 +52,9 @@ class ActorSpec:
     ) -> None:
         """
         Args:
-            from_program: What a program passed as "reward", "cost", "metrics", "tools" or
-                "environment". "is_driven" says that it takes the steps itself, and may score them.
-                "awaits_rows" says that the run has no data, so its columns are not known yet.
+            from_program: What a program passed as "reward", "cost", "metrics", "tools",
+                "environment" or "agent". "is_driven" says that it takes the steps itself, and may
+                score them. "awaits_rows" says that the run has no data, so its columns are unknown.
         """
         self.config, self.has_reference = config, with_reference
         source = run.find_model("model.path", config.model.path)
@@ -67,9 +67,8 @@ class ActorSpec:
             for name, signal in config.signals.items()
         }
         metric_terms = find("reward", config.reward.metrics, from_program.get("metrics"))
-        environments = find_environments(
-            run, config.env, from_program.get("tools"), from_program.get("environment")
-        )
+        given = map(from_program.get, ("tools", "environment", "agent"))
+        environments = find_environments(run, config.env, *given)
         self.data = data = run.load_data(source, **data_options(environments))
         self.source = source = fit_to_data(run, source, data)
         load_ptx = partial(load_ptx_data, config, source, data.chat)

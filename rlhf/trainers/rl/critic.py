@@ -78,7 +78,7 @@ class Critic:
             values = self._actor.policy.infer_tokens(sequences, Policy.values, first_epoch)
         else:
             values = self.engine.infer_tokens(sequences, Scorer.values, first_epoch)
-        lengths = rollout.response_lengths
+        lengths = sequences.response_lengths  # each branch is a trajectory
         return values, *gae(rewards, values, lengths, self._ppo.gamma, self._ppo.lam)
 
     def separate_critic_loss(self, model: Scorer, batch: PaddedExperience) -> LossOutput:

@@ -27,6 +27,7 @@ class Experience:
     values: Tensor | None = None  # the critic's estimates before training, if there is a critic
     returns: Tensor | None = None  # the targets that the critic is trained towards
     old_from_sampler: bool = False  # and not from a pass before training
+    episode_of_row: Sequence[int] = ()  # see `Rollout`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +44,7 @@ class PaddedExperience(Experience):
 
 @dataclass(frozen=True)
 class ExperienceRows:
-    """Some episodes of an `Experience`, as an engine's `Batch`. Nothing is copied until `to`."""
+    """Some rows of an `Experience`, as an engine's `Batch`. Nothing is copied until `to`."""
 
     experience: Experience
     rows: list[int]
@@ -87,24 +88,27 @@ class ExperienceRows:
 
 @dataclass(frozen=True)
 class Minibatches:
-    """Which episodes each optimizer step trains on. Iterating gives those of all epochs in turn."""
+    """Which rows each optimizer step trains on. Iterating gives those of all epochs in turn."""
 
     epochs: list[list[list[int]]]
-    skipped: frozenset[int] = frozenset()  # episodes that no pass runs
+    skipped: frozenset[int] = frozenset()  # rows that no pass runs
 
     @classmethod
-    def shuffled(cls, episodes: int, epochs: int, count: int, seed: Sequence[int]) -> "Minibatches":
-        """`count` minibatches in each epoch, or fewer if there are fewer episodes."""
-        orders = [np.random.default_rng([*seed, x]).permutation(episodes) for x in range(epochs)]
-        count = min(count, episodes)
-        return cls([[rows.tolist() for rows in np.array_split(order, count)] for order in orders])
+    def shuffled(
+        cls, episodes: list[list[int]], epochs: int, count: int, seed: Sequence[int]
+    ) -> "Minibatches":
+        """`count` in each epoch, or one for each of fewer `episodes`, which list their rows."""
+        size = len(episodes)
+        orders = [np.random.default_rng([*seed, x]).permutation(size) for x in range(epochs)]
+        splits = [np.array_split(order, min(count, size)) for order in orders]
+        return cls([[[row for x in part for row in episodes[x]] for part in y] for y in splits])
 
-    def skipping(self, episodes: Iterable[int]) -> "Minibatches":
+    def skipping(self, rows: Iterable[int]) -> "Minibatches":
         """Each minibatch still runs one, since the optimizer steps on a gradient of 0 too."""
-        skipped = set(episodes)
-        for rows in self:
-            if skipped.issuperset(rows):
-                skipped.remove(rows[0])
+        skipped = set(rows)
+        for own in self:
+            if skipped.issuperset(own):
+                skipped.remove(own[0])
         return replace(self, skipped=frozenset(skipped))
 
     def __iter__(self) -> Iterator[list[int]]:

@@ -68,7 +68,7 @@ class GroupAdvantage:
 
         `rewards` and `kl_penalty` are [N], and `terms` has an entry for each episode.
         """
-        lengths, slices = rollout.response_lengths, rollout.sequences.response_slices
+        lengths, slices = rollout.response_lengths, rollout.response_slices
         totals = {"rewards": rewards, "kl_penalty": kl_penalty}
         totals = {name: sum_by_row(x, lengths) for name, x in totals.items()}
         groups, logged = defaultdict[int, list[int]](list), defaultdict[str, list[Tensor]](list)

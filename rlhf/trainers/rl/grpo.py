@@ -85,7 +85,7 @@ class GRPO(RLTrainer):
             if self._may_skip:  # there is no KL penalty, so the advantages need no pass
                 early = advantages_with(torch.zeros_like(shaped))
                 minibatches = minibatches.skipping(without_advantage(early[0], rollout.sequences))
-                metrics["grpo/skipped"] = len(minibatches.skipped) / len(rollout)
+                metrics["grpo/skipped"] = len(minibatches.skipped) / len(rollout.sequences)
             experience = learner.old_and_reference_logprobs(
                 rollout, minibatches, whitens_kl=self._kind == "reinforce_pp"
             )
@@ -108,15 +108,16 @@ class GRPO(RLTrainer):
         self, rollout: Rollout, shaped: Tensor, terms: Sequence[Terms], penalty: Tensor
     ) -> tuple[Tensor, dict[str, float]]:
         """Each token's advantage [N] from the shaped scores and the KL penalty [N], and metrics."""
-        rewards = shaped - penalty if self._kl_in_reward else shaped
         if self._by_group is None:
-            return whiten(rewards_to_go(rewards, rollout.response_lengths)), {}
+            rewards = rollout.on_each_branch(shaped) - penalty
+            return whiten(rewards_to_go(rewards, rollout.sequences.response_lengths)), {}
+        rewards = shaped - penalty if self._kl_in_reward else shaped
         return self._by_group(rollout, rewards, penalty, terms)
 
 
 def _has_per_token_rewards(rewards: Tensor, rollout: Rollout) -> bool:
     """Whether `rewards` [N] has any before an episode's end, besides an environment's by turn."""
-    for episode, tokens in zip(rollout, rollout.sequences.response_slices, strict=True):
+    for episode, tokens in zip(rollout, rollout.response_slices, strict=True):
         early, by_turn = rewards.numpy()[tokens][:-1], episode.turn_rewards
         if by_turn is not None:
             early = early[early != by_turn[:-1]]

@@ -76,7 +76,7 @@ class Learner:
 
     def minibatches(self, rollout: Rollout, step: int) -> Minibatches:
         ppo, seed = self._config.ppo, (self._config.seed, step)
-        return Minibatches.shuffled(len(rollout), ppo.epochs, ppo.minibatches, seed)
+        return Minibatches.shuffled(rollout.rows_by_episode(), ppo.epochs, ppo.minibatches, seed)
 
     def shaped_scores(self, rollout: Rollout, scored: BatchScores) -> Tensor:
         """[N] the scores, clipped, scaled, and penalized if the response was cut off."""
@@ -111,7 +111,13 @@ class Learner:
             actor.reference_logprobs(sequences, first_epoch) if actor.has_reference else None
         )
         return Experience(
-            sequences, rollout.logprobs, lags, old, reference, old_from_sampler=from_sampler
+            sequences,
+            rollout.logprobs,
+            lags,
+            old,
+            reference,
+            old_from_sampler=from_sampler,
+            episode_of_row=rollout.episode_of_row,
         )
 
     def kl_penalty(self, experience: Experience) -> Tensor:
@@ -145,8 +151,7 @@ class Learner:
         config, updates = self._config, list[UpdateStats]()
         value_head_loss = next((critic.loss for critic, _ in critics if critic.is_value_head), None)
         for rows in minibatches:
-            lengths = experience.sequences.response_lengths[rows]
-            weights = episode_weights(lengths, config.ppo.average, config.rollout.new_tokens)
+            weights = self._weights(experience, rows)
             batch = ExperienceRows(experience, rows, weights, minibatches.skipped)
             terms = [LossTerm(self._actor.policy, batch, partial(self._loss, value_head_loss))]
             terms += self._ptx_terms(step, len(updates))
@@ -164,16 +169,26 @@ class Learner:
 
         stats = UpdateStats.merge(updates)
         policy_stats = stats.terms[0]
-        kl = None if policy_stats.kl is None else policy_stats.kl.mean.item()
+        episodes, kl = experience.episode_of_row[-1] + 1, None
+        if policy_stats.kl is not None:  # it is a mean over branches
+            kl = policy_stats.kl.mean.item() * (len(experience.sequences) / episodes)
         metrics = stats.metrics() | {"kl_coef": self._kl.coef}
         if experience.lags.any() or config.rollout.may_lag:
             metrics["rollout/lag"] = experience.lags.double().mean().item()
         del metrics["precision/sampler_gap"]
         metrics |= _rounding_metrics(updates, experience)
         if kl is not None:
-            self._kl.update(kl, len(experience.sequences))
+            self._kl.update(kl, episodes)
         assert experience.advantages is not None
         return TrainingResult(stats.loss, kl, metrics, experience.advantages)
+
+    def _weights(self, experience: Experience, rows: list[int]) -> Tensor:
+        """The weight of each row of a minibatch, which is its episode's."""
+        episodes = torch.tensor([experience.episode_of_row[row] for row in rows])
+        _, places = episodes.unique(return_inverse=True)
+        lengths = places.bincount(experience.sequences.response_lengths[rows].double()).long()
+        config = self._config
+        return episode_weights(lengths, config.ppo.average, config.rollout.new_tokens)[places]
 
     def _loss(
         self, value_head_loss: ValueHeadLoss | None, policy: Policy, batch: PaddedExperience

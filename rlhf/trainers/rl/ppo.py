@@ -45,7 +45,7 @@ class PPO(RLTrainer):
         metrics = shaped_reward_metric(shaped, rollout)
         with clock("experience"):
             experience = learner.old_and_reference_logprobs(rollout, minibatches)
-            rewards = shaped - learner.kl_penalty(experience)
+            rewards = rollout.on_each_branch(shaped) - learner.kl_penalty(experience)
             values, advantages, returns = critic.estimate(rollout, rewards, minibatches)
             if self._ppo.whiten_advantages:
                 advantages = whiten(advantages)

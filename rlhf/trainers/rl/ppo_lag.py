@@ -63,10 +63,10 @@ class PPOLag(RLTrainer):
             experience = learner.old_and_reference_logprobs(rollout, minibatches)
             penalty = learner.kl_penalty(experience)
             values, reward_advantages, returns = self.critic.estimate(
-                rollout, shaped - penalty, minibatches
+                rollout, rollout.on_each_branch(shaped) - penalty, minibatches
             )
             cost_values, cost_advantages, cost_returns = self.cost_critic.estimate(
-                rollout, costs + penalty, minibatches
+                rollout, rollout.on_each_branch(costs) + penalty, minibatches
             )
             advantages = multiplier.combine(reward_advantages, cost_advantages)
             if self._config.ppo.whiten_advantages:

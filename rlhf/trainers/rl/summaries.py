@@ -44,6 +44,8 @@ def episode_statistics(rollout: Rollout) -> dict[str, Tensor]:
         "env/errors": [sum(turn.errors for turn in x.turns) for x in rollout],
         **{f"env/end/{reason}": [x.end_reason is reason for x in played] for reason in EndReason},
     }
+    if any(episode.calls for episode in rollout):
+        counts["env/branches"] = [len(x.branch_lengths) for x in rollout]
     return numbers | {name: torch.tensor(x, dtype=torch.float32) for name, x in counts.items()}
 
 
@@ -96,6 +98,7 @@ def sample_of(episode: Episode) -> Sample:
         group=episode.group,
         row=episode.row,
         source=episode.source or None,
+        calls=episode.calls,
     )
 
 
