@@ -49,8 +49,8 @@ def load_data(
         today: The time that a chat template is told when it reads the clock. The default is now. A
             resumed run passes the time of its first start, so that its rows keep their tokens.
         tools: The JSON schemas of the run's tools, which every prompt shows.
-        has_environment: The run has an environment, so a row needs no prompt. One without is kept
-            with the prompt "" and no ids.
+        has_environment: The run has an environment or an agent, so a row needs no prompt. One
+            without is kept with the prompt "" and no ids.
     """
     new_tokens = 0
     if isinstance(config, SamplingConfig):

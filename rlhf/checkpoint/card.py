@@ -8,7 +8,7 @@ from pathlib import Path
 import yaml
 
 from rlhf.checkpoint.upgrade import metrics_show_turns
-from rlhf.config.completeness import tools_as_settings
+from rlhf.config.completeness import ANSWERING, tools_as_settings
 from rlhf.config.data import list_sources
 from rlhf.config.load import to_yaml
 from rlhf.config.rewards import source_name, term_configs
@@ -73,15 +73,16 @@ def step_on_card(export: Path) -> int:
 
 
 def tools_on_card(card: Path, model: Path) -> list[str]:
-    """The tools and the environment of the run that made `model`, as settings of a command.
+    """The tools, environment or agent of the run that made `model`, as settings of a command.
 
     They are for messages only: a card may be anyone's, so nothing that it names may be imported.
     """
     stored = _on_card(card.parent, r"^## Settings\n(?s:.*?)^`{3,}yaml\n((?s:.*?))^`{3,}$")
     with suppress(yaml.YAMLError, LookupError, TypeError, AttributeError):  # no card of an RL run
         settings = yaml.safe_load(stored or "")
-        tools, factory = settings["env"]["tools"], settings["env"]["factory"]
-        named = {"env.tools": tools and f"[{','.join(tools)}]", "env.factory": factory}
+        named = {key: settings["env"].get(key.removeprefix("env.")) for key in ANSWERING.values()}
+        if tools := named["env.tools"]:
+            named["env.tools"] = f"[{','.join(tools)}]"
         named |= tools_as_settings(settings.get("from_python") or {})
         if found := [f"{key}={value}" for key, value in named.items() if value]:
             return found

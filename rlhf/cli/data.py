@@ -22,7 +22,7 @@ def main(arguments: list[str]) -> None:
     options = parser.parse_intermixed_args(arguments)
     config = config_from(parser, options, options.settings)
     check_inputs(config, optional=("reward", "cost"))
-    if not config.data.train and not (isinstance(config, RLConfig) and config.env.factory):
+    if not config.data.train and not (isinstance(config, RLConfig) and config.env.has_environment):
         parser.error("there is no data.train to show")
     check_files(config)
     with ExitStack() as cleanup:
@@ -43,7 +43,7 @@ def _show(config: Config, count: int, cleanup: ExitStack) -> None:
     assert model.path is not None  # `check_inputs` requires it
     source = find_model("model.path", model.path, model.trust_remote_code, model.revision)
     environments = None
-    if isinstance(config, RLConfig) and (config.env.tools or config.env.factory):
+    if isinstance(config, RLConfig) and config.env.is_interactive:
         environments = EnvironmentSpec(config.env)
         cleanup.callback(environments.close)
     given = {} if config.data.train else {"train": placeholder_rows(config)}

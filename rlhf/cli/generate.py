@@ -50,7 +50,8 @@ def main(arguments: list[str]) -> None:
     own = [f"model.path={options.model}", *([f"data.train={options.data}"] if options.data else [])]
     config = common.make_config(own, settings, options.reward, from_run)
     common.refuse_equal_samples(config, options.n)
-    if options.min_reward is not None and not (common.has_reward(config) or config.env.factory):
+    may_score = common.has_reward(config) or config.env.has_environment
+    if options.min_reward is not None and not may_score:
         parser.error("--min-reward needs --reward")
     common.require_new_file(options.out)
     check_inference(config, [options.model])

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from rlhf.checkpoint.files import writing
 from rlhf.cli.run_config import NO_RUN, REWARD_KEYS, FromRun
 from rlhf.config import rules
-from rlhf.config.completeness import refuse_idle_env_settings
+from rlhf.config.completeness import ANSWERING, check_env
 from rlhf.config.load import load_config
 from rlhf.config.overrides import key_of, nearest_key
 from rlhf.config.rewards import RewardTermConfig, source_name
@@ -35,7 +35,6 @@ SAMPLING = (
     *("seed", "train.batch_size", "model.tokenizer"),
     *("data.template", "data.max_length", "data.truncate_prompt"),
 )
-_TOOL_KEYS = {"env.tools", "env.factory"}
 
 # Endings with which a reader, ours included, would take a file for something else than JSONL.
 _OTHER_FORMAT = re.compile(r"(?i)\.([ct]sv|txt|xls\w?|parquet|arrow|ya?ml|gz|bz2|xz|zst|zip)")
@@ -117,9 +116,9 @@ def make_config(
     if len(rewards) > 1:
         config.reward.mix = [RewardTermConfig(**{kind: reward}) for kind, reward in kinds]  # type: ignore[arg-type]
         rules.check(config)
-    if not (config.env.tools or config.env.factory):  # the run's limits go with its tools
+    if not config.env.is_interactive:  # the run's limits go with its tools
         config.env = EnvConfig(**{k: x for k, x in vars(config.env).items() if f"env.{k}" in typed})
-    refuse_idle_env_settings(config)
+    check_env(config)
     is_greedy = config.eval.temperature == 0
     for key in typed:
         if key.startswith("reward.") and key not in REWARD_KEYS and not has_reward(config):
@@ -152,7 +151,7 @@ def start_job(
     from rlhf.inference.job import InferenceJob
 
     # With env.tools=null, the user asks for none.
-    is_decided = config.env.tools or config.env.factory or _TOOL_KEYS & set(map(key_of, settings))
+    is_decided = config.env.is_interactive or any(key_of(x) in ANSWERING.values() for x in settings)
     with explaining_out_of_memory(), ExitStack() as cleanup:
         yield InferenceJob(
             config, cleanup, from_run.split_by, "reward" in from_run.settings, not is_decided

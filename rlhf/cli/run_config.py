@@ -62,6 +62,8 @@ def take_from_run(options: Namespace, settings: Sequence[str], is_eval: bool) ->
     if needs_rows:
         taken.append("data.eval=")
     values = _with_prefixes(asdict(run), tuple(taken))
+    if isinstance(run, RLConfig) and "agent" in (run.from_python or {}):
+        del values["env"]["agent"]  # naming it now doesn't make the run's limits defaults
     limit = typed.get("rollout.max_new_tokens", "")
     if isinstance(run, RLConfig) and limit.isdecimal() and run.env.max_turn_tokens:
         values["env"]["max_turn_tokens"] = min(run.env.max_turn_tokens, int(limit)) or None

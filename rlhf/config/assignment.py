@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Collection
-from dataclasses import fields, is_dataclass
+from dataclasses import fields, is_dataclass, replace
 from functools import reduce
 from typing import Any
 
@@ -13,7 +13,7 @@ from rlhf.config.schema import Config, flatten
 # Setting any of these means that the user wants a run of their own, and not the demo.
 ENDS_DEMO = {
     *("recipe", "model", "model.path", "data", "data.train", "data.eval"),
-    *("env", "env.tools", "env.factory", "teacher", "teacher.path"),
+    *("env", "env.tools", "env.factory", "env.agent", "teacher", "teacher.path"),
     *(name + key for name in ("reward", "cost") for key in ("", ".model", ".fn", ".url", ".mix")),
 }
 
@@ -47,8 +47,11 @@ class Assignments:
         }
         self._listen_to(config, "")
 
-    def __call__(self, key: str) -> None:
-        """`key` is the setting or section that has just been assigned."""
+    def __call__(self, key: str, owner: Any) -> None:
+        """`key` is the setting or section that has just been assigned in `owner`."""
+        if key == "from_python" and owner is not self._config:
+            self._imply_in_copy(owner)
+            return
         value = reduce(getattr, key.split("."), self._config)
         if key not in flatten(self._config):  # a section, which may also be another config's
             self._listen_to(value := copy.deepcopy(value), f"{key}.")
@@ -68,6 +71,13 @@ class Assignments:
     def end_demo(self) -> None:
         self._store(self._after_demo)
         self._after_demo = {}
+
+    def _imply_in_copy(self, config: Config) -> None:
+        """A trainer's copy shares its sections with the user's config, which must not change."""
+        for key, value in config.implied_defaults.items():
+            if key not in self._implied and not self._is_given(key):
+                section, name = key.split(".")
+                vars(config)[section] = replace(getattr(config, section), **{name: value})
 
     def _is_given(self, key: str) -> bool:
         """Whether the key was set, or its section, or a name inside its value."""

@@ -19,6 +19,8 @@ from rlhf.errors import RLHFError
 _NO_DEMO = "The demo's values apply only when no model, data or reward is given."
 # The settings that name a built-in function, by the trainers' argument that takes its place.
 BUILT_IN = {"policy_loss": "ppo.loss", "advantage": "grpo.advantage", "preference_loss": "dpo.loss"}
+# The same for the settings that name what answers the policy's turns.
+ANSWERING = {"tools": "env.tools", "environment": "env.factory", "agent": "env.agent"}
 # The input that each of these settings gives, by the name of the trainers' argument for it.
 _INPUTS = {
     "model.path": "model",
@@ -27,13 +29,12 @@ _INPUTS = {
     "data.train": "train_data",
     "data.eval": "eval_data",
     "data.eval_share": "eval_data",
-    "env.tools": "tools",
-    "env.factory": "environment",
-    **{key: argument for argument, key in BUILT_IN.items()},
+    **{key: argument for argument, key in (ANSWERING | BUILT_IN).items()},
     **{f"{x}.{key}": x for x in ("reward", "cost") for key in ("model", "fn", "url", "mix")},
 }
 # The trainers' arguments that take functions which training depends on.
-_FUNCTIONS = ("reward", "cost", "tools", "environment", *BUILT_IN)
+_FUNCTIONS = ("reward", "cost", *ANSWERING, *BUILT_IN)
+_MAKE_TASKS = {"environment", "agent"}  # these may give the tasks and the rewards
 DRIVE = "drive"  # in `from_python`: what the program gave `drive()` in place of the run's own
 
 Names = dict[str, list[str]]  # of functions, by the argument that they were passed in
@@ -68,18 +69,16 @@ def check_inputs(
         optional = set(optional) - {"train_data"}
     if isinstance(config, DistillConfig):
         needed["teacher"] = "teacher.path (a hub id or a folder)"
-    if isinstance(config, RLConfig):
-        needed |= {x: f"{x}.model or {x}.fn (path/to/file.py:name)" for x in config.signals}
-        if "environment" in given:  # it may give the rewards and the tasks
-            if not config.train.steps and "train_data" not in given:
-                raise RLHFError(
-                    "Set data.train, or train.steps if the environment makes the tasks."
-                )
-            given |= {"reward", "train_data"}
-        elif not arguments.get("tools"):
-            refuse_idle_env_settings(config)
     if problem := missing_function(values.get("from_python"), config, function_names(arguments)):
         raise RLHFError(f"This config's run {problem} For a new run without it: from_python=null.")
+    if isinstance(config, RLConfig):
+        check_env(config, {name for name in passed if name != "tools" or arguments[name]})
+        needed |= {x: f"{x}.model or {x}.fn (path/to/file.py:name)" for x in config.signals}
+        if given & _MAKE_TASKS:
+            if not config.train.steps and "train_data" not in given:
+                maker = "agent" if "agent" in given else "environment"
+                raise RLHFError(f"Set data.train, or train.steps if the {maker} makes the tasks.")
+            given |= {"reward", "train_data"}
     if isinstance(config, GRPOConfig) and "advantage" not in passed:
         check_advantage(config)
     if missing := [text for name, text in needed.items() if name not in {*given, *optional}]:
@@ -130,10 +129,18 @@ def missing_function(before: Names | None, config: Config, now: Names | None) ->
 
 
 def tools_as_settings(from_python: Names) -> dict[str, str]:
-    """By key, how a command would name the tools and the environment that a program passed."""
+    """By key, how a command would name the tools, environment or agent of a program."""
     named = {x: ",".join(f"FILE.py:{name}" for name in names) for x, names in from_python.items()}
-    forms = {"tools": ("env.tools", "[{}]"), "environment": ("env.factory", "{}")}
-    return {key: form.format(named[x]) for x, (key, form) in forms.items() if x in named}
+    if "tools" in named:
+        named["tools"] = f"[{named['tools']}]"
+    return {key: named[x] for x, key in ANSWERING.items() if x in named}
+
+
+def had_environment(config: Config) -> bool:
+    """Whether the run that stored `config` had an environment or an agent, from Python or not."""
+    if not isinstance(config, RLConfig):
+        return False
+    return config.env.has_environment or not _MAKE_TASKS.isdisjoint(config.from_python or ())
 
 
 def _names_in(argument: object) -> list[str]:
@@ -147,7 +154,7 @@ def _names_in(argument: object) -> list[str]:
 
 
 def placeholder_rows(config: Config) -> list[dict[str, str]]:
-    """The training rows of a run without data, whose environment makes a task from each seed."""
+    """The training rows of a run without data, whose environment or agent makes the tasks."""
     return [{"prompt": ""} for _ in range(config.train.batch_size)]
 
 
@@ -157,9 +164,34 @@ def refuse_idle_data_settings(config: Config) -> None:
         raise RLHFError(f"{key} has no effect without data.train.")
 
 
-def refuse_idle_env_settings(config: RLConfig) -> None:
-    """For a run that no program has given tools or an environment."""
-    env = config.env
-    for name, default in vars(EnvConfig()).items():
-        if getattr(env, name) != default and not (env.tools or env.factory):
-            raise RLHFError(f"env.{name} has no effect without env.tools or env.factory.")
+def check_env(config: RLConfig, passed: Collection[str] = ()) -> None:
+    """Refuse `env` settings that clash or have no effect. `passed` names a trainer's arguments."""
+    env, values = config.env, flatten(config)
+    named = {x: key for x, key in ANSWERING.items() if values[key]}
+    named |= {x: f"the argument {x}" for x in ANSWERING if x in passed}
+    changed = [name for name, default in vars(EnvConfig()).items() if getattr(env, name) != default]
+    if changed and not named:
+        raise RLHFError(
+            f"env.{changed[0]} has no effect without env.tools, env.factory or env.agent."
+        )
+    if "agent" not in named:
+        return
+    if len(named) > 1:
+        raise RLHFError(
+            f"Can't combine {' and '.join(named.values())}. An agent has its own loop, in which "
+            "it calls any tools or environment itself."
+        )
+    for name in filter(changed.__contains__, ("ground_truth", "max_result_tokens")):
+        raise RLHFError(
+            f"env.{name} has no effect with an agent, which reads its row and writes its messages."
+        )
+    if env.threads == 0:
+        raise RLHFError(
+            "env.threads=0 can't run an agent, since the main thread has to answer its calls. For "
+            "one agent at a time, set env.threads=1."
+        )
+    if env.threads and config.rollout.partial:
+        raise RLHFError(
+            "With an agent, set env.threads or rollout.partial, not both: the agents that wait "
+            "for the next step would hold the places."
+        )

@@ -15,7 +15,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from rlhf.errors import RLHFError, did_you_mean
 
 _T = TypeVar("_T")
-# A section's attribute, if it has one: what to call with each assigned key, and the keys' prefix.
+# A section's attribute, if it has one: what to tell of each assignment, and its keys' prefix.
 LISTENER = "_listener"
 
 
@@ -104,7 +104,7 @@ def section(cls: type[_T]) -> type[_T]:
             raise InvalidSetting(f"{refusal}: {problem}.") from None
         if listener:
             vars(self)[LISTENER] = listener, prefix  # pydantic keeps only the fields
-            listener(prefix + name)
+            listener(prefix + name, self)
 
     made.__setattr__ = assign_or_explain
     return cast(type[_T], made)

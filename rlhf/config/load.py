@@ -24,7 +24,7 @@ from rlhf.config.completeness import BUILT_IN
 from rlhf.config.defaults_list import compose_file, own_hydra, without_hydra_groups
 from rlhf.config.methods import CONF_DIR, find_schema, group_folders, method_names
 from rlhf.config.overrides import by_key, check_key, for_hydra, key_of
-from rlhf.config.schema import Config, flatten
+from rlhf.config.schema import Config, flatten, implied_by
 from rlhf.config.secrets import escape, protect_references, without_secrets
 from rlhf.errors import RLHFError, did_you_mean, first_line
 
@@ -145,10 +145,9 @@ def _read_overrides(
 def _newly_implied(config: Config, saved: dict[str, Any], given: Collection[str]) -> dict[str, Any]:
     """A run's config.yaml spells out every default. Those yield to what an override now implies."""
     plain, values = flatten(type(config)()), flatten(config)
-    if all(saved.get(key, values.get(key)) == values.get(key) for key in config.IMPLYING):
-        return {}
+    chosen = {*given, *implied_by(values | saved)}
     implied = config.implied_defaults.items()
-    return {key: x for key, x in implied if key not in given and values[key] == plain[key]}
+    return {key: x for key, x in implied if key not in chosen and values[key] == plain[key]}
 
 
 def _keys_of_recipe(overrides: list[str], schema: type[Config]) -> list[str]:

@@ -44,7 +44,7 @@ class SampledEvalConfig(EvalConfig):
 @section
 class RolloutConfig:
     max_new_tokens: Count | None = None
-    """Token limit of all after the prompt. Default: 128; with tools or an environment, 4096."""
+    """Token limit of all after the prompt. Default: 128; with tools, environment or agent, 4096."""
     temperature: Annotated[Number, AfterValidator(_not_greedy)] = 1.0
     """Sampling temperature. It also applies to every log-prob that training computes."""
     top_k: Count | None = None
@@ -73,7 +73,7 @@ class RolloutConfig:
 
     @property
     def new_tokens(self) -> int:
-        """`max_new_tokens`, which a job with tools or an environment has set by now."""
+        """`max_new_tokens`, which a job whose episodes have several turns has set by now."""
         return self.max_new_tokens or 128
 
 
@@ -83,18 +83,30 @@ class EnvConfig:
     """Functions that the model can call, each as path/to/file.py:name or package.module:name."""
     factory: Text | None = None
     """A class or a function that makes one environment for each episode, named like a tool."""
+    agent: Text | None = None
+    """A function that plays each episode through an OpenAI-compatible endpoint, named likewise."""
     ground_truth: Text | None = None
     """The column that an OpenRLHF environment gets as its label, or none for no column."""
     max_turns: Count = 10
-    """Most turns that the policy takes in an episode."""
+    """Most turns that the policy takes in an episode. With an agent: its calls, by default 100."""
     max_turn_tokens: Count | None = None
     """Token limit of one turn. Default: what is left of rollout.max_new_tokens."""
     max_result_tokens: Count = 1024
     """A longer result or observation is shortened to this, by cutting out its middle."""
     timeout: Positive = 60.0
-    """Seconds that one call of a tool or of an environment may take."""
+    """Seconds that one call of a tool or an environment may take, or an agent between its calls."""
     threads: Size | None = None
-    """Most calls that run at once on a rank. 0 runs them on the main thread. Default: no limit."""
+    """Most calls, or agents, at once on a rank. 0 runs calls on the main thread. Default: all."""
+
+    @property
+    def has_environment(self) -> bool:
+        """Whether it names an environment or an agent. Either may make the tasks and score them."""
+        return bool(self.factory or self.agent)
+
+    @property
+    def is_interactive(self) -> bool:
+        """Whether it names anything that answers the policy's turns."""
+        return bool(self.tools) or self.has_environment
 
 
 @section

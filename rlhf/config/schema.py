@@ -4,7 +4,7 @@ The built-in methods are registered here, and name their trainers as text. So se
 checked, and listed by `--help`, without the seconds that importing torch takes.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import Field, dataclass, field, fields, is_dataclass
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
@@ -81,7 +81,6 @@ class Config:
 
     trainer: ClassVar[str]  # the method's name
     method: ClassVar[Method]
-    IMPLYING: ClassVar[tuple[str, ...]] = ("ppo.loss", "rollout.partial")  # see `implied_defaults`
 
     output_dir: Text | None = None
     """Where the run is written. Default: runs/TRAINER-TIME."""
@@ -115,7 +114,7 @@ class Config:
     @property
     def implied_defaults(self) -> dict[str, Any]:
         """By key, the defaults that another setting's value changes, also if that is assigned."""
-        return {}
+        return implied_by(flatten(self))
 
     @property
     def reward_terms(self) -> dict[str, RewardTermConfig]:
@@ -223,16 +222,6 @@ class RLConfig(ExtensibleConfig):
         return {**self.signals, **listed}
 
     @property
-    def implied_defaults(self) -> dict[str, Any]:
-        defaults: dict[str, Any] = {}
-        if self.ppo.loss == "gspo":
-            defaults |= {"ppo.clip": GSPO_CLIP, "ppo.average": "sequence"}
-        # Clipping against older weights would silence the very tokens that are being learned.
-        if self.rollout.partial:
-            defaults["ppo.importance_cap"] = 2.0
-        return defaults
-
-    @property
     def ratio_can_move(self) -> bool:
         """Whether the probability ratio in the policy's loss can be other than 1."""
         # With a cap, the lag is corrected by that weight, and not by the ratio.
@@ -306,6 +295,19 @@ def eval_temperature(config: SamplingConfig) -> float:
     """`eval.temperature`, or its default."""
     own = config.eval.temperature
     return config.rollout.temperature if own is None else own
+
+
+def implied_by(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The `implied_defaults` of a config whose settings have these values."""
+    defaults: dict[str, Any] = {}
+    if values.get("ppo.loss") == "gspo":
+        defaults |= {"ppo.clip": GSPO_CLIP, "ppo.average": "sequence"}
+    # Clipping against older weights would silence the very tokens that are being learned.
+    if values.get("rollout.partial"):
+        defaults["ppo.importance_cap"] = 2.0
+    if values.get("env.agent") or "agent" in (values.get("from_python") or {}):
+        defaults["env.max_turns"] = 100
+    return {key: x for key, x in defaults.items() if key in values}
 
 
 def walk(config: Any, prefix: str = "") -> Iterator[tuple[str, Any, Field[Any]]]:

@@ -109,7 +109,7 @@ class DeepSpeedConfig:
 @section
 class NumericsConfig:
     exact: bool | Literal["auto"] = "auto"
-    """Sampler and trainer give equal log-probs, bit for bit. auto: with tools or an environment."""
+    """Sampler and trainer give equal log-probs, bit for bit. auto: in episodes of several turns."""
     fp32_attention: bool | Literal["auto"] = "auto"
     """In 16 bits, keep queries, keys and their scores in fp32. auto: if the model needs it."""
     fp32_residual: bool = True

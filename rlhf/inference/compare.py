@@ -60,7 +60,7 @@ def compare(
     # A reward function may be given the model's tokenizer, so each model has its own.
     reward_specs = [_reward_specs(job, parts, spec, environments) for spec in specs]
     if pass_score is not None and not reward_specs[0]:
-        raise RLHFError("--pass-score needs --reward, since no environment gives one.")
+        raise RLHFError("--pass-score needs --reward, since no environment or agent gives one.")
     in_memory = [specs[0].model]
     if len(specs) > 1:
         in_memory.append(max((spec.model for spec in specs[1:]), key=_size))
@@ -167,6 +167,7 @@ def _measure(
             responses[row][sample] = entry
             if episode.is_interactive:
                 entry["messages"] = episode.messages
+                entry |= {"calls": episode.calls} if episode.calls else {}
                 columns["turns"][row, sample] = len(episode.turns)
         for name, reward in rewards.items():
             scores = reward(items)
@@ -181,12 +182,12 @@ def _measure(
             )
             kl = sum_by_row(kl_estimate(own, base), rollout.response_lengths)
             columns["kl"][answered] = kl.tolist()
-        columns["length"][answered] = sequences.response_lengths.tolist()
+        columns["length"][answered] = rollout.response_lengths.tolist()
         columns["repetition"][answered] = [statistics.repetition(x.ids.tolist()) for x in items]
         columns["finished"][answered] = rollout.finished.tolist()
         columns["characters"][answered] = list(map(len, rollout.responses))
     if count := np.isnan(columns["length"]).sum():
-        note = "The figures for %s leave out %d of %d episodes, in which the environment failed."
+        note = "The figures for %s leave out %d of %d episodes, whose environment or agent failed."
         log.warning(note, spec.source.path, count, len(rows) * samples)
     return dict(columns), responses
 

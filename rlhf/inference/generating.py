@@ -3,8 +3,10 @@
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
+from rlhf.batch import Messages
 from rlhf.config.schema import RLConfig
 from rlhf.data.layouts.prompt_template import only_column
 from rlhf.environments.finding import find_environments
@@ -19,8 +21,13 @@ from rlhf.rewards.terms import check_sources, configured_terms
 log = logging.getLogger(__name__)
 
 _CUT_OFF = "of the kept responses were cut off by a limit, such as rollout.max_new_tokens"
-_FAILED = "episodes are left out, because their environment failed"
+_FAILED = "episodes are left out, because their environment or agent failed"
 _UNSCORED = "responses are left out, because no reward gave them a score"
+_EQUAL = "prompts have equal rewards, and teach DPO nothing"
+_NO_RIVAL = (
+    "prompts teach DPO nothing, since the agent's worse episodes end in another conversation than "
+    "its best"
+)
 
 
 def generate(
@@ -94,13 +101,14 @@ def _select(
     counts[_CUT_OFF] += not best.finished
     if not as_pair:
         return _with_prompt(best, _response_fields(best, reward=rewards[best]))
-    worst = min(rewards, key=lambda episode: rewards[episode])
+    rivals = [x for x in rewards if not best.calls or _context(x) == _context(best)]
+    worst = min(rivals, key=lambda episode: rewards[episode])
     if rewards[worst] < rewards[best]:
         counts[_CUT_OFF] += not worst.finished
     else:
         # Write the same response on both sides. SFT can still train on it, and DPO drops the pair.
         worst = best
-        counts["prompts have equal rewards, and teach DPO nothing"] += 1
+        counts[_EQUAL if min(rewards.values()) == rewards[best] else _NO_RIVAL] += 1
     # With several turns, a side is all of them, with the observations between them.
     chosen, rejected = (x.completion if x.is_interactive else x.response for x in (best, worst))
     row = {
@@ -111,13 +119,23 @@ def _select(
         "rejected_finished": worst.finished,
         "finished": best.finished,
     }
+    if best.calls:
+        row |= {"calls": best.calls, "rejected_calls": worst.calls}
+        best = replace(best, prompt=_context(best)[0])
     return _with_prompt(best, row)
+
+
+def _context(episode: Episode) -> tuple[Messages, list[Any] | None]:
+    """The messages and the tools that an agent's `completion` follows, whatever its row said."""
+    return episode.messages[: -len(episode.completion)], episode.tools
 
 
 def _response_fields(episode: Episode, **more: float) -> dict[str, Any]:
     fields = {"response": episode.response, **more, "finished": episode.finished}
     if episode.is_interactive:
         fields |= {"messages": episode.messages, "end_reason": episode.end_reason.value}
+    if episode.calls:
+        fields["calls"] = episode.calls
     return fields
 
 
@@ -126,7 +144,7 @@ def _with_prompt(episode: Episode, row: dict[str, Any]) -> dict[str, Any]:
 
     Those columns go under `source`, so that a trainer can't mistake one for a response or a label.
     """
-    definitions = episode.tools or episode.columns.get("tools")
+    definitions = episode.tools if episode.calls else episode.tools or episode.columns.get("tools")
     tools = {"tools": definitions} if definitions else {}
     output = {"prompt": episode.prompt, **row, **tools}
     others = {

@@ -14,6 +14,7 @@ from rlhf.chat.tool_calls import Tools
 from rlhf.checkpoint.card import tools_on_card
 from rlhf.checkpoint.files import scratch_folder
 from rlhf.checkpoint.manifest import is_checkpoint
+from rlhf.config.completeness import had_environment
 from rlhf.config.schema import Config, CostConfig, RewardConfig, RLConfig
 from rlhf.errors import RLHFError
 from rlhf.inputs import load_data
@@ -38,7 +39,7 @@ class InferenceJob(Job):
         Args:
             split_by: The config of a run, if only the rows of its `data.eval_share` are to count.
             has_runs_rewards: Whether the rewards come from a run's config.
-            checks_tools: Refuse a MODEL that was trained with tools or an environment.
+            checks_tools: Refuse a MODEL that was trained with tools, an environment or an agent.
         """
         super().__init__(config, cleanup, keep_stdout_clear=True)
         self._split_by, self._checks_tools = split_by, checks_tools
@@ -77,11 +78,8 @@ class InferenceJob(Job):
         with suppress(RLHFError):
             if run.model.path:
                 source = super().find_model("model.path", run.model.path, run.model.revision)
-        has_environment = isinstance(run, RLConfig) and bool(
-            run.env.factory or "environment" in (run.from_python or {})
-        )
         with self.ranks.together():
-            data = load_data(run, source, {}, tools=tools, has_environment=has_environment)
+            data = load_data(run, source, {}, tools=tools, has_environment=had_environment(run))
         assert data.eval is not None
         self._held_out = set(data.eval.origins)
         log.info("Only the %d rows that the run held out are used.", len(self._held_out))
@@ -127,7 +125,7 @@ def _refuse_if_trained_with_tools(source: Source) -> None:
         card = source.file("README.md")
     if card and (settings := tools_on_card(card, Path(source.path).expanduser())):
         raise RLHFError(
-            f"{source.path} was trained with tools or an environment, and here it has none, so "
-            f"nothing would answer its calls. Add {' '.join(settings)}, and its run's --config for "
-            "the other settings. To go without on purpose, add env.tools=null."
+            f"{source.path} was trained with tools, an environment or an agent, and here it has "
+            f"none, so nothing would answer its calls. Add {' '.join(settings)}, and its run's "
+            "--config for the other settings. To go without on purpose, add env.tools=null."
         )

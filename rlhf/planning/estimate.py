@@ -130,7 +130,7 @@ class _Model:
         per_response = workload.bytes_per_response(size)
         at_once = workload.responses_at_once(self.choices.cache_bytes)
         prompt = max(workload.longest_row - workload.config.rollout.new_tokens, 1)
-        if size.use.has_turns or workload.config.env.tools or workload.config.env.factory:
+        if size.use.has_turns or workload.config.env.is_interactive:
             prompt = workload.longest_row  # a later turn may be prefilled with all before it
         prefill = at_once * prompt
         if size.is_packed:

@@ -18,7 +18,7 @@ class ModelUse:
         samples: Whether it generates text, and so needs a KV cache.
         is_own_reference: Whether a partly trained policy also serves as the reference model.
             With `model.top_layers` it then keeps frozen copies of its top blocks.
-        has_turns: Whether it plays episodes with tools or an environment.
+        has_turns: Whether it plays episodes with tools, an environment or an agent.
         fp32_attention: Whether it is known to keep its attention in fp32.
     """
 

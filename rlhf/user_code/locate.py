@@ -34,7 +34,7 @@ def check_named_functions(config: Config) -> None:
         for section, signal in config.signals.items():
             named += [(f"{section}.fn", term.fn) for term in term_configs(signal)]
         named += [("env.tools", tool) for tool in config.env.tools]
-        named.append(("env.factory", config.env.factory))
+        named += [("env.factory", config.env.factory), ("env.agent", config.env.agent)]
     for setting, text in named:
         if text:
             split_reference(setting, text)
