@@ -54,8 +54,8 @@ def load_data(
     """
     new_tokens = 0
     if isinstance(config, SamplingConfig):
-        if (tools or has_environment) and config.rollout.max_new_tokens is None:
-            config.rollout.max_new_tokens = _episode_tokens(config, source)  # which a run stores
+        if tools or has_environment:
+            set_episode_tokens(config, source)
         new_tokens = config.rollout.new_tokens
     limit = token_limit(
         source, "data.max_length", config.data.max_length, new_tokens, rules.default_limit
@@ -68,12 +68,14 @@ def load_data(
     return prepare(config.data, chat, spec, given)
 
 
-def _episode_tokens(config: SamplingConfig, source: Source) -> int:
-    """The default of `rollout.max_new_tokens` where it has to hold several turns."""
+def set_episode_tokens(config: SamplingConfig, source: Source) -> None:
+    """Give `rollout.max_new_tokens` its default for several turns, which a run then stores."""
     room = _EPISODE_TOKENS
     if source.context:
         room = source.context - (config.data.max_length or source.context // 2)
-    return max(min(room, _EPISODE_TOKENS), config.env.max_turn_tokens or 1)
+    if config.rollout.max_new_tokens is None:
+        least = config.env.max_turn_tokens or 1
+        config.rollout.max_new_tokens = max(min(room, _EPISODE_TOKENS), least)
 
 
 def load_ptx_data(config: RLConfig, source: Source, chat: Chat, rules: Rules = TODAY) -> Data:

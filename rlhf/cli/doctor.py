@@ -9,7 +9,7 @@ from rlhf.cli.early_checks import check_model_folder
 from rlhf.cli.startup import importing_libraries
 from rlhf.config.load import load_config
 from rlhf.config.methods import method_names
-from rlhf.config.schema import Config
+from rlhf.config.schema import Config, RLConfig
 from rlhf.errors import RLHFError
 
 
@@ -55,6 +55,7 @@ def main(arguments: list[str]) -> None:
 
     with importing_libraries():
         from rlhf.doctor.examine import as_table, examine
+        from rlhf.inputs import set_episode_tokens
         from rlhf.models.loading.source import find_model, set_verbosity
         from rlhf.tracking.terminal import say, show_notes
 
@@ -63,6 +64,8 @@ def main(arguments: list[str]) -> None:
     source = find_model(
         "MODEL", options.model, config.model.trust_remote_code, config.model.revision
     )
+    if isinstance(config, RLConfig) and config.env.is_interactive:
+        set_episode_tokens(config, source)
     findings = examine(source, config, options.gpus, options.memory, texts)
     if options.json:  # an overflow gives NaN, which JSON lacks, so it becomes null
         print(json.dumps(json.loads(json.dumps(findings), parse_constant=lambda _: None), indent=2))

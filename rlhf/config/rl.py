@@ -84,7 +84,7 @@ class EnvConfig:
     factory: Text | None = None
     """A class or a function that makes one environment for each episode, named like a tool."""
     agent: Text | None = None
-    """A function that plays each episode through an OpenAI-compatible endpoint, named likewise."""
+    """A function that plays an episode through an OpenAI-compatible endpoint, named like a tool."""
     ground_truth: Text | None = None
     """The column that an OpenRLHF environment gets as its label, or none for no column."""
     max_turns: Count = 10

@@ -111,7 +111,7 @@ def _select(
         counts[_EQUAL if min(rewards.values()) == rewards[best] else _NO_RIVAL] += 1
     # With several turns, a side is all of them, with the observations between them.
     chosen, rejected = (x.completion if x.is_interactive else x.response for x in (best, worst))
-    row = {
+    row: dict[str, Any] = {
         "chosen": chosen,
         "rejected": rejected,
         "reward": rewards[best],

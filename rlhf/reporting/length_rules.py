@@ -46,6 +46,8 @@ def more_room(signs: Signs) -> str:
     shares = {key: np.nan_to_num(run.recent(f"env/end/{x}")) for key, x in limits.items()}
     key = max(shares, key=shares.__getitem__)
     if run.recent("env/end/truncated") + run.recent("env/end/error") > shares[key]:
+        if run.setting("env.agent") or run.setting("from_python.agent"):
+            return "The agent's own max_tokens ends them: raise it."
         return "The environment itself ends them: see the metrics env/end/*."
     advice = f"Try {key}={4 * run.setting(key, 128):.12g}"
     if run.setting("reward.unfinished_penalty") or signs.cut_off > 0.9:

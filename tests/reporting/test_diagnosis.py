@@ -131,6 +131,8 @@ def test_what_is_set_already_is_not_advised():
 def test_the_limit_that_cuts_episodes_off_is_named():
     ends = {"env/end/length": 0.2, "env/end/max_turns": 0.7}
     assert "env.max_turns=40" in findings(CUT_OFF | ends, is_base_model=True)[0].advice
+    ends, settings = {"env/end/truncated": 0.9, "env/end/error": 0}, {"env.agent": "a.py:f"}
+    assert "agent's own max_tokens" in findings(CUT_OFF | ends, settings=settings)[0].advice
 
 
 def test_a_long_run_reads_no_more_for_each_step_than_a_short_one():
