@@ -129,7 +129,9 @@ class _Models:
             self.uses.append(ModelUse("reference", self._source, "language"))
         scorers: dict[str, list[Source]] = {}
         for name, signal in config.signals.items():
-            paths = [x.model for x in term_configs(signal) if x.model or not source_name(x)]
+            is_scored = name == "reward" and config.env.has_environment  # else a model is assumed
+            terms = term_configs(signal)
+            paths = [x.model for x in terms if x.model or not (source_name(x) or is_scored)]
             scorers[name] = [self._find(f"{name}.model", path) for path in paths]
         watched = [spec.model for spec in config.reward.metrics if spec.model]
         scorers["metric"] = [self._find("reward.metrics", path) for path in watched]
