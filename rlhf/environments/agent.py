@@ -36,9 +36,11 @@ class Incoming:
     request: ChatRequest
     reply: Future[Reply | Refusal] = field(default_factory=Future)
 
-    def answer(self, reply: Reply | Refusal) -> None:
-        with suppress(InvalidStateError):  # the agent has ended
+    def answer(self, reply: Reply | Refusal) -> bool:
+        """False if the agent has ended."""
+        with suppress(InvalidStateError):
             self.reply.set_result(reply)
+        return self.reply.result() is reply
 
 
 @dataclass(frozen=True)

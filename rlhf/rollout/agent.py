@@ -89,7 +89,7 @@ class AgentPlayer:
         if not tree.calls and not ending.problem:
             why = f" A request was refused: {refusal}" if refusal else ""
             ending = Ending(problem=f"The agent returned without a call of the model.{why}")
-        limit = limit or (cut_off.get(tree.calls[-1]) if tree.calls else None)
+        limit = limit or (cut_off.get(tree.last) if tree.calls else None)
         return self._result(start, tree, ending, limit)
 
     def opening_ids(self, row: Prompts, seed: tuple[int, ...]) -> list[int]:
@@ -159,7 +159,8 @@ class AgentPlayer:
             raise
         except Exception as error:  # a template may raise anything, at what an agent may send
             problem = str(error) if isinstance(error, RLHFError | BadRow) else first_line(error)
-            raise Refusal(f"The request can't be shown to the model: {problem}") from None
+            message = f"The messages or tools can't be shown to the model: {problem}"
+            raise Refusal(message, param="messages") from None
         if len(context.ids) >= context.max_length:
             raise _too_long(f"{len(context.ids)} tokens", context.max_length)
         return context
@@ -203,7 +204,10 @@ class AgentPlayer:
         call.message = message
         if all(x.readings for x in running.choices):
             choices = [_choice(x, translator if asked.logprobs else None) for x in running.choices]
-            running.incoming.answer(Reply(running.choices[0].name(), prompt_ids.tolist(), choices))
+            reply = Reply(running.choices[0].name(), prompt_ids.tolist(), choices)
+            if running.incoming.answer(reply):
+                for choice in running.choices:
+                    choice.is_delivered = True
 
     def _limit_of(self, running: _Running) -> EndReason:
         """The limit that cut a call off."""
@@ -223,7 +227,7 @@ class AgentPlayer:
             is_scored = self._penalizes_unfinished if ending.is_late else bool(limit)
             if not tree.calls or not is_scored:
                 return FailedEpisode(start.origin, reason, ending.problem)
-        branches, last = tree.branches(), tree.calls[-1]
+        branches, last = tree.branches(), tree.last
         turns = [_turn(call) for branch in branches for call in branch]
         rows = [[call.completion for call in branch] for branch in branches]
         context, parts = last.context, last.readings[0].parts

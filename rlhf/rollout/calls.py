@@ -57,6 +57,7 @@ class Call:
         readings: What the agent may send back: the reply that it got, and if that differs, all
             that the policy wrote. There are none until it is answered.
         message: The reply that the agent got.
+        is_delivered: The agent was still running when the reply was ready.
     """
 
     context: Context
@@ -67,6 +68,7 @@ class Call:
     readings: list[Written] = field(default_factory=list)
     message: Message = field(init=False)
     finish_reason: str = ""
+    is_delivered: bool = False
 
     def name(self, number: int = 0) -> str:
         """An id that is the same in every run. Mistral's templates want nine characters."""
@@ -112,18 +114,24 @@ class CallTree:
         self.calls.append(call)
         return call
 
-    def branches(self) -> list[list[Call]]:
-        """The calls that each row trains, by the arrival of its last. The longest gets shared ones.
+    @property
+    def last(self) -> Call:
+        """The call whose reply is the response. One that the agent didn't wait for is not."""
+        return next((x for x in reversed(self.calls) if x.is_delivered), self.calls[-1])
 
-        Which row gets a call doesn't depend on the order of arrival.
+    def branches(self) -> list[list[Call]]:
+        """The calls that each row trains. The longest gets shared ones.
+
+        The row of `last` comes last. Nothing else depends on the order of arrival.
         """
         continued = {x.context.parent for x in self.calls if not x.context.is_forked}
-        branches: dict[Call, list[Call]] = {x: [] for x in self.calls if x not in continued}
-        taken: set[Call] = set()
-        for last in sorted(branches, key=lambda x: (-x.depth, x.seed)):
-            branches[last] = [x for x in _on_row_of(last) if x not in taken][::-1]
-            taken.update(branches[last])
-        return list(branches.values())
+        ends = [x for x in self.calls if x not in continued]
+        ends.sort(key=lambda x: (-x.depth, -len(x.context.ids) - len(x.completion.ids), x.seed))
+        branches, taken, last = [], set[Call](), self.last
+        for end in ends:
+            branches.append([x for x in _on_row_of(end) if x not in taken][::-1])
+            taken.update(branches[-1])
+        return sorted(branches, key=lambda calls: last in calls)
 
     def log(self) -> list[dict[str, Any]]:
         """`Episode.calls`."""
