@@ -20,7 +20,7 @@ CALLS = {
 WORD = "ab"  # a token of its own, which the model also spells as "a" and "b"
 
 
-def save_agent(folder, family="llama", calls=None, classifier=False):
+def save_agent(folder, family="llama", calls=None, classifier=False, favoured=()):
     calls = CALLS.values() if calls is None else calls
     tokenizer = tiny.byte_tokenizer()
     tokenizer.add_tokens([*calls, WORD])
@@ -33,6 +33,7 @@ def save_agent(folder, family="llama", calls=None, classifier=False):
         head = embeddings if classifier else model.get_output_embeddings().weight
         embeddings[:, 0] = head[:, 0] = 20
         head[likely, 0], head[tiny.EOS, 0] = 21.5, 21.7
+        head[tokenizer.convert_tokens_to_ids(list(favoured)), 0] += 0.3
     return tiny.save_model(folder, model, tokenizer)
 
 

@@ -2,6 +2,7 @@
 
 It imports neither the product nor transformers. Weights are a dict by name; ids are lists.
 A row is a prompt and a response, or all its ids and a mask of those that the policy wrote.
+An agent's episode is a row too: the prompts of all its calls, and their responses.
 """
 
 import math
@@ -75,6 +76,9 @@ def hidden(w, ids):
 
 
 def _states_and_targets(w, first, second):
+    if isinstance(first[0], list):
+        calls = [_states_and_targets(w, *call) for call in zip(first, second, strict=True)]
+        return torch.cat([states for states, _ in calls]), [x for _, ids in calls for x in ids]
     ids, mask = first, second
     if not isinstance(second[0], bool):
         ids, mask = first + second, [False] * len(first) + [True] * len(second)
