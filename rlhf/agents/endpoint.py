@@ -5,7 +5,7 @@ import json
 import os
 import resource
 import socket
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from contextlib import suppress
 from typing import Any, Protocol
 from urllib.request import getproxies_environment
@@ -18,7 +18,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from rlhf.agents.keys import body_without_keys, invalid_key, new_key
-from rlhf.agents.replies import Reply
+from rlhf.agents.replies import Incoming, Reply
 from rlhf.agents.request import MODEL, ChatRequest, Refusal, parse_request, require_model
 from rlhf.user_code.event_loop import EventLoop
 
@@ -34,9 +34,11 @@ _MODEL_CARD = {"id": MODEL, "object": "model", "created": 0, "owned_by": "rlhf"}
 class Caller(Protocol):
     """The episode that a key belongs to. The server's thread calls these."""
 
-    def submit(self, request: ChatRequest, is_resent: bool) -> Future[Reply | Refusal]: ...
+    def submit(self, request: ChatRequest) -> Incoming: ...
 
-    def count_refusal(self) -> None: ...
+    def abandon(self, incoming: Incoming) -> None: ...
+
+    def count_refusal(self, refusal: Refusal) -> None: ...
 
 
 class Endpoint:
@@ -91,12 +93,9 @@ class Endpoint:
                 message = f"A request may have at most {MOST_BYTES // 2**20} MiB."
                 raise Refusal(message, 413, "request_too_large")
             request = parse_request(body_without_keys(body))
-            is_resent = http.headers.get("x-stainless-retry-count", "0") != "0"
-            reply = await asyncio.shield(asyncio.wrap_future(caller.submit(request, is_resent)))
-            if isinstance(reply, Refusal):
-                raise reply
-        except Refusal:
-            caller.count_refusal()
+            reply = await _reply_to(request, http, caller)
+        except Refusal as refusal:
+            caller.count_refusal(refusal)
             raise
         if not request.stream:
             return _json(reply.whole(request))
@@ -115,6 +114,21 @@ class Endpoint:
         if scheme.lower() == "bearer" and (caller := self._callers.get(key.strip())):
             return caller
         raise invalid_key()
+
+
+async def _reply_to(request: ChatRequest, http: Request, caller: Caller) -> Reply:
+    incoming = caller.submit(request)
+    # After the body, only a disconnect can come.
+    leaving: asyncio.Future[Any] = asyncio.ensure_future(http.receive())
+    ready = asyncio.wrap_future(incoming.reply)
+    await asyncio.wait([ready, leaving], return_when=asyncio.FIRST_COMPLETED)
+    if not leaving.cancel():
+        caller.abandon(incoming)
+        raise ClientDisconnect
+    if isinstance(reply := ready.result(), Refusal):
+        raise reply
+    incoming.received.set()
+    return reply
 
 
 async def _read(http: Request) -> bytes | None:

@@ -6,7 +6,6 @@ import secrets
 from rlhf.agents.request import Refusal
 
 _PREFIX = "sk-rlhf-"
-_KEY = _PREFIX + "[0-9a-f]*"  # also the start of one, as a shortened message quotes it
 
 
 def new_key() -> str:
@@ -14,12 +13,13 @@ def new_key() -> str:
 
 
 def without_keys(text: str) -> str:
-    return re.sub(_KEY, "***", text)
+    """Also without the start of one, as a shortened message quotes it."""
+    return re.sub(rf"{_PREFIX}[0-9a-f]{{4,}}", "***", text)
 
 
 def body_without_keys(body: bytes) -> bytes:
     """An agent may pass its key on, as in a tool's output. It must not reach the model or a log."""
-    return re.sub(_KEY.encode(), b"***", body)
+    return re.sub(rf"{_PREFIX}[0-9a-f]{{16,}}".encode(), b"***", body)
 
 
 def invalid_key() -> Refusal:

@@ -1,12 +1,17 @@
 """A reply in OpenAI's forms: one object, or a stream of chunks."""
 
 import json
+import threading
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
-from rlhf.agents.request import MODEL, ChatRequest
+import numpy as np
+
+from rlhf.agents.request import MODEL, ChatRequest, Refusal
 from rlhf.chat.messages import Message
 
 
@@ -29,7 +34,7 @@ class Choice:
 @dataclass(frozen=True)
 class Reply:
     id: str
-    prompt_ids: list[int]
+    prompt_ids: np.ndarray
     choices: list[Choice]
 
     def whole(self, request: ChatRequest) -> dict[str, Any]:
@@ -61,12 +66,29 @@ class Reply:
         return {"id": f"chatcmpl-{self.id}", "object": kind, "created": created, "model": MODEL}
 
     def _prompt(self, request: ChatRequest) -> dict[str, Any]:
-        return {"prompt_token_ids": self.prompt_ids} if request.return_token_ids else {}
+        return {"prompt_token_ids": self.prompt_ids.tolist()} if request.return_token_ids else {}
 
     def _usage(self) -> dict[str, int]:
         prompt, written = len(self.prompt_ids), sum(len(x.ids) for x in self.choices)
         total = prompt + written
         return {"prompt_tokens": prompt, "completion_tokens": written, "total_tokens": total}
+
+
+@dataclass(frozen=True, eq=False)
+class Incoming:
+    """A request that waits for its reply.
+
+    Attributes:
+        received: Set once the reply goes to a client that is still connected.
+    """
+
+    request: ChatRequest
+    reply: Future[Reply | Refusal] = field(default_factory=Future)
+    received: threading.Event = field(default_factory=threading.Event)
+
+    def answer(self, reply: Reply | Refusal) -> None:
+        with suppress(InvalidStateError):  # the agent has ended
+            self.reply.set_result(reply)
 
 
 def _message(message: Message) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+from pydantic_core import from_json
 
 from rlhf.chat.tool_calls import name_of
 
@@ -26,10 +27,10 @@ class Refusal(Exception):
 
 
 def _only(*allowed: Any, because: str) -> Any:
-    """A parameter that may only be null, or have one of these values."""
+    """A parameter that may only have one of these values."""
 
     def check(value: Any) -> Any:
-        if value is not None and value not in allowed:
+        if value not in allowed:
             raise ValueError(f"only {' or '.join(map(repr, allowed))} is supported: {because}")
         return value
 
@@ -48,7 +49,7 @@ _Tokens = Annotated[int, Field(ge=1)]
 
 
 class _Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, defer_build=True)
+    model_config = ConfigDict(extra="forbid", strict=True, defer_build=True)
 
 
 class StreamOptions(_Strict):
@@ -93,6 +94,7 @@ class ChatRequest(_Strict):
     service_tier: Any = None
     safety_identifier: Any = None
     prompt_cache_key: Any = None
+    prompt_cache_options: Any = None
     prompt_cache_retention: Any = None
 
     @property
@@ -112,14 +114,20 @@ class ChatRequest(_Strict):
 def parse_request(body: bytes) -> ChatRequest:
     """Raises a `Refusal` that names the first parameter at fault."""
     try:
-        request = ChatRequest.model_validate_json(body)
+        fields = from_json(body, allow_inf_nan=False)
+    except ValueError as fault:
+        raise Refusal(f"The body is not valid JSON: {fault}.") from None
+    if not isinstance(fields, dict):
+        raise Refusal("The body must be a JSON object.")
+    try:
+        request = ChatRequest.model_validate({k: x for k, x in fields.items() if x is not None})
     except ValidationError as errors:
         error = errors.errors()[0]
-        param = str(error["loc"][0])[:100] if error["loc"] else None
+        param = str(error["loc"][0])[:100]
         problem = error["msg"].removeprefix("Value error, ")
         if error["type"] == "extra_forbidden":
             problem = "this parameter is not supported"
-        raise Refusal(f"{param or 'The body'}: {problem}.", param=param) from None
+        raise Refusal(f"{param}: {problem}.", param=param) from None
     require_model(request.model)
     return request
 

@@ -57,7 +57,9 @@ class Translator:
 
     def root(self, messages: Messages, rows_prompt: Prompt, inputs: TemplateInputs) -> list[int]:
         """The ids of a whole conversation. Raises BadRow if the template can't show it."""
-        return self._seams.opening(messages, rows_prompt, inputs, ("system", "assistant"))
+        return self._seams.opening(
+            messages, rows_prompt, self._literal(inputs), ("system", "assistant")
+        )
 
     def seam(self, turn: Written, added: Messages, inputs: TemplateInputs) -> list[int]:
         """The ids between a turn and the next. Raises BadRow if `added` can't stand there."""
@@ -67,7 +69,9 @@ class Translator:
             for message in added
         ]
         may_merge = all(message["role"] != "system" for message in added)
-        return self._seams.after_turn(turn.ids, turn.message, added, inputs, may_merge)
+        return self._seams.after_turn(
+            turn.ids, turn.message, added, self._literal(inputs), may_merge
+        )
 
     def read(self, prompt_ids: np.ndarray, ids: list[int], tools: Tools) -> Written:
         """Calls are looked for only with `tools`."""
@@ -107,6 +111,11 @@ class Translator:
     def token_texts(self, ids: list[int]) -> list[str]:
         return [self._chat.tokenizer.decode([x], clean_up_tokenization_spaces=False) for x in ids]
 
+    def _literal(self, inputs: TemplateInputs) -> TemplateInputs:
+        """A tool's definition may come from any server."""
+        disguise = self._chat.strictly_literal.disguise_all
+        return TemplateInputs(disguise(inputs.tools), disguise(inputs.args))
+
     @cached_property
     def _has_reasoning(self) -> bool:
         """If not, tags such as <think> are the agent's own convention, which it will look for."""
@@ -115,7 +124,7 @@ class Translator:
 
 def read_messages(request: ChatRequest) -> Messages:
     """In transformers' form, with the tool's name in each result. Raises BadRow."""
-    given = [x | {"content": x.get("content") or ""} for x in request.messages]
+    given = [x | {"content": _joined(x.get("content") or "")} for x in request.messages]
     messages = [
         {key: x for key, x in message.items() if key in _SHOWN}
         for message in to_messages(given, "messages")
@@ -126,6 +135,13 @@ def read_messages(request: ChatRequest) -> Messages:
         if name := message["role"] == "tool" and names.get(message.get("tool_call_id")):
             message.setdefault("name", name)
     return messages
+
+
+def _joined(content: Any) -> Any:
+    """Parts of text get a line each, as vLLM gives them."""
+    parts = content if isinstance(content, list) else [None]
+    texts = [x.get("text") if isinstance(x, dict) else None for x in parts]
+    return "\n".join(map(str, texts)) if all(isinstance(x, str) for x in texts) else content
 
 
 def is_same(sent: Message, known: Message) -> bool:

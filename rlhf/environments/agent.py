@@ -5,13 +5,12 @@ import inspect
 import threading
 from collections import deque
 from collections.abc import Awaitable, Collection
-from concurrent.futures import Future, InvalidStateError
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from rlhf.agents.keys import invalid_key, without_keys
-from rlhf.agents.replies import Reply
+from rlhf.agents.replies import Incoming
 from rlhf.agents.request import MODEL, ChatRequest, Refusal
 from rlhf.environments.arguments import filled, require_arguments
 from rlhf.environments.interface import Task
@@ -27,20 +26,6 @@ if TYPE_CHECKING:  # a run without an agent needn't wait for the server's import
     from rlhf.agents.endpoint import Endpoint
 
 _MOST_REFUSALS = 100  # or an agent that retries whatever the error would never end
-
-
-@dataclass(frozen=True, eq=False)
-class Incoming:
-    """A request that the agent is waiting on."""
-
-    request: ChatRequest
-    reply: Future[Reply | Refusal] = field(default_factory=Future)
-
-    def answer(self, reply: Reply | Refusal) -> bool:
-        """False if the agent has ended."""
-        with suppress(InvalidStateError):
-            self.reply.set_result(reply)
-        return self.reply.result() is reply
 
 
 @dataclass(frozen=True)
@@ -101,7 +86,8 @@ class AgentSession:
         self._events: deque[Incoming | Ending] = deque()
         self._next: Future[Incoming | Ending] | None = None  # if it was asked for before it came
         self._unanswered: list[Incoming] = []
-        self._refusals, self._is_closed = 0, False
+        self._abandoned: list[Incoming] = []  # by their clients. Only the server's thread uses it
+        self._refusals, self.refusal_note, self._is_closed = 0, "", False
         self._key = endpoint.admit(self)
         given = {"base_url": endpoint.base_url, "api_key": self._key, "model": MODEL}
         task = replace(task, columns={**task.columns, **given})
@@ -117,26 +103,30 @@ class AgentSession:
                 self._next = future
         return future
 
-    def submit(self, request: ChatRequest, is_resent: bool) -> Future[Reply | Refusal]:
+    def submit(self, request: ChatRequest) -> Incoming:
         """A request that its client sends again, having tired of waiting, is still one call."""
+        if earlier := next((x for x in self._abandoned if x.request == request), None):
+            self._abandoned.remove(earlier)
+            return earlier
         incoming = Incoming(request)
         with self._lock:
-            for earlier in self._unanswered if is_resent else ():
-                if earlier.request == request:
-                    return earlier.reply
             if self._is_closed:
                 incoming.answer(invalid_key())
-                return incoming.reply
+                return incoming
             self._unanswered.append(incoming)
             self._clock.hold()
             self._add(incoming)
         incoming.reply.add_done_callback(lambda _: self._forget(incoming))
-        return incoming.reply
+        return incoming
 
-    def count_refusal(self) -> None:
+    def abandon(self, incoming: Incoming) -> None:
+        self._abandoned.append(incoming)
+
+    def count_refusal(self, refusal: Refusal) -> None:
         self._refusals += 1
+        self.refusal_note = f" The last refusal: {refusal}"
         if self._refusals == _MOST_REFUSALS:
-            self._clock.expire()
+            self.close()
 
     def close(self) -> None:
         """Revoke the key, and stop the agent if it is still running."""
@@ -179,7 +169,7 @@ class AgentSession:
             ending = Ending(ended.result())
         elif self._refusals >= _MOST_REFUSALS:
             problem = f"{self._agent.name} was stopped after {_MOST_REFUSALS} refused requests."
-            ending = Ending(problem=problem)
+            ending = Ending(problem=problem + self.refusal_note)
         else:
             ending = Ending(None, without_keys(str(error)), isinstance(error, TimedOut))
         with self._lock:

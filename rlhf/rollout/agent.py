@@ -8,14 +8,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from rlhf.agents.replies import Choice, Reply
+from rlhf.agents.replies import Choice, Incoming, Reply
 from rlhf.agents.request import ChatRequest, Refusal
 from rlhf.agents.translator import Translator, read_messages
 from rlhf.batch import Prompts
 from rlhf.chat.encoder import Chat
 from rlhf.chat.messages import as_messages
 from rlhf.config.rl import EnvConfig, RolloutConfig
-from rlhf.environments.agent import AgentSession, Ending, Incoming
+from rlhf.environments.agent import AgentSession, Ending
 from rlhf.environments.interface import Task
 from rlhf.episodes import EndReason, Episode, FailedEpisode, Rollout, Turn
 from rlhf.errors import BadRow, RLHFError, first_line
@@ -27,6 +27,7 @@ from rlhf.sampler.interface import Completion, Request
 log = logging.getLogger(__name__)
 
 _LIMITS = {"context_length_exceeded": EndReason.LENGTH, "max_turns_exceeded": EndReason.MAX_TURNS}
+_NO_CALL = "The agent returned without a call of the model."
 _CHARACTERS_PER_TOKEN = 32  # a text with more than this for each token allowed is not tokenized
 
 
@@ -87,8 +88,7 @@ class AgentPlayer:
                         cut_off[finished.call] = self._limit_of(finished)
         limit = _LIMITS.get(refusal.code or "") if refusal else None
         if not tree.calls and not ending.problem:
-            why = f" A request was refused: {refusal}" if refusal else ""
-            ending = Ending(problem=f"The agent returned without a call of the model.{why}")
+            ending = Ending(problem=_NO_CALL + session.refusal_note)
         limit = limit or (cut_off.get(tree.last) if tree.calls else None)
         return self._result(start, tree, ending, limit)
 
@@ -99,7 +99,7 @@ class AgentPlayer:
             event = session.next_event().result()
         try:
             if isinstance(event, Ending):
-                raise Refusal(event.problem or "It returned without a call of the model.")
+                raise Refusal(event.problem or _NO_CALL + session.refusal_note)
             return self._context(task, CallTree(seed, []), event.request).ids.tolist()
         except Refusal as error:
             raise RLHFError(f"The agent failed on {row.sequences.origins[0]}:\n{error}") from None
@@ -117,7 +117,7 @@ class AgentPlayer:
             self._env.max_turn_tokens,
             asked.token_limit,
         )
-        calls = [tree.add(context, asked) for _ in range(count)]
+        calls = [tree.add(context, incoming) for _ in range(count)]
         request = Request(
             start.id,
             context.ids,
@@ -177,6 +177,7 @@ class AgentPlayer:
                 seam = translator.seam(turn, messages[len(before.messages) + 1 :], inputs)
                 ids = np.concatenate([before.ids, np.array(turn.ids + seam, dtype=np.int64)])
                 is_forked = turn.ids != parent.completion.ids.tolist()
+                messages[: len(before.messages)] = before.messages  # so that they are stored once
                 return Context(messages, inputs, ids, before.max_length, parent, is_forked)
         ids = np.array(translator.root(messages, row.prompt, inputs), dtype=np.int64)
         return Context(messages, inputs, ids, min(len(ids) + self._rollout.new_tokens, longest))
@@ -204,10 +205,7 @@ class AgentPlayer:
         call.message = message
         if all(x.readings for x in running.choices):
             choices = [_choice(x, translator if asked.logprobs else None) for x in running.choices]
-            reply = Reply(running.choices[0].name(), prompt_ids.tolist(), choices)
-            if running.incoming.answer(reply):
-                for choice in running.choices:
-                    choice.is_delivered = True
+            running.incoming.answer(Reply(running.choices[0].name(), prompt_ids, choices))
 
     def _limit_of(self, running: _Running) -> EndReason:
         """The limit that cut a call off."""

@@ -2,17 +2,20 @@
 
 import base64
 import hashlib
+import threading
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
+from rlhf.agents.replies import Incoming
 from rlhf.agents.request import ChatRequest
 from rlhf.agents.translator import Written, is_same
 from rlhf.batch import Messages
-from rlhf.chat.messages import Message
+from rlhf.chat.messages import Message, reasoning_keys
 from rlhf.chat.render import TemplateInputs
 from rlhf.sampler.interface import Completion
 
@@ -57,18 +60,18 @@ class Call:
         readings: What the agent may send back: the reply that it got, and if that differs, all
             that the policy wrote. There are none until it is answered.
         message: The reply that the agent got.
-        is_delivered: The agent was still running when the reply was ready.
+        received: See `Incoming`.
     """
 
     context: Context
     seed: tuple[int, ...]
     cache: int
     depth: int
+    received: threading.Event
     completion: Completion = field(init=False)
     readings: list[Written] = field(default_factory=list)
     message: Message = field(init=False)
     finish_reason: str = ""
-    is_delivered: bool = False
 
     def name(self, number: int = 0) -> str:
         """An id that is the same in every run. Mistral's templates want nine characters."""
@@ -94,20 +97,29 @@ class CallTree:
         turn = max((i for i, x in enumerate(messages) if x["role"] == "assistant"), default=None)
         found = [
             (call, reading)
-            for call in reversed(self.calls)
+            for call in self.calls
             if len(call.context.messages) == turn and call.context.inputs == inputs
             for reading in call.readings
             if is_same(messages[turn], reading.message)
             and all(map(is_same, messages, call.context.messages))
         ]
-        # Of replies with the same text, the ids of their tool calls tell which one is meant.
-        named = [x for x in found if _call_ids(x[0].message) == _call_ids(messages[turn or 0])]
-        return next(iter(named or found), None)
 
-    def add(self, context: Context, asked: ChatRequest) -> Call:
+        def likeness(match: tuple[Call, Written]) -> tuple[Any, ...]:
+            """Tells replies with the same content apart, and never by their arrival."""
+            call, sent = match[0], messages[turn or 0]
+            has_reasoning = bool(reasoning_keys(sent)) == bool(reasoning_keys(call.message))
+            return _call_ids(call.message) == _call_ids(sent), has_reasoning, call.seed
+
+        return max(found, key=likeness, default=None)
+
+    def add(self, context: Context, incoming: Incoming) -> Call:
         parent, depth = context.parent, context.parent.depth + 1 if context.parent else 0
-        seed, is_of_loop = self._seed_of(context, depth, asked)
-        call = Call(context, seed, self._cache_for(parent), depth)
+        seed, is_of_loop = self._seed_of(context, depth, incoming.request)
+        call = Call(context, seed, self._cache_for(parent), depth, incoming.received)
+        for earlier in islice(_on_row_of(call), 1, None):  # so that a row's ids are stored once
+            ids = earlier.context.ids = context.ids[: len(earlier.context.ids)]
+            request = replace(earlier.completion.request, prompt_ids=ids)
+            earlier.completion = replace(earlier.completion, request=request)
         self._caches.pop(call.cache, None)
         self._caches[call.cache] = call
         self._last_of_loop = call if is_of_loop else self._last_of_loop
@@ -117,7 +129,7 @@ class CallTree:
     @property
     def last(self) -> Call:
         """The call whose reply is the response. One that the agent didn't wait for is not."""
-        return next((x for x in reversed(self.calls) if x.is_delivered), self.calls[-1])
+        return next((x for x in reversed(self.calls) if x.received.is_set()), self.calls[-1])
 
     def branches(self) -> list[list[Call]]:
         """The calls that each row trains. The longest gets shared ones.

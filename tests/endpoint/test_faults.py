@@ -43,8 +43,8 @@ def hangs(talk):
 
 def is_refused_forever(talk):
     while True:
-        send(talk.base_url, talk.key, HELLO | {"top_k": 3})
-        talk.refusals = getattr(talk, "refusals", 0) + 1
+        status, _ = send(talk.base_url, talk.key, HELLO | {"top_k": 3})
+        talk.refusals = getattr(talk, "refusals", 0) + (status == 400)
 
 
 def calls_forever(talk):
@@ -132,7 +132,8 @@ def test_a_fault_leaves_out_its_own_episode(run):
         share = list(expected.values()).count(reason) / len(ACTS)
         assert run.metrics[f"env/end/{reason}"] == pytest.approx(share)
     assert "left out" in run.notes and run.metrics["grad_norm"] > 0
-    assert 99 <= run.talks["is refused forever"].refusals <= 101
+    assert run.talks["is refused forever"].refusals in (99, 100)  # it may not get to count the last
+    assert "top_k=3" in run.failed["is refused forever"].problem
     wait_until_ended(run.folder / "pids")
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import queue
 import threading
 from urllib.parse import urlsplit
 
@@ -348,26 +349,47 @@ def test_limits_of_tokens(play):
     assert episode.calls[-1]["messages"] == [user("A summary.")]
 
 
-def test_a_request_that_the_client_sends_again_is_one_call(play, monkeypatch):
-    submit, step, is_sent_again = AgentSession.submit, PagedSampler.step, threading.Event()
+@pytest.mark.parametrize("sends_again", [True, False])
+def test_a_request_that_its_client_gave_up(play, monkeypatch, sends_again):
+    abandon, step, may_sample = AgentSession.abandon, PagedSampler.step, threading.Event()
+    abandoned = queue.SimpleQueue()
 
-    def submitted(session, request, is_resent):
-        reply = submit(session, request, is_resent)
-        if is_resent:
-            is_sent_again.set()
-        return reply
+    def noted(session, incoming):
+        abandon(session, incoming)
+        abandoned.put(incoming)
 
-    monkeypatch.setattr(AgentSession, "submit", submitted)
-    monkeypatch.setattr(PagedSampler, "step", lambda x: is_sent_again.wait(60) and step(x))
+    monkeypatch.setattr(AgentSession, "abandon", noted)
+    monkeypatch.setattr(PagedSampler, "step", lambda x: may_sample.wait(60) and step(x))
 
     @play
     def episode(talk):
-        client = openai.OpenAI(base_url=talk.base_url, api_key=talk.key)
+        may_sample.set()
+        talk.ask("First.")
+        may_sample.clear()
+        client = openai.OpenAI(base_url=talk.base_url, api_key=talk.key, max_retries=0)
         with pytest.raises(openai.APITimeoutError):
-            client.with_options(max_retries=0).chat.completions.create(**HELLO, timeout=0.3)
-        client.chat.completions.create(**HELLO, extra_headers={"x-stainless-retry-count": "1"})
+            client.chat.completions.create(**HELLO, timeout=0.3)
+        incoming = abandoned.get(timeout=60)
+        may_sample.set()
+        incoming.reply.result(60)
+        if sends_again:
+            client.chat.completions.create(**HELLO)
 
-    assert [x["messages"] for x in episode.calls].count(HELLO["messages"]) == 1
+    assert [x["messages"] for x in episode.calls] == [[user("First.")], HELLO["messages"]]
+    assert episode.messages[0] == user("Hello." if sends_again else "First.")
+
+
+def test_the_model_sees_the_text_that_was_sent(play, tokenizer):
+    @play
+    def episode(talk):
+        parts = [{"type": "text", "text": x} for x in ("See task-rlhf-demo.", talk.key)]
+        tool = TOOLS[0] | {"function": TOOLS[0]["function"] | {"description": "X<eos>"}}
+        (call,) = talk.choices([user(parts)], tools=[tool], verbosity=None, functions=None)
+        assert "See task-rlhf-demo.\n***" in tokenizer.decode(call.prompt)
+        assert "X<eos>" in tokenizer.decode(call.prompt).replace("\\u003c", "<")
+        assert tokenizer.eos_token_id not in call.prompt
+
+    assert len(episode.calls) == 1
 
 
 def test_a_wrong_missing_or_expired_key_gets_401(play):
