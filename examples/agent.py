@@ -12,7 +12,7 @@ import sys
 
 import openai
 import pydantic
-from multiply import multiply, questions, teach_the_format
+from multiply import GRPO, multiply, questions, teach_the_format
 from openai.types.chat import ChatCompletionMessageFunctionToolCall
 from transformers.utils import get_json_schema
 
@@ -20,9 +20,7 @@ import rlhf
 from rlhf.rewards import numeric_match
 
 TOOLS = [get_json_schema(multiply)]
-SETTINGS = ["train.steps=12", "train.batch_size=6", "grpo.samples=4", "kl.coef=0"]
-SETTINGS += ["optimizer.lr=2e-5", "optimizer.schedule=constant", "checkpoint.every=null"]
-SETTINGS += ["rollout.max_new_tokens=96", "env.max_turns=2"]
+SETTINGS = ["train.steps=12", *GRPO]
 
 
 def result_of(call: ChatCompletionMessageFunctionToolCall) -> str:

@@ -16,6 +16,9 @@ import rlhf
 from rlhf.rewards import numeric_match
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRPO = ["train.batch_size=6", "grpo.samples=4", "kl.coef=0"]
+GRPO += ["optimizer.lr=2e-5", "optimizer.schedule=constant", "checkpoint.every=null"]
+GRPO += ["rollout.max_new_tokens=96", "env.max_turns=2"]
 
 
 def multiply(a: int, b: int) -> int:
@@ -65,10 +68,7 @@ def teach_the_format(output_dir: str) -> str:
 
 
 def learn_the_task(model: str, output_dir: str, *more: str) -> rlhf.RunResult:
-    settings = [f"model.path={model}", f"output_dir={output_dir}"]
-    settings += ["train.steps=8", "train.batch_size=6", "grpo.samples=4", "kl.coef=0"]
-    settings += ["optimizer.lr=2e-5", "optimizer.schedule=constant", "checkpoint.every=null"]
-    settings += ["rollout.max_new_tokens=96", "env.max_turns=2"]
+    settings = [f"model.path={model}", f"output_dir={output_dir}", "train.steps=8", *GRPO]
     return rlhf.GRPOTrainer(
         rlhf.load_config("grpo", [*settings, *more]),
         tools=[multiply],
