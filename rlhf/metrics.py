@@ -3,7 +3,7 @@
 import re
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -103,6 +103,12 @@ def merge(parts: Iterable[Metrics]) -> Metrics:
 
 def means(metrics: Metrics) -> dict[str, float]:
     return {name: stats.mean.item() for name, stats in metrics.items()}
+
+
+def repetition(tokens: Sequence[int]) -> float:
+    """The share of a response's trigrams that repeat an earlier one."""
+    trigrams = list(zip(tokens, tokens[1:], tokens[2:], strict=False))
+    return 1 - len(set(trigrams)) / len(trigrams) if trigrams else 0.0
 
 
 def distribution(name: str, stats: Stats) -> dict[str, float]:

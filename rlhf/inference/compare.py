@@ -17,6 +17,7 @@ from rlhf.inference.breakdown import Breakdown, Results
 from rlhf.inference.generator import Generator, GeneratorSpec
 from rlhf.inference.job import InferenceJob
 from rlhf.job import Job
+from rlhf.metrics import repetition
 from rlhf.models.loading.source import Source
 from rlhf.models.policy import Policy
 from rlhf.objectives.kl import kl_estimate
@@ -183,7 +184,7 @@ def _measure(
             kl = sum_by_row(kl_estimate(own, base), rollout.response_lengths)
             columns["kl"][answered] = kl.tolist()
         columns["length"][answered] = rollout.response_lengths.tolist()
-        columns["repetition"][answered] = [statistics.repetition(x.ids.tolist()) for x in items]
+        columns["repetition"][answered] = [repetition(x.ids.tolist()) for x in items]
         columns["finished"][answered] = rollout.finished.tolist()
         columns["characters"][answered] = list(map(len, rollout.responses))
     if count := np.isnan(columns["length"]).sum():

@@ -4,7 +4,7 @@ Every array has one entry or row for each prompt or pair. An estimate over no en
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any, TypedDict
 
@@ -132,12 +132,6 @@ def calibration(margins: np.ndarray) -> dict[str, Any]:
     ]
     error = sum(x["pairs"] * abs(x["confidence"] - x["accuracy"]) for x in table) / len(margins)
     return {"error": error, "bins": table}
-
-
-def repetition(tokens: Sequence[int]) -> float:
-    """The share of a response's trigrams that repeat an earlier one."""
-    trigrams = list(zip(tokens, tokens[1:], tokens[2:], strict=False))
-    return 1 - len(set(trigrams)) / len(trigrams) if trigrams else 0.0
 
 
 def _allow_for_unseen(estimate: Estimate, bounds: tuple[float, float]) -> Estimate:

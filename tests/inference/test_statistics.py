@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from rlhf.inference import statistics
+from rlhf.metrics import repetition
 
 chance = np.random.default_rng(0)
 
@@ -67,7 +68,7 @@ def test_calibration():
 
 
 def test_repetition():
-    assert [statistics.repetition(x) for x in ([1], [1, 2, 3, 4], [7] * 6)] == [0, 0, 0.75]
+    assert [repetition(x) for x in ([1], [1, 2, 3, 4], [7] * 6)] == [0, 0, 0.75]
 
 
 def test_a_penaltys_interval_mirrors_a_bonuss():

@@ -164,7 +164,7 @@ class Driver:
             self._rows, self._has_begun_step = self._loop.begin_step(), True
             self._clock, self._start = Clock(), time.perf_counter()
         with self._with_all_ranks(), self._clock("rollout"):
-            self._require_same(digest, "rows to rollout()")
+            self._require_same({"rows to rollout()": digest})
             if greedy:
                 rollout = actor.greedy_rollout(own or actor.data.train.prompts(self._rows), step)
             elif actor.partial.is_in_use and not self._rollouts:
@@ -212,9 +212,12 @@ class Driver:
         tensors = (rollout._rollout.sequences.ids, signals["reward"].by_token)
         digests = [hashlib.sha256(tensor.numpy().data).digest() for tensor in tensors]
         with self._with_all_ranks():
-            own = (digests, signals["reward"].unscored)
-            self._require_same(own, "rollouts or scores to update()")
-            self._require_same(hashlib.sha256(text.encode()).digest(), "states to update()")
+            self._require_same(
+                {
+                    "rollouts or scores to update()": (digests, signals["reward"].unscored),
+                    "states to update()": hashlib.sha256(text.encode()).digest(),
+                }
+            )
             selection = Selection(_with_edited_columns(rollout), signals)
             result = self._trainer.finish_step(selection, self.step + 1, self._clock)
             self._rollouts, self._has_begun_step = 0, False
@@ -283,9 +286,12 @@ class Driver:
         elif isinstance(error, Exception | SystemExit) and not is_known:
             self._loop.check_in(error)
 
-    def _require_same(self, own: object, what: str) -> None:
-        if any(theirs != own for theirs in self._actor.policy.ranks.gather(own)):
-            raise RLHFError(f"The ranks passed different {what}.")
+    def _require_same(self, own: Mapping[str, object]) -> None:
+        """`own` has each value under what a message calls it."""
+        by_rank = self._actor.policy.ranks.gather(own)
+        for what in own:
+            if any(theirs.get(what, own) != own[what] for theirs in by_rank):
+                raise RLHFError(f"The ranks passed different {what}.")
 
     def _scores_from_signal(self, rollout: Responses, signal: str) -> BatchScores:
         if not self._actor.signals[signal]:

@@ -69,8 +69,9 @@ class GroupAdvantage:
         `rewards` and `kl_penalty` are [N], and `terms` has an entry for each episode.
         """
         lengths, slices = rollout.response_lengths, rollout.response_slices
-        totals = {"rewards": rewards, "kl_penalty": kl_penalty}
-        totals = {name: sum_by_row(x, lengths) for name, x in totals.items()}
+        totals = {"rewards": sum_by_row(rewards, lengths)}
+        if self.takes("kl_penalty"):
+            totals["kl_penalty"] = sum_by_row(kl_penalty, lengths)
         groups, logged = defaultdict[int, list[int]](list), defaultdict[str, list[Tensor]](list)
         for row, episode in enumerate(rollout):
             groups[episode.group].append(row)
@@ -84,7 +85,8 @@ class GroupAdvantage:
                 inputs |= self._group_inputs(
                     episodes, [rewards[slices[row]] for row in rows], [terms[row] for row in rows]
                 )
-                inputs["batch_rewards"] = totals["rewards"].clone()
+                if self.takes("batch_rewards"):
+                    inputs["batch_rewards"] = totals["rewards"].clone()
                 inputs["log_metric"], first = partial(self._log_metric, logged), episodes[0]
                 found = self._function(inputs, {"source": first.source, **first.columns})
                 padded = self._checked(found, totals["rewards"][rows], lengths[rows], first.origin)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rlhf.episodes import EndReason, Episode, FailedEpisode, Rollout
-from rlhf.metrics import distribution, measure
+from rlhf.metrics import distribution, measure, repetition
 from rlhf.results import Sample
 from rlhf.rewards.totals import SignalScores, unscored_rows
 
@@ -22,7 +22,8 @@ def rollout_metrics(rollout: Rollout, scores: SignalScores) -> dict[str, float]:
     metrics |= rollout.decode_counts.metrics() | _term_metrics(scores)
     for name, signal in scores.items():
         metrics |= distribution(name, measure(signal.known_totals))
-    metrics["response/repetition"] = _repetition(rollout)
+    checked = rollout.episodes[:: math.ceil(len(rollout) / _CHECKED_FOR_REPETITION)]
+    metrics["response/repetition"] = fmean(repetition(x.response_ids.tolist()) for x in checked)
     scored = zip(rollout, scores["reward"].tolist(), strict=True)
     if cut_off := [score for x, score in scored if not x.finished and score is not None]:
         metrics["response/cut_off_reward"] = sum(cut_off) / len(cut_off)
@@ -100,13 +101,3 @@ def sample_of(episode: Episode) -> Sample:
         source=episode.source or None,
         calls=episode.calls,
     )
-
-
-def _repetition(rollout: Rollout) -> float:
-    """The mean share of a response's runs of three tokens that it has written before."""
-    shares = []
-    for episode in rollout.episodes[:: math.ceil(len(rollout) / _CHECKED_FOR_REPETITION)]:
-        ids = episode.response_ids.tolist()
-        trigrams = list(zip(ids, ids[1:], ids[2:], strict=False))
-        shares.append(1 - len(set(trigrams)) / len(trigrams) if trigrams else 0)
-    return fmean(shares)
