@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import pairwise
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,10 +19,16 @@ from torch.overrides import TorchFunctionMode
 
 from rlhf.kernels import formulas, logits, padding, tree
 from rlhf.kernels.logits import Candidates, Distribution, Drawn
+from rlhf.kernels.recurrent import convolution, linear_attention
+from rlhf.kernels.recurrent.convolution import Convolution
+from rlhf.kernels.recurrent.linear_attention import LinearAttention
+from rlhf.kernels.recurrent.segments import Segments
+from rlhf.kernels.shared import SharedByLayers
 from rlhf.kernels.sizes import CPU_SIZES
 from rlhf.precision.dtypes import at_least_fp32, to_device
 
-_T = TypeVar("_T")
+Recurrence = Convolution | LinearAttention
+State = tuple[Tensor, ...]  # of one layer. Each tensor has a line of fixed size for each row
 _SECTION_KEYS = 1.5  # a section's keys, as a multiple of its tree's distinct tokens
 
 
@@ -35,21 +41,7 @@ class AttentionSpec:
     softcap: float | None = None
 
 
-class _SharedByLayers:
-    """Made once for a pass, so that its layers can share what a kernel derives from it."""
-
-    @cached_property
-    def _derived(self) -> dict[tuple[Any, ...], Any]:
-        return {}
-
-    def derive(self, make: Callable[..., _T], *args: Any) -> _T:
-        """`make(self, *args)`, computed only the first time."""
-        if (key := (make, *args)) not in self._derived:
-            self._derived[key] = make(self, *args)
-        return self._derived[key]
-
-
-class RowLengths(_SharedByLayers):
+class RowLengths(SharedByLayers):
     """The lengths of B rows that lie end to end."""
 
     keeps_biases = True  # of padded attention, for all layers. Each has queries × keys numbers
@@ -90,7 +82,7 @@ def select_tokens(x: Tensor, index: Tensor) -> Tensor:
     return (x.to(at_least_fp32(x.dtype)) if is_traced else x).index_select(0, index).to(x.dtype)
 
 
-class RowTree(_SharedByLayers):
+class RowTree(SharedByLayers):
     """B rows that share prefixes, among tokens that are each there once."""
 
     def __init__(
@@ -122,7 +114,7 @@ class RowTree(_SharedByLayers):
         return sections
 
 
-class BlockTables(_SharedByLayers):
+class BlockTables(SharedByLayers):
     """Where B rows lie in a paged cache."""
 
     def __init__(self, blocks: Tensor, lengths: Tensor, block_size: int) -> None:
@@ -285,6 +277,44 @@ class Backend:
         for stored, new in zip(cache, (k, v), strict=True):
             stored.index_put_(tables.last_slots, new)
         return self._attend_to_cache(q, cache[0], cache[1], tables, spec)
+
+    def scan(
+        self,
+        spec: Recurrence,
+        inputs: tuple[Tensor, ...],
+        segments: Segments,
+        initial: State | None = None,
+    ) -> tuple[Tensor, State]:
+        """A recurrent layer's results for all tokens, and each segment's final state.
+
+        `initial` has a line for each of `segments.roots`. Zeros, or None, start a row.
+        """
+        state = initial[0] if initial else None
+        if isinstance(spec, Convolution):
+            out, final = convolution.scan(spec, inputs[0], segments, state)
+        else:
+            out, final = linear_attention.scan(spec, inputs, segments, state)
+        return out, (final,)
+
+    def step(
+        self,
+        spec: Recurrence,
+        inputs: tuple[Tensor, ...],
+        state: State,
+        slots: Tensor | None = None,
+    ) -> Tensor:
+        """`scan` for one more token of B rows. It updates `state` in place.
+
+        `slots` [B] are the rows' lines in `state`. Without them it has B lines, in order.
+        """
+        own = state[0] if slots is None else state[0].index_select(0, slots)
+        if isinstance(spec, Convolution):
+            out = convolution.step(spec, inputs[0], own)
+        else:
+            out = linear_attention.step(spec, inputs, own)
+        if slots is not None:
+            state[0].index_copy_(0, slots, own)
+        return out
 
     def log_probs(
         self, x: Tensor, targets: Tensor, candidates: Candidates | None = None

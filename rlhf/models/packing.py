@@ -14,7 +14,14 @@ import transformers
 from torch import Tensor, nn
 
 from rlhf.batch import Sequences, prefix_mask
-from rlhf.kernels.backend import AttentionSpec, Backend, RowLengths, RowTree, select_tokens
+from rlhf.kernels.backend import (
+    AttentionSpec,
+    Backend,
+    Recurrence,
+    RowLengths,
+    RowTree,
+    select_tokens,
+)
 from rlhf.precision.dtypes import to_device
 
 IMPLEMENTATION = "rlhf"  # the name that transformers knows our attention function by
@@ -30,6 +37,9 @@ class AttentionLayout(Protocol):
         self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec
     ) -> Tensor:
         """One layer's attention. All tensors are [tokens, heads, D]."""
+
+    def recur(self, layer: nn.Module, spec: Recurrence, *inputs: Tensor) -> Tensor:
+        """One layer's convolution or linear attention. All tensors are [tokens, ...]."""
 
 
 class PackedLayout:
