@@ -38,7 +38,7 @@ class PrefixTree:
     @classmethod
     def of(cls, ids: Mapping[int, np.ndarray]) -> Self:
         """From each row's tokens, by its number."""
-        rows = sorted(ids, key=lambda row: ids[row].astype(np.uint32).tobytes())
+        rows = sorted(ids, key=lambda row: ids[row].tobytes())
         shared = [common_prefix_length(ids[before], ids[row]) for before, row in pairwise(rows)]
         return cls(rows, [len(ids[row]) for row in rows], [0, *shared])
 

@@ -1,0 +1,164 @@
+"""Every image is a file. One that came as bytes or pixels is stored under its content's hash."""
+
+import base64
+import binascii
+import hashlib
+import io
+import os
+import re
+import stat
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import unquote, urlparse
+
+from PIL import Image
+
+from rlhf.errors import BadRow, RLHFError, first_line
+from rlhf.images import pixels
+from rlhf.values import describe_value
+
+MAX_BYTES = 2**28
+_URL = re.compile(r"(?i)[a-z][a-z0-9+.-]+://")
+# The keys under which data sets and chat APIs keep an image's source, in order of precedence.
+_SOURCE_KEYS = ("bytes", "image", "image_url", "url", "path", "base64", "data", "source", "value")
+
+
+class ImageFile(NamedTuple):
+    """A reference to an image. It is all that ranks, workers and checkpoints pass on.
+
+    Attributes:
+        digest: The start of the SHA-256 of the file's content, in hex.
+        path: An absolute one.
+        width: As a person sees it, so after any EXIF rotation. So is `height`.
+    """
+
+    digest: str
+    path: str
+    width: int
+    height: int
+
+    def content(self) -> bytes:
+        """The file's bytes. Raises RLHFError if they are no longer those of `digest`."""
+        try:
+            content = _read(Path(self.path))
+        except BadRow as fault:
+            raise RLHFError(f"The image {self.path} {fault}.") from None
+        if _digest(content) != self.digest:
+            raise RLHFError(f"The image {self.path} has changed since it was first read.")
+        return content
+
+    def open(self) -> Image.Image:
+        """In RGB, as a person sees it."""
+        try:
+            return pixels.decode(self.content())
+        except BadRow as fault:
+            raise RLHFError(f"The image {self.path} {fault}.") from None
+
+
+def cache_folder() -> Path:
+    """Where tokenized rows are kept, and images that have no file of their own."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rlhf"
+    return Path(os.environ.get("RLHF_CACHE") or default)
+
+
+def source_in(value: Any) -> Any:
+    """The path, bytes, data: URI or PIL image in a cell or in a message's part. None if empty."""
+    while isinstance(value, dict):
+        key = next((key for key in _SOURCE_KEYS if value.get(key) is not None), None)
+        value = value.get(key)
+        if key in ("base64", "data") and isinstance(value, str) and not is_data_uri(value):
+            value = f"data:;base64,{value}"
+    return None if isinstance(value, str | bytes) and not value else value
+
+
+def is_data_uri(value: Any) -> bool:
+    return isinstance(value, str) and value[:5].lower() == "data:"
+
+
+def is_url(value: Any) -> bool:
+    return isinstance(value, str) and bool(_URL.match(value)) and not value.startswith("file://")
+
+
+def path_of(source: Any, folder: Path) -> Path | None:
+    """Where the file is, if `source` names one. A relative path starts at `folder`."""
+    if not isinstance(source, str | Path) or is_data_uri(source) or is_url(source):
+        return None
+    name = str(source)
+    name = unquote(urlparse(name).path) if name.startswith("file://") else name
+    return (folder / os.path.expanduser(name)).absolute()  # noqa: PTH111
+
+
+def read_image(source: Any, folder: Path = Path(), store: Path | None = None) -> ImageFile:
+    """Check an image. Raises BadRow, with a message that names it.
+
+    Args:
+        source: As `source_in` gives it.
+        folder: Where a relative path starts.
+        store: The folder for an image without a file. By default it is in the cache.
+    """
+    path = path_of(source, folder)
+    try:
+        content = _read(path) if path else content_of(source)
+        width, height, kind = pixels.inspect(content)
+    except BadRow as fault:
+        name = str(path) if path else source if is_url(source) else ""
+        raise BadRow(f"the image {f'{name[:300]} ' if name else ''}{fault}") from None
+    digest = _digest(content)
+    if path is None:
+        path = ((store or cache_folder() / "images") / f"{digest}.{kind.lower()}").absolute()
+        write_once(path, content)
+    return ImageFile(digest, str(path), width, height)
+
+
+def content_of(source: Any) -> bytes:
+    """The bytes of a file with this image, which is no path."""
+    if isinstance(source, bytes | bytearray):
+        return bytes(source)
+    if isinstance(source, Image.Image):
+        file = io.BytesIO()
+        try:
+            pixels.as_seen(source).save(file, "PNG", compress_level=1)
+        except (OSError, ValueError) as error:  # it reads its file only now
+            raise BadRow(f"is damaged ({first_line(error)})") from None
+        return file.getvalue()
+    if is_url(source):
+        raise BadRow("is a URL, and none is fetched. Download it, and give its path")
+    if not is_data_uri(source):
+        kinds = "a path, bytes, a data: URI or a PIL image"
+        raise BadRow(f"must be {kinds}, not {describe_value(source)}")
+    try:
+        return base64.b64decode(source.partition(";base64,")[2])
+    except (binascii.Error, ValueError):
+        raise BadRow("is a data: URI that is not valid base64") from None
+
+
+def write_once(path: Path, content: bytes) -> None:
+    """Write a file that is named by its content. Other processes may do so at the same time."""
+    try:
+        if not path.exists() or path.stat().st_size != len(content):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".", delete=False) as draft:
+                draft.write(content)
+            Path(draft.name).chmod(0o644)
+            Path(draft.name).replace(path)
+    except OSError as error:
+        raise RLHFError(f"Cannot write an image to {path.parent} ({error.strerror}).") from None
+
+
+def _read(path: Path) -> bytes:
+    try:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):  # a pipe or a device might never end
+            raise BadRow("is not a file")
+        if status.st_size > MAX_BYTES:
+            raise BadRow(f"has {status.st_size:,} bytes, and the limit is {MAX_BYTES:,}")
+        return path.read_bytes()
+    except FileNotFoundError:
+        raise BadRow("is missing") from None
+    except (OSError, ValueError) as error:
+        raise BadRow(f"cannot be read ({getattr(error, 'strerror', error)})") from None
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:32]
