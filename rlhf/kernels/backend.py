@@ -39,6 +39,7 @@ class AttentionSpec:
     scale: float
     window: int | None = None  # tokens that a query sees, its own included
     softcap: float | None = None
+    sinks: Tensor | None = None  # [heads]: one more score in each softmax, whose value is 0
 
 
 class RowLengths(SharedByLayers):
@@ -112,6 +113,27 @@ class RowTree(SharedByLayers):
             index = to_device(torch.from_numpy(np.concatenate(paths[start:end])), self.device)
             sections.append(Section(rows, slice(first_queries[start], first_queries[end]), index))
         return sections
+
+
+class Spans:
+    """Runs of tokens that also see the later tokens of their run, as an image's do in Gemma 3."""
+
+    def __init__(self, rows: RowLengths | RowTree, is_in_span: np.ndarray) -> None:
+        """`is_in_span` has a bool for each query. A span ends, at the latest, with its row."""
+        if isinstance(rows, RowTree):
+            paths, queries = rows.paths, rows.queries
+        else:
+            ends = np.cumsum(rows.lengths.tolist())
+            paths, queries = np.split(np.arange(ends[-1]), ends[:-1]), rows.query_lengths.tolist()
+        self.sections: list[Section] = []  # one for each span
+        for path, (first, last) in zip(paths, pairwise(np.cumsum([0, *queries])), strict=True):
+            edges = np.diff(is_in_span[first:last], prepend=False, append=False).nonzero()[0]
+            for start, end in (first + edges).reshape(-1, 2).tolist():
+                keys = torch.from_numpy(path[: len(path) - (last - end)])
+                length, count = torch.tensor([[len(keys)], [end - start]])
+                own = RowLengths(length, rows.device, count)
+                self.sections.append(Section(own, slice(start, end), to_device(keys, rows.device)))
+        self.queries = to_device(torch.from_numpy(is_in_span.nonzero()[0]), rows.device)
 
 
 class BlockTables(SharedByLayers):
@@ -255,8 +277,19 @@ class Backend:
         out = self.attention(*first.select(q, k, v), first.rows, spec)
         if not others:
             return out
-        attend = partial(self.attention, spec=spec)
-        return torch.cat([out, tree.attend_and_recompute(others, attend, q, k, v)])
+        return torch.cat([out, tree.attend_and_recompute(others, self.attention, q, k, v, spec)])
+
+    def span_attention(
+        self, out: Tensor, q: Tensor, k: Tensor, v: Tensor, spans: Spans, spec: AttentionSpec
+    ) -> Tensor:
+        """Causal attention's `out`, in which the queries of each span now see up to its end.
+
+        A window still hides the keys that are too far behind a query.
+        """
+        if not spans.sections:
+            return out
+        within = tree.attend_and_recompute(spans.sections, self._attend_in_span, q, k, v, spec)
+        return out.index_copy(0, spans.queries, within)
 
     def decode_attention(
         self,
@@ -356,6 +389,16 @@ class Backend:
     def _attention_operands(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         dtype = at_least_fp32(q.dtype)
         return q.to(dtype), k.to(dtype), v.to(dtype)
+
+    def _attend_in_span(
+        self, q: Tensor, k: Tensor, v: Tensor, rows: RowLengths, spec: AttentionSpec
+    ) -> Tensor:
+        """`attention` for one row, whose queries also see the keys that follow them."""
+        positions = torch.arange(len(k) - len(q), len(k), device=q.device)[None]
+        bias = padding.bias_for(positions, len(k), spec.window, is_causal=False)
+        operands = [x.transpose(0, 1)[None] for x in self._attention_operands(q, k, v)]
+        out = self._attend_padded(operands[0], operands[1], operands[2], bias, spec)
+        return out[0].transpose(0, 1).to(v.dtype)
 
     def _attend_to_cache(
         self, q: Tensor, keys: Tensor, values: Tensor, tables: BlockTables, spec: AttentionSpec

@@ -5,6 +5,7 @@ The tests and `rlhf doctor` run all of it. A run tries only the kernels of its G
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,14 +14,14 @@ import torch
 from torch import Tensor
 
 from rlhf.errors import first_line, is_out_of_memory
-from rlhf.kernels.backend import AttentionSpec, Backend, BlockTables, RowLengths, RowTree
+from rlhf.kernels.backend import AttentionSpec, Backend, BlockTables, RowLengths, RowTree, Spans
 from rlhf.kernels.formulas import ACTIVATIONS
 from rlhf.kernels.logits import Candidates
 
 _CPU, _FP32 = torch.device("cpu"), torch.float32
 _VOCABULARY = 8208  # more than one tile of a kernel
 _HEADS, _KEY_HEADS, _HEAD_SIZE = 4, 2, 16
-_SPECS = (AttentionSpec(0.25), AttentionSpec(0.25, window=9))
+_FULL, _SLIDING = AttentionSpec(0.25), AttentionSpec(0.25, window=9)
 _CAPPED = AttentionSpec(0.25, window=9, softcap=2.0)
 
 
@@ -44,6 +45,16 @@ class Trial:
             out = function(*(x.requires_grad_() for x in inputs))
         upstream = self.random(*out.shape).to(out.dtype)
         return [out, *torch.autograd.grad(out, inputs, upstream)]
+
+    def with_sinks(
+        self, attention: Callable[..., Tensor], spec: AttentionSpec, *inputs: Tensor
+    ) -> list[Tensor]:
+        """The sinks' gradient is only as accurate as the output, so it is given in that dtype."""
+
+        def attend(sinks: Tensor, *inputs: Tensor) -> Tensor:
+            return attention(*inputs, spec=replace(spec, sinks=sinks.to(self.wide)))
+
+        return self.with_gradients(attend, self.random(_HEADS), *inputs)
 
     def linear(self) -> Iterator[Tensor]:
         for rows, dtype, is_transposed in [(70, self.dtype, False), (3, self.wide, True)]:
@@ -88,19 +99,26 @@ class Trial:
 
     def attention(self) -> Iterator[Tensor]:
         lengths, queries = torch.tensor([24, 1, 11]), torch.tensor([24, 1, 4])
-        for spec in _SPECS:
-            rows = RowLengths(lengths, self.backend.device, queries)
-            attention = partial(self.backend.attention, rows=rows, spec=spec)
-            yield from self.with_gradients(attention, *self.vectors(29, 36))
+        rows = RowLengths(lengths, self.backend.device, queries)
+        attention = partial(self.backend.attention, rows=rows)
+        yield from self.with_gradients(partial(attention, spec=_FULL), *self.vectors(29, 36))
+        yield from self.with_sinks(attention, _SLIDING, *self.vectors(29, 36))
         paths = [np.r_[:20], np.r_[:15, 20:24], np.r_[:15, 20:22, 24:26]]  # in two sections
         tree = RowTree(paths, [20, 4, 2], self.backend.device)
-        attention = partial(self.backend.tree_attention, rows=tree, spec=_SPECS[0])
-        yield from self.with_gradients(attention, *self.vectors(26, 26))
+        attention = partial(self.backend.tree_attention, rows=tree)
+        yield from self.with_sinks(attention, _FULL, *self.vectors(26, 26))
+
+    def span_attention(self) -> Iterator[Tensor]:
+        rows = RowLengths(torch.tensor([24, 11]), self.backend.device, torch.tensor([24, 4]))
+        spans = Spans(rows, np.isin(np.arange(28), np.r_[3:20, 24:26]))
+        attention = partial(self.backend.span_attention, spans=spans, spec=_SLIDING)
+        out = self.random(28, _HEADS, _HEAD_SIZE)
+        yield from self.with_gradients(attention, out, *self.vectors(28, 35))
 
     def decode_attention(self) -> Iterator[Tensor]:
         # The first row is long enough for a GPU to split it.
         blocks = [[5, 2, 6, 7], [3, 0, 0, 0], [4, 1, 0, 0]]
-        for spec in (_SPECS[0], _CAPPED):
+        for spec in (_FULL, replace(_CAPPED, sinks=self.random(_HEADS))):
             tables = BlockTables(self.place(blocks), self.place([403, 1, 129]), 128)
             cache = [self.random(8, 128, _KEY_HEADS, _HEAD_SIZE) for _ in range(2)]
             q, k, v = self.vectors(3, 3)
@@ -134,7 +152,7 @@ class Trial:
 
 OPERATIONS = (
     *("linear", "rms_norm", "add_and_norm", "rotate", "rotate_both", "gated_activation"),
-    *("attention", "decode_attention", "log_probs", "sample"),
+    *("attention", "span_attention", "decode_attention", "log_probs", "sample"),
 )
 
 
@@ -183,7 +201,7 @@ def why_not_exact(backend: Backend, dtype: torch.dtype, length: int) -> str | No
         return "this device's matmul rounds a row differently in another batch"
     q, k, v = trial.vectors(length, length)
     last = trial.place(range(0, length, 29))
-    for spec in (AttentionSpec(0.25), AttentionSpec(0.25, length // 2, softcap=2.0)):
+    for spec in (_FULL, replace(_CAPPED, window=length // 2, sinks=trial.random(_HEADS))):
         whole = backend.attention(q, k, v, RowLengths(torch.tensor([length]), backend.device), spec)
         tables = BlockTables(torch.zeros_like(last)[:, None], last + 1, length)
         cache = [k[None], v[None]]

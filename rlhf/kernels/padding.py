@@ -4,7 +4,7 @@ Padding all rows to the longest would make every row cost as much as that one.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from rlhf.kernels.formulas import with_gradients_of
+from rlhf.kernels.formulas import Formula, with_gradients_of
 from rlhf.kernels.sizes import Sizes
 from rlhf.precision.dtypes import at_least_fp32, to_device
 
@@ -29,13 +29,24 @@ _LONG_ROW = 1024  # tokens, from which torch's causal attention saves work on an
 def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, spec: "AttentionSpec") -> Tensor:
     """All are [G, heads, tokens, D]. Without a `bias` [G or 1, 1, queries, keys], it is causal."""
     bias = None if bias is None else bias.to(q.dtype)
-    if spec.softcap is None:
+    if spec.softcap is None and spec.sinks is None:
         options = {"is_causal": bias is None, "enable_gqa": q.shape[1] != k.shape[1]}
         return scaled_dot_product_attention(q, k, v, bias, scale=spec.scale, **options)
-    # No fused kernel has a soft cap. The scores are computed again in the backward pass, because
+    # It has no soft cap or sinks. The scores are computed again in the backward pass, because
     # keeping every layer's would take more memory than all other activations.
-    capped = partial(attend_by_matmuls, bias=bias, spec=spec)
-    return with_gradients_of(capped, capped, q, k, v)
+    by_matmuls = partial(attend_by_matmuls, bias=bias)
+    return attend_with_gradients_of(by_matmuls, by_matmuls, q, k, v, spec)
+
+
+def attend_with_gradients_of(
+    definition: Formula, kernel: Formula, q: Tensor, k: Tensor, v: Tensor, spec: "AttentionSpec"
+) -> Tensor:
+    """`with_gradients_of` for two forms of attention, which take `spec` as a keyword."""
+
+    def call(form: Formula, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
+        return form(q, k, v, spec=replace(spec, sinks=sinks))
+
+    return with_gradients_of(partial(call, definition), partial(call, kernel), q, k, v, spec.sinks)
 
 
 def attend_by_matmuls(
@@ -59,14 +70,24 @@ def attend_by_matmuls(
 def weights_of(dots: Tensor, bias: Tensor, spec: "AttentionSpec") -> Tensor:
     """Attention's weights, from the dot products of queries and keys."""
     if spec.softcap:
-        return ((dots * (spec.scale / spec.softcap)).tanh() * spec.softcap + bias).softmax(-1)
-    return torch.add(bias, dots, alpha=spec.scale).softmax(-1)
+        scores = (dots * (spec.scale / spec.softcap)).tanh() * spec.softcap + bias
+    else:
+        scores = torch.add(bias, dots, alpha=spec.scale)
+    if spec.sinks is None:
+        return scores.softmax(-1)
+    return torch.cat([scores, sinks_for(scores, spec.sinks)], -1).softmax(-1)[..., :-1].contiguous()
 
 
-def bias_for(positions: Tensor, keys: int, window: int | None) -> Tensor:
+def sinks_for(x: Tensor, sinks: Tensor) -> Tensor:
+    """[G, heads, Q, 1] for such an `x`, or for a decode step's [G, key heads, their queries, …]."""
+    return sinks.view(x.shape[1], -1, 1).expand(*x.shape[:3], 1)
+
+
+def bias_for(positions: Tensor, keys: int, window: int | None, is_causal: bool = True) -> Tensor:
     """[G, 1, Q, keys] for queries at `positions` [G, Q]: 0 where one sees a key, and else -inf."""
-    last, key = positions[:, None, :, None], torch.arange(keys, device=positions.device)
-    return torch.where((key <= last) & (key > last - (window or keys)), 0.0, -torch.inf)
+    own, key = positions[:, None, :, None], torch.arange(keys, device=positions.device)
+    is_near = key > own - (window or keys)
+    return torch.where(is_near & (key <= own) if is_causal else is_near, 0.0, -torch.inf)
 
 
 class _Piece(NamedTuple):

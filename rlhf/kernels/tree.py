@@ -5,7 +5,8 @@ distinct keys, however many rows there are.
 """
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -14,29 +15,39 @@ from rlhf.kernels.formulas import Recomputed
 from rlhf.precision.dtypes import at_least_fp32
 
 if TYPE_CHECKING:
-    from rlhf.kernels.backend import Section
+    from rlhf.kernels.backend import AttentionSpec, Section
 
 
 def attend_and_recompute(
-    parts: Sequence["Section"], attend: Callable[..., Tensor], *inputs: Tensor
+    parts: Sequence["Section"],
+    attend: Callable[..., Tensor],
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    spec: "AttentionSpec",
 ) -> Tensor:
-    """Call `attend(q, k, v, rows)` for each section. Only the `inputs`, q, k and v, are kept."""
+    """Call `attend(q, k, v, rows, spec)` for each section. Only the inputs are kept."""
 
-    def forward(*inputs: Tensor) -> Tensor:
-        return torch.cat([attend(*x.select(*inputs), x.rows) for x in parts])
+    def forward(q: Tensor, k: Tensor, v: Tensor, _: Tensor | None) -> Tensor:
+        return torch.cat([attend(*x.select(q, k, v), x.rows, spec) for x in parts])
 
-    def gradients(upstream: Tensor, *inputs: Tensor) -> list[Tensor]:
+    def gradients(
+        upstream: Tensor, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None
+    ) -> list[Tensor | None]:
         by_section = upstream.split([x.queries.stop - x.queries.start for x in parts])
+        sinks = None if sinks is None else sinks.detach().requires_grad_()
 
-        def of_section(number: int, *selected: Tensor) -> Sequence[Tensor]:
+        def of_section(number: int, *selected: Tensor) -> list[Any]:
             leaves = [x.detach().requires_grad_() for x in selected]
             with torch.enable_grad():
-                out = attend(*leaves, parts[number].rows)
-            return torch.autograd.grad(out, leaves, by_section[number])
+                out = attend(*leaves, parts[number].rows, replace(spec, sinks=sinks))
+            out.backward(by_section[number])
+            return [x.grad for x in leaves]
 
-        return gradients_by_section(parts, of_section, *inputs)
+        of_vectors = gradients_by_section(parts, of_section, q, k, v)
+        return [*of_vectors, None if sinks is None else sinks.grad]
 
-    return Recomputed.apply(forward, gradients, *inputs)
+    return Recomputed.apply(forward, gradients, q, k, v, spec.sinks)
 
 
 def gradients_by_section(

@@ -22,7 +22,7 @@ from rlhf.kernels.backend import (
     RowTree,
     select_tokens,
 )
-from rlhf.precision.dtypes import to_device
+from rlhf.precision.dtypes import at_least_fp32, to_device
 
 IMPLEMENTATION = "rlhf"  # the name that transformers knows our attention function by
 # Tensors that models pass to their attention function, but that have no part in its result.
@@ -113,13 +113,17 @@ def attend_by_layout(
     """transformers hands over [1, heads, tokens, D], and takes back [1, tokens, heads, D].
 
     Raises:
-        NotImplementedError: If the model passes what `AttentionSpec` can't hold, such as sinks.
+        NotImplementedError: If the model passes what `AttentionSpec` can't hold.
     """
+    sinks = kwargs.pop("s_aux", None)
+    if sinks is not None and torch.is_grad_enabled():
+        # A copy, since ZeRO-3 frees the parameter. Its gradient is added up in fp32.
+        sinks = sinks.to(at_least_fp32(sinks.dtype), copy=True)
     for name, x in (("attention_mask", attention_mask), *kwargs.items()):
         if isinstance(x, Tensor) and name not in _BOOKKEEPING:
             raise NotImplementedError(f"its attention takes `{name}`")
     scale = kwargs.get("scaling") or q.shape[-1] ** -0.5
-    spec = AttentionSpec(scale, kwargs.get("sliding_window"), kwargs.get("softcap"))
+    spec = AttentionSpec(scale, kwargs.get("sliding_window"), kwargs.get("softcap"), sinks)
     q, k, v = (x.squeeze(0).transpose(0, 1) for x in (q, k, v))
     return kwargs["rlhf_layout"].attend(module, q, k, v, spec)[None], None
 

@@ -40,12 +40,13 @@ def launch_all(rows, is_aligned, is_paged):
     # The largest heads of each tile shape, and a size that is no power of two.
     for key_dtype, value_dtype, size, params in [
         (BF16, BF16, 128, AttentionSpec(0.1)),
-        (FP16, FP16, 256, AttentionSpec(0.1, rows, 50.0)),
+        (FP16, FP16, 256, AttentionSpec(0.1, rows, 50.0, zeros(FP16, 6))),
         (FP32, BF16, 80, AttentionSpec(0.1)),
         (FP32, FP32, 256, AttentionSpec(0.1)),
     ]:
         q, k = zeros(key_dtype, rows, 6, size), zeros(key_dtype, rows, 2, size)
-        attention.attend(q, k, zeros(value_dtype, rows, 2, size), layout, params)
+        own = layout._replace(is_causal=size != 80)
+        attention.attend(q, k, zeros(value_dtype, rows, 2, size), own, params)
 
 
 def _compile(capability, cache):

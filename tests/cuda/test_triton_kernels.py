@@ -47,7 +47,7 @@ def _decode_steps():
     # Query heads of two tiles, sizes that are no power of two, and fp32 keys beside 16-bit values.
     for key_dtype, dtype, heads, key_size, value_size, params, splits in [
         (BF16, BF16, 14, 64, 64, AttentionSpec(0.2), 1),
-        (FP16, FP16, 36, 24, 12, AttentionSpec(0.2, window=140), 2),
+        (FP16, FP16, 36, 24, 12, AttentionSpec(0.2, 140, sinks=random(FP16, 36, scale=3)), 2),
         (FP32, BF16, 2, 80, 80, AttentionSpec(0.2, window=1), 2),
         (FP32, FP32, 4, 256, 256, AttentionSpec(0.2, softcap=3.0), 16),
     ]:
@@ -67,7 +67,8 @@ def _decode_steps():
             )
             scores = (q[row].cpu() * keys).sum(2, keepdim=True) * params.scale
             scores = params.softcap * (scores / params.softcap).tanh() if params.softcap else scores
-            expected.append((scores.softmax(0) * values).sum(0))
+            sinks = 0 if params.sinks is None else params.sinks.cpu().double().exp()[:, None]
+            expected.append((scores.exp() * values).sum(0) / (scores.exp().sum(0) + sinks))
 
         tables = BlockTables(blocks.to(GPU), lengths.to(GPU), size)
         found = decoding.store_and_attend(q, k, v, stored, tables, params, splits).cpu()
@@ -203,7 +204,7 @@ def launch_all(rows):
     for dtype, size, softcap, splits in [(BF16, 64, None, 1), (FP32, 256, 50.0, 1 + rows % 15)]:
         q, k, keys = (leaf(dtype, *x, size) for x in [(rows, 14), (rows, 2), (3, 128, 2)])
         tables = BlockTables(leaf(FP32, rows, rows).long(), leaf(FP32, rows).long(), 128)
-        params = AttentionSpec(0.1, rows, softcap)
+        params = AttentionSpec(0.1, rows, softcap, softcap and leaf(BF16, 14))
         decoding.store_and_attend(q, k, k, [keys, keys], tables, params, splits)
 
     x, weight, angles = leaf(FP32, rows, 896), leaf(BF16, 896), leaf(BF16, rows, 1, 64)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from rlhf.kernels import padding
-from rlhf.kernels.backend import AttentionSpec, Backend, BlockTables, RowLengths, RowTree
+from rlhf.kernels.backend import AttentionSpec, Backend, BlockTables, RowLengths, RowTree, Spans
 from rlhf.kernels.cpu import decoding
 from rlhf.kernels.cpu.backend import CpuBackend
 from rlhf.kernels.exact.cpu import ExactCpuBackend
@@ -23,7 +23,8 @@ PARAMS = [
     AttentionSpec(0.4),
     AttentionSpec(0.4, window=5),
     AttentionSpec(0.4, softcap=1.5),
-    AttentionSpec(0.4, window=40, softcap=1.5),
+    AttentionSpec(0.4, 40, 1.5, torch.tensor([2.0, -1, 0, 5], requires_grad=True)),
+    AttentionSpec(0.4, sinks=torch.tensor([0.0, 3, -200, 200], requires_grad=True)),
 ]
 # Each row's keys and queries
 ROWS = {
@@ -39,14 +40,23 @@ def random(*shapes):
     return [torch.randn((*shape, 8), generator=generator) for shape in shapes]
 
 
-def one_row(q, k, v, params):
+def one_row(q, k, v, params, sees_ahead=False):
     k, v = (x.double().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     scores = torch.einsum("qhd,khd->hqk", q.double(), k) * params.scale
     if params.softcap:
         scores = (scores / params.softcap).tanh() * params.softcap
     behind = torch.arange(len(k))[-len(q) :, None] - torch.arange(len(k))
-    is_seen = (behind >= 0) & (behind < (params.window or len(k)))
-    return torch.einsum("hqk,khd->qhd", scores.where(is_seen, -torch.inf).softmax(-1), v).float()
+    is_seen = ((behind >= 0) | sees_ahead) & (behind < (params.window or len(k)))
+    weights = scores.exp() * is_seen
+    sinks = 0 if params.sinks is None else params.sinks.double().exp()[:, None, None]
+    return torch.einsum("hqk,khd->qhd", weights / (weights.sum(2, True) + sinks), v).float()
+
+
+def assert_same_with_gradients(found, expected, inputs, params):
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
+    leaves = inputs if params.sinks is None else [*inputs, params.sinks]
+    gradients = [torch.autograd.grad(x.square().sum(), leaves) for x in (found, expected)]
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-6)
 
 
 @pytest.mark.parametrize("params", PARAMS)
@@ -63,9 +73,7 @@ def test_packed_rows_give_each_rows_own_results_and_gradients(backend, name, par
     by_row = zip(q.split(queries), k.split(keys), v.split(keys), strict=True)
     expected = torch.cat([one_row(*row, params) for row in by_row])
     found = BACKENDS[backend].attention(q, k, v, rows, params)
-    torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
-    gradients = [torch.autograd.grad(x.square().sum(), inputs) for x in (found, expected)]
-    torch.testing.assert_close(*gradients, atol=1e-4, rtol=0)
+    assert_same_with_gradients(found, expected, inputs, params)
 
 
 @pytest.mark.parametrize("params", PARAMS)
@@ -79,13 +87,35 @@ def test_rows_of_a_tree_give_each_rows_own_results_and_gradients(backend, params
     by_row = list(zip(q.split(queries), paths, strict=True))
     expected = torch.cat([one_row(own, k[path], v[path], params) for own, path in by_row])
     found = BACKENDS[backend].tree_attention(q, k, v, rows, params)
-    torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
-    gradients = [torch.autograd.grad(x.square().sum(), inputs) for x in (found, expected)]
-    torch.testing.assert_close(*gradients, atol=1e-4, rtol=0)
+    assert_same_with_gradients(found, expected, inputs, params)
     if backend == "exact":
         for (own, path), out in zip(by_row, found.split(queries), strict=True):
             alone = RowLengths(torch.tensor([len(path)]), CPU, torch.tensor([len(own)]))
             assert BACKENDS[backend].attention(own, k[path], v[path], alone, params).equal(out)
+
+
+@pytest.mark.parametrize("params", PARAMS)
+@pytest.mark.parametrize("name", BACKENDS)
+def test_the_tokens_of_a_span_see_each_other_in_a_tree_and_after_a_cached_start(name, params):
+    backend, paths, queries = BACKENDS[name], [np.r_[:150], np.r_[:100, 150:170]], [150, 20]
+    span_of = np.zeros(170, dtype=int)
+    span_of[10:90], span_of[140:150], span_of[150:160] = 1, 2, 3  # the last two are in two rows
+    q, k, v = inputs = [x.requires_grad_() for x in random((170, 4), (170, 2), (170, 2))]
+    expected = []
+    for own, path in zip(q.split(queries), paths, strict=True):
+        span = torch.from_numpy(span_of[path])
+        is_same_span = (span[-len(own) :, None] == span) & (span > 0)
+        expected.append(one_row(own, k[path], v[path], params, is_same_span))
+    tree = RowTree(paths, queries, CPU)
+    causal = backend.tree_attention(q, k, v, tree, params)
+    found = backend.span_attention(causal, q, k, v, Spans(tree, span_of > 0), params)
+    assert_same_with_gradients(found, torch.cat(expected), inputs, params)
+
+    rows = RowLengths(torch.tensor([150, 120]), CPU, torch.tensor([118, 20]))
+    prefill = q[32:], k[np.concatenate(paths)], v[np.concatenate(paths)]
+    causal = backend.attention(*prefill, rows, params)
+    later = backend.span_attention(causal, *prefill, Spans(rows, span_of[32:] > 0), params)
+    torch.testing.assert_close(later, found[32:], atol=0 if name == "exact" else 1e-5, rtol=0)
 
 
 def paged(lengths):

@@ -27,6 +27,7 @@ class Rows(NamedTuple):
     first_slots: Tensor  # [B, W] where each block of a row's keys starts
     block_size: int
     most_queries: int
+    is_causal: bool = True  # or else a query also sees the keys that follow it
 
     @classmethod
     def packed(cls, rows: RowLengths) -> "Rows":
@@ -61,7 +62,8 @@ def attend(
         (len(rows.lengths) * tiles_per_row, key_heads),
         *map(dense, (q, k, v, out, logsumexp, rows.query_bounds, rows.lengths, rows.first_slots)),
         *(rows.first_slots.shape[1], rows.block_size, tiles_per_row, queries),
-        *scoring_arguments(spec),
+        *(sinks_argument(spec), *scoring_arguments(spec)),
+        CAUSAL=rows.is_causal,
         **options,
     )
     return out, logsumexp
@@ -90,6 +92,10 @@ def scoring_arguments(spec: AttentionSpec) -> tuple[int, float, float | None]:
     return min(spec.window or _UNLIMITED, _UNLIMITED), float(spec.scale), softcap
 
 
+def sinks_argument(spec: AttentionSpec) -> Tensor | None:
+    return None if spec.sinks is None else dense(spec.sinks)
+
+
 @triton.jit(do_not_specialize=["table_width", "block_size", "tiles_per_row", "queries", "window"])
 def _attention(
     q: tl.tensor,
@@ -104,9 +110,11 @@ def _attention(
     block_size: tl.tensor,
     tiles_per_row: tl.tensor,
     queries: tl.tensor,
+    sinks: tl.tensor,
     window: tl.tensor,
     scale: tl.tensor,
     softcap: tl.tensor,
+    CAUSAL: tl.constexpr,
     KEY_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     KEY_SIZE: tl.constexpr,
@@ -126,8 +134,14 @@ def _attention(
 
     earlier = tl.load(lengths + row) - count
     start, end = keys_seen_by(first_line, count, earlier, window, GROUP, LINES, KEYS)
+    last_key = earlier + token
+    if not CAUSAL:
+        end = earlier + count
+        last_key = tl.zeros_like(token) + end - 1
     top = tl.full((LINES,), -float("inf"), tl.float32)
     total = tl.zeros((LINES,), tl.float32)
+    if sinks is not None:  # the running softmax starts from the sink
+        top, total = tl.load(sinks + head).to(tl.float32), total + 1
     mixed = tl.zeros((LINES, padded(VALUE_SIZE)), tl.float32)
     for first_key in range(start, end, KEYS):
         key = first_key + tl.arange(0, KEYS)
@@ -136,7 +150,8 @@ def _attention(
         keys = load_vectors(k, stored, key < end, KEY_SIZE)
         scores = scores_of(dot(query, tl.trans(keys), None), scale, softcap)
         distance = (earlier + token)[:, None] - key[None, :]
-        scores = tl.where((distance >= 0) & (distance < window), scores, -float("inf"))
+        is_seen = (key[None, :] <= last_key[:, None]) & (distance < window)
+        scores = tl.where(is_seen, scores, -float("inf"))
 
         new_top = tl.maximum(top, tl.max(scores, 1))
         shift = tl.where(new_top == -float("inf"), 0.0, new_top)  # no key was seen yet

@@ -4,7 +4,7 @@ As in FlashAttention-2 (Dao, 2023), the softmax's weights are computed again fro
 launch sums over keys and another over queries, so there are no atomics.
 """
 
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 import triton
@@ -22,45 +22,44 @@ from rlhf.kernels.cuda.attention import (
     size_options,
     store_vectors,
 )
+from rlhf.kernels.cuda.fused_attention import AttentionKernel
 from rlhf.kernels.cuda.launch import dense, launch
 from rlhf.kernels.cuda.tiles import dot, padded, scores_of
 
 
-class TritonAttention(torch.autograd.Function):
-    """`Backend.attention`. Its backward pass is for fp32 queries and keys."""
+def _forward(
+    q: Tensor, k: Tensor, v: Tensor, rows: RowLengths, spec: AttentionSpec
+) -> tuple[Tensor, Tensor]:
+    return attend(q, k, v, rows.derive(Rows.packed), spec)
 
-    @staticmethod
-    def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, rows: RowLengths, spec: AttentionSpec
-    ) -> Tensor:
-        out, logsumexp = attend(q, k, v, rows.derive(Rows.packed), spec)
-        ctx.save_for_backward(q, k, v, out, logsumexp)
-        ctx.rows, ctx.spec = rows, spec
-        return out
 
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, out, logsumexp = ctx.saved_tensors
-        rows, options = ctx.rows, size_options(q, v)
-        if max(q.shape[2], v.shape[2]) > 64:  # or the tiles would overflow the registers
-            options |= {"LINES": 16, "KEYS": 16, "num_warps": 8}
-        inputs = [dense(x.float()) for x in (q, k, v, upstream)]
-        mean_slopes = (inputs[3] * out).sum(2)  # the weighted mean of d loss / d weights
-        gradients = [torch.empty_like(x) for x in inputs[:3]]
-        bounds = rows.cumulative_queries, rows.cumulative
-        for for_keys, tiles in [
-            (False, triton.cdiv(rows.most_queries * options["GROUP"], options["LINES"])),
-            (True, triton.cdiv(rows.longest, options["KEYS"])),
-        ]:
-            launch(
-                _attention_gradients,
-                (len(rows.lengths) * tiles, k.shape[1]),
-                *(*inputs, logsumexp, mean_slopes, *gradients, *bounds, tiles, len(q)),
-                *scoring_arguments(ctx.spec),
-                FOR_KEYS=for_keys,
-                **options,
-            )
-        return *gradients[:2], gradients[2].to(v.dtype), None, None
+def _gradients(
+    upstream: Tensor, saved: Sequence[Tensor], rows: RowLengths, spec: AttentionSpec
+) -> list[Tensor]:
+    q, k, v, out, logsumexp = saved
+    options = size_options(q, v)
+    if max(q.shape[2], v.shape[2]) > 64:  # or the tiles would overflow the registers
+        options |= {"LINES": 16, "KEYS": 16, "num_warps": 8}
+    inputs = [dense(x.float()) for x in (q, k, v, upstream)]
+    mean_slopes = (inputs[3] * out).sum(2)  # the weighted mean of d loss / d weights
+    gradients = [torch.empty_like(x) for x in inputs[:3]]
+    bounds = rows.cumulative_queries, rows.cumulative
+    for for_keys, tiles in [
+        (False, triton.cdiv(rows.most_queries * options["GROUP"], options["LINES"])),
+        (True, triton.cdiv(rows.longest, options["KEYS"])),
+    ]:
+        launch(
+            _attention_gradients,
+            (len(rows.lengths) * tiles, k.shape[1]),
+            *(*inputs, logsumexp, mean_slopes, *gradients, *bounds, tiles, len(q)),
+            *scoring_arguments(spec),
+            FOR_KEYS=for_keys,
+            **options,
+        )
+    return [*gradients[:2], gradients[2].to(v.dtype)]
+
+
+TRITON = AttentionKernel(_forward, _gradients)  # its backward pass is for fp32 queries and keys
 
 
 @triton.jit(do_not_specialize=["tiles_per_row", "queries", "window"])

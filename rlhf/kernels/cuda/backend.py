@@ -2,17 +2,16 @@
 
 import importlib
 import logging
-from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from collections.abc import Collection
 
 import torch
 from torch import Tensor
 
 from rlhf.errors import first_line
 from rlhf.kernels.backend import AttentionSpec, Backend, BlockTables, RowLengths, RowTree
+from rlhf.kernels.cuda.fused_attention import FLASH, AttentionKernel
 from rlhf.kernels.logits import Candidates, Distribution, Drawn
 from rlhf.kernels.sizes import GPU_SIZES
-from rlhf.kernels.tree import gradients_by_section
 
 log = logging.getLogger(__name__)
 
@@ -107,24 +106,19 @@ class CudaBackend(Backend):
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, rows: RowLengths, spec: AttentionSpec
     ) -> Tensor:
-        fits = max(k.shape[2], v.shape[2]) <= _LARGEST_HEAD
-        if "fp32_attention" in self._kernels and q.dtype == k.dtype == torch.float32 and fits:
-            from rlhf.kernels.cuda.attention_gradients import TritonAttention
-
-            return TritonAttention.apply(q, k, v, rows, spec)
-        if not self._takes_flash(q, v, spec):
-            if (repeats := q.shape[1] // k.shape[1]) > 1:
-                # With fewer key heads than query heads, torch would keep all the scores.
-                k, v = (x.repeat_interleave(repeats, dim=1) for x in (k, v))
-            return super().attention(q, k, v, rows, spec)
-        return self._flash(q, k, v, rows, spec)[0]
+        if kernel := self._attention_kernel(q, k, v, spec):
+            return kernel.attend(q, k, v, rows, spec)
+        if (repeats := q.shape[1] // k.shape[1]) > 1:
+            # With fewer key heads than query heads, torch would keep all the scores.
+            k, v = (x.repeat_interleave(repeats, dim=1) for x in (k, v))
+        return super().attention(q, k, v, rows, spec)
 
     def tree_attention(
         self, q: Tensor, k: Tensor, v: Tensor, rows: RowTree, spec: AttentionSpec
     ) -> Tensor:
-        if not self._takes_flash(q, v, spec):
-            return super().tree_attention(q, k, v, rows, spec)
-        return _FlashOnTree.apply(self._flash, q, k, v, rows, spec)
+        if kernel := self._attention_kernel(q, k, v, spec):
+            return kernel.attend(q, k, v, rows, spec)
+        return super().tree_attention(q, k, v, rows, spec)
 
     def decode_attention(
         self,
@@ -161,14 +155,15 @@ class CudaBackend(Backend):
         """torch's kernels for 16 bits keep the scores in fp32."""
         return q, k, v.to(q.dtype)
 
-    def _flash(
-        self, q: Tensor, k: Tensor, v: Tensor, rows: RowLengths, spec: AttentionSpec
-    ) -> tuple[Tensor, Tensor]:
-        """The output, and the logsumexp that `flash_gradients` needs."""
-        # The kernel's causal mask puts a row's last query level with its last key.
-        return torch.ops.aten._flash_attention_forward(
-            q, k, v, *flash_arguments(rows), False, **flash_options(spec)
-        )[:2]
+    def _attention_kernel(
+        self, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec
+    ) -> AttentionKernel | None:
+        fits = max(k.shape[2], v.shape[2]) <= _LARGEST_HEAD
+        if "fp32_attention" in self._kernels and q.dtype == k.dtype == torch.float32 and fits:
+            from rlhf.kernels.cuda.attention_gradients import TRITON
+
+            return TRITON
+        return FLASH if self._takes_flash(q, v, spec) else None
 
     def _samples_with(self, kernel: str) -> bool:
         return self.is_sampling and kernel in self._kernels
@@ -187,57 +182,3 @@ class CudaBackend(Backend):
                 "Attention runs padded, which is slower: flash attention can't take %s.", reason
             )
         return reason is None
-
-
-class _FlashOnTree(torch.autograd.Function):
-    """It keeps no copy of a key, and computes nothing twice."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        flash: Callable[..., tuple[Tensor, Tensor]],
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        tree: RowTree,
-        spec: AttentionSpec,
-    ) -> Tensor:
-        ctx.sections, ctx.spec = tree.derive(RowTree.sections, spec.window), spec
-        results = [flash(*x.select(q, k, v), x.rows, spec) for x in ctx.sections]
-        outputs, logsumexps = zip(*results, strict=True)
-        out = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
-        ctx.save_for_backward(q, k, v, out, *logsumexps)
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (q, k, v, out, *logsumexps), parts = ctx.saved_tensors, ctx.sections
-
-        def of_section(number: int, *inputs: Tensor) -> Sequence[Tensor]:
-            own = parts[number].queries
-            saved = (*inputs, out[own], logsumexps[number])
-            return flash_gradients(upstream[own], saved, parts[number].rows, ctx.spec)
-
-        return None, *gradients_by_section(parts, of_section, q, k, v), None, None
-
-
-def flash_gradients(
-    upstream: Tensor, saved: Sequence[Tensor], rows: RowLengths, spec: AttentionSpec
-) -> Sequence[Tensor]:
-    """Of q, k and v. `saved` has those three, the output and its logsumexp."""
-    random_state = upstream.new_empty(2, dtype=torch.uint64)  # only dropout would read it
-    return torch.ops.aten._flash_attention_backward(
-        upstream.contiguous(),
-        *(*saved, *flash_arguments(rows), random_state, random_state[0]),
-        **flash_options(spec),
-    )
-
-
-def flash_arguments(rows: RowLengths) -> tuple[Tensor, Tensor, int, int, float, bool]:
-    """What torch's flash operators take after their tensors: the rows, no dropout, and causal."""
-    return rows.cumulative_queries, rows.cumulative, rows.most_queries, rows.longest, 0.0, True
-
-
-def flash_options(spec: AttentionSpec) -> dict[str, float]:
-    window = {"window_size_left": spec.window - 1, "window_size_right": 0} if spec.window else {}
-    return {"scale": spec.scale, **window}

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rlhf.kernels.backend import AttentionSpec, BlockTables
-from rlhf.kernels.cuda.attention import scoring_arguments
+from rlhf.kernels.cuda.attention import scoring_arguments, sinks_argument
 from rlhf.kernels.cuda.launch import dense, launch
 from rlhf.kernels.cuda.tiles import dot, padded, scores_of
 
@@ -49,7 +49,8 @@ def store_and_attend(
         _decode,
         (rows, key_heads, splits),
         *(q, k, v, *stored, dense(tables.blocks), dense(tables.lengths), out, parts),
-        *(*q.stride()[:2], *k.stride()[:2], *v.stride()[:2], width, window, scale, softcap),
+        *(*q.stride()[:2], *k.stride()[:2], *v.stride()[:2], width),
+        *(sinks_argument(spec), window, scale, softcap),
         KEY_HEADS=key_heads,
         GROUP=heads // key_heads,
         KEY_SIZE=key_size,
@@ -94,6 +95,7 @@ def _decode(
     v_row_stride: tl.tensor,
     v_head_stride: tl.tensor,
     table_width: tl.tensor,
+    sinks: tl.tensor,
     window: tl.tensor,
     scale: tl.tensor,
     softcap: tl.tensor,
@@ -124,6 +126,11 @@ def _decode(
     top = scores_of(dots, scale, softcap)
     total = tl.zeros_like(top) + tl.where(split == 0, 1.0, 0.0)
     mixed = total * value.to(tl.float32)
+    if sinks is not None:  # which likewise count only in the first split
+        sink = tl.load(sinks + head, line < GROUP, 0.0).to(tl.float32)
+        higher = tl.maximum(top, sink)
+        mixed *= tl.exp(top - higher)
+        top, total = higher, total * (tl.exp(top - higher) + tl.exp(sink - higher))
 
     first = tl.maximum(last + 1 - window, 0)
     share = tl.cdiv(last - first, tl.num_programs(2) * TOKENS) * TOKENS

@@ -46,8 +46,8 @@ class ExactCpuBackend(ExactBackend, CpuBackend):
     def _attend_padded(
         q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, spec: AttentionSpec
     ) -> Tensor:
-        plain, exact = (partial(x.attend, bias=bias, spec=spec) for x in (padding, cpu_attention))
-        return with_gradients_of(plain, exact, q, k, v)
+        plain, exact = (partial(x.attend, bias=bias) for x in (padding, cpu_attention))
+        return padding.attend_with_gradients_of(plain, exact, q, k, v, spec)
 
     def replacement(self, func: Any, *args: Any, **options: Any) -> Call | None:
         if func.__name__ == "baddbmm":

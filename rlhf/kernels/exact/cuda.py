@@ -15,13 +15,14 @@ from torch import Tensor
 from rlhf.kernels.backend import AttentionSpec, BlockTables, RowLengths
 from rlhf.kernels.cuda import sampling
 from rlhf.kernels.cuda.attention import Rows, attend
-from rlhf.kernels.cuda.attention_gradients import TritonAttention
-from rlhf.kernels.cuda.backend import CudaBackend, flash_gradients
+from rlhf.kernels.cuda.attention_gradients import TRITON
+from rlhf.kernels.cuda.backend import CudaBackend
+from rlhf.kernels.cuda.fused_attention import FLASH, AttentionKernel
 from rlhf.kernels.exact import cuda_matmul
 from rlhf.kernels.exact.cuda_functions import REPLACEMENTS
 from rlhf.kernels.exact.functions import Call, ExactBackend, in_kernel
-from rlhf.kernels.formulas import with_gradients_of
 from rlhf.kernels.logits import Drawn
+from rlhf.kernels.padding import attend_with_gradients_of
 
 
 class ExactCudaBackend(ExactBackend, CudaBackend):
@@ -36,16 +37,11 @@ class ExactCudaBackend(ExactBackend, CudaBackend):
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, rows: RowLengths, spec: AttentionSpec
     ) -> Tensor:
-        if q.dtype == torch.float32:
-            return in_kernel(TritonAttention.apply, q, k, v, rows, spec)
-        if torch.is_grad_enabled() and self._takes_flash(q, v, spec):
-            return in_kernel(_FlashBackward.apply, q, k, v, rows, spec)
-
-        def exact(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            return attend(q, k, v, rows.derive(Rows.packed), spec)[0]
-
-        plain = partial(super().attention, rows=rows, spec=spec)
-        return in_kernel(with_gradients_of, plain, exact, q, k, v)
+        if self._attention_kernel(q, k, v, spec):
+            return super().attention(q, k, v, rows, spec)
+        plain = partial(super().attention, rows=rows)
+        exact = partial(_output, rows=rows.derive(Rows.packed))
+        return in_kernel(attend_with_gradients_of, plain, exact, q, k, v, spec)
 
     def sample(self, x: Tensor, uniforms: Tensor, top_k: int | None, top_p: float | None) -> Drawn:
         """The token's log-prob comes from the kernel that the trainer uses."""
@@ -59,21 +55,26 @@ class ExactCudaBackend(ExactBackend, CudaBackend):
         replace = REPLACEMENTS.get(func.__name__)
         return replace(func, *args, **options) if replace and args[0].is_cuda else None
 
-    def _flash(
+    def _attention_kernel(
+        self, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec
+    ) -> AttentionKernel | None:
+        """Flash attention's backward pass needs only the output and the logsumexp of ours."""
+        if q.dtype == torch.float32 or not torch.is_grad_enabled():
+            return TRITON
+        return FLASH._replace(forward=TRITON.forward) if self._takes_flash(q, v, spec) else None
+
+    def _attend_in_span(
         self, q: Tensor, k: Tensor, v: Tensor, rows: RowLengths, spec: AttentionSpec
-    ) -> tuple[Tensor, Tensor]:
-        return attend(q, k, v, rows.derive(Rows.packed), spec)
+    ) -> Tensor:
+        if torch.is_grad_enabled():  # only in the backward pass, which computes a span again
+            return super()._attend_in_span(q, k, v, rows, spec)
+        return _output(q, k, v, rows.derive(Rows.packed)._replace(is_causal=False), spec)
 
     def _attend_to_cache(
         self, q: Tensor, keys: Tensor, values: Tensor, tables: BlockTables, spec: AttentionSpec
     ) -> Tensor:
-        rows = tables.derive(Rows.paged)
-        return attend(q, keys.flatten(0, 1), values.flatten(0, 1), rows, spec)[0]
+        return _output(q, keys.flatten(0, 1), values.flatten(0, 1), tables.derive(Rows.paged), spec)
 
 
-class _FlashBackward(TritonAttention):
-    """Flash attention's backward pass needs only the output and the logsumexp of ours."""
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        return *flash_gradients(upstream, ctx.saved_tensors, ctx.rows, ctx.spec), None, None
+def _output(q: Tensor, k: Tensor, v: Tensor, rows: Rows, spec: AttentionSpec) -> Tensor:
+    return attend(q, k, v, rows, spec)[0]

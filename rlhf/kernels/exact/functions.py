@@ -62,6 +62,9 @@ class ExactBackend(Backend, ABC):
     def tree_attention(self, *args: Any, **options: Any) -> Tensor:
         return in_kernel(super().tree_attention, *args, **options)
 
+    def span_attention(self, *args: Any, **options: Any) -> Tensor:
+        return in_kernel(super().span_attention, *args, **options)
+
     def decode_attention(self, *args: Any, **options: Any) -> Tensor:
         return in_kernel(super().decode_attention, *args, **options)
 

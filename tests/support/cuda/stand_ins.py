@@ -16,7 +16,7 @@ def _formulas():
 
 
 def _decode(q, k, v, keys, values, blocks, lengths, out, parts, *numbers, BLOCK, **_):
-    window, scale, softcap = numbers[-3:]
+    sinks, window, scale, softcap = numbers[-4:]
     last = lengths - 1
     slots = blocks.gather(1, last[:, None] // BLOCK)[:, 0], last % BLOCK
     keys[slots], values[slots] = k, v
@@ -29,40 +29,55 @@ def _decode(q, k, v, keys, values, blocks, lengths, out, parts, *numbers, BLOCK,
         torch.einsum("bkgd,btkd->bkgt", q.double().unflatten(1, (k.shape[1], -1)), keys) * scale
     )
     scores = scores if softcap is None else softcap * (scores / softcap).tanh()
-    weights = scores.where(is_seen[:, None, None], -torch.inf).softmax(-1)
+    scores = scores.where(is_seen[:, None, None], -torch.inf)
+    weights = (scores - _log_total(scores, sinks)).exp()
     out.copy_(torch.einsum("bkgt,btkd->bkgd", weights, values).flatten(1, 2))
+
+
+def _log_total(scores, sinks):
+    """`scores` are [..., heads or key heads, queries, keys]."""
+    total = scores.logsumexp(-1, keepdim=True)
+    return total if sinks is None else total.logaddexp(sinks.view(scores.shape[-3], -1, 1))
 
 
 def _merge(*_, **__):
     """`_decode` has written the whole result."""
 
 
-def _attend_row(q, k, v, window, scale, softcap):
-    """The output and the logsumexp of one row, whose last tokens are the queries."""
-    k, v = (x.double().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    scores = torch.einsum("qhd,khd->hqk", q.double(), k) * scale
+def _scores(q, k, window, scale, softcap, is_causal=True):
+    """[heads, queries, keys] for one row, whose last tokens are the queries."""
+    scores = torch.einsum("qhd,khd->hqk", q.double(), _by_query_head(k, q)) * scale
     scores = scores if softcap is None else softcap * (scores / softcap).tanh()
     distance = torch.arange(len(k) - len(q), len(k))[:, None] - torch.arange(len(k))
-    scores = scores.where((distance >= 0) & (distance < window), -torch.inf)
-    return torch.einsum("hqk,khd->qhd", scores.softmax(2), v), scores.logsumexp(2)
+    return scores.where(((distance >= 0) | (not is_causal)) & (distance < window), -torch.inf)
 
 
-def _attention(q, k, v, out, logsumexp, bounds, lengths, first_slots, _, block, *numbers, **__):
+def _by_query_head(x, q):
+    return x.double().repeat_interleave(q.shape[1] // x.shape[1], 1)
+
+
+def _attention(q, k, v, out, logsumexp, bounds, lengths, first_slots, _, block, *rest, **options):
     for row, own in enumerate(starmap(slice, pairwise(bounds.tolist()))):
         token = torch.arange(int(lengths[row]))
         slots = first_slots[row, token // block] + token % block
-        out[own], logsumexp[:, own] = _attend_row(q[own], k[slots], v[slots], *numbers[-3:])
+        scores = _scores(q[own], k[slots], *rest[-3:], options["CAUSAL"])
+        total = _log_total(scores, rest[-4])
+        out[own] = torch.einsum("hqk,khd->qhd", (scores - total).exp(), _by_query_head(v[slots], q))
+        logsumexp[:, own] = total[:, :, 0]
 
 
 @torch.enable_grad()
-def _attention_gradients(q, k, v, upstream, _, __, *rest, FOR_KEYS, **___):
+def _attention_gradients(q, k, v, upstream, logsumexp, mean_slopes, *rest, FOR_KEYS, **_):
     """The launch for the keys writes the queries' gradient too."""
     rows = (starmap(slice, pairwise(bounds.tolist())) for bounds in rest[3:5])
     for queries, keys in zip(*rows, strict=True) if FOR_KEYS else ():
         inputs = [x.detach().requires_grad_() for x in (q[queries], k[keys], v[keys])]
-        out, _ = _attend_row(*inputs, *rest[-3:])
-        found = torch.autograd.grad(out, inputs, upstream[queries].double())
-        rest[0][queries], rest[1][keys], rest[2][keys] = found
+        weights = (_scores(*inputs[:2], *rest[-3:]) - logsumexp[:, queries, None]).exp()
+        slopes = torch.einsum(
+            "qhd,khd->hqk", upstream[queries].double(), _by_query_head(inputs[2], q)
+        )
+        loss = (weights * (slopes - mean_slopes[queries].T[:, :, None])).sum()
+        rest[0][queries], rest[1][keys], rest[2][keys] = torch.autograd.grad(loss, inputs)
 
 
 def _add_and_norm(x, branch, weight, total, out, eps, **_):
