@@ -43,6 +43,7 @@ _LIMITS = (
     "inference_tokens",
     "tree_tokens",
     "kept_cache_tokens",
+    "kept_cache_rows",
     "merge_adapters",
 )
 
@@ -165,6 +166,7 @@ class Runtime:
         """The plan, with the budget as it stands now: running out of memory lowers it."""
         limits = {name: getattr(self.budget, name) for name in _LIMITS}
         limits["keep_graphs"] = bool(limits.pop("kept_cache_tokens"))
+        del limits["kept_cache_rows"]
         return self.plan.to_json() | limits
 
     def _add(self, spec: ModelSpec[Any], engine: Engine[Any]) -> None:

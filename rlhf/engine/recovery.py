@@ -45,13 +45,14 @@ class MemoryBudget:
     Attributes:
         micro_batch_tokens: The most distinct tokens in a micro-batch. A longer row gets one too.
         micro_batch_size: The most rows in a micro-batch, if there is such a limit.
-        cache_bytes: The memory for the sampler's KV cache and logits.
+        cache_bytes: The memory for the sampler's KV cache, recurrent states and logits.
         rollout_rows: The most responses that are generated at once, if there is such a limit.
         inference_tokens: A higher limit than `micro_batch_tokens`, if there is one, for passes
             that need not round as training passes do.
         tree_tokens: A higher limit for rows that share a long prefix: see `split.Limits`.
         kept_cache_tokens: The size of a KV cache that stays allocated between rollouts, so that
             the CUDA graphs that use it stay valid. 0 if nothing is to be kept.
+        kept_cache_rows: The responses that such a cache has recurrent states for.
         merge_adapters: Whether a rollout may copy the weights that LoRA adapts, to merge it.
         releases: Whoever keeps memory for those graphs adds the function that frees it.
     """
@@ -63,6 +64,7 @@ class MemoryBudget:
     inference_tokens: int | None = None
     tree_tokens: int | None = None
     kept_cache_tokens: int = 0
+    kept_cache_rows: int = 0
     merge_adapters: bool = False
     releases: set[Callable[[], None]] = field(default_factory=set, repr=False)
 

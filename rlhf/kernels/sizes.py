@@ -61,3 +61,8 @@ GPU_SIZES = Sizes(
     compile_after=1.5e10,
     fewest_compiled_rows=2,  # torch would compile again for one row
 )
+
+
+def state_slots(rows: int, has_turns: bool) -> int:
+    """The recurrent states that a sampler holds for so many rows, with snapshots and scratch."""
+    return rows + (rows if has_turns else math.ceil(rows / 8)) + 1

@@ -40,6 +40,7 @@ class MemoryPlan(Choices):
     seconds: dict[str, float] = field(default_factory=dict)  # for one step, by phase
     rollout_rows: int | None = None  # most responses at once, for a sampler that runs padded
     kept_cache_tokens: int = 0  # the size of the KV cache that `keep_graphs` leaves allocated
+    kept_cache_rows: int = 0  # the responses that it is made for
     host_gib: float = 0.0  # the CPU memory that one rank offloads to
     made_for: dict[str, Any] = field(default_factory=dict)  # a resumed run replans if this differs
     hardware: Hardware | None = None  # the GPUs as they were before any model was loaded
@@ -142,6 +143,9 @@ def assess(workload: Workload, hardware: Hardware, choices: Choices) -> MemoryPl
         **vars(choices),
         rollout_rows=rollout_rows,
         kept_cache_tokens=workload.cache_tokens(choices.cache_bytes) if choices.keep_graphs else 0,
+        kept_cache_rows=workload.responses_at_once(choices.cache_bytes)
+        if choices.keep_graphs
+        else 0,
         fits=fits(workload, hardware, choices),
         gib={phase: _in_gib(size) for phase, size in sizes.items()},
         seconds={phase: float(f"{x:.4g}") for phase, x in seconds.items()},

@@ -216,7 +216,7 @@ class Collector:
         longest = max(spec.longest_row, longest_prompt + spec.config.new_tokens)
         if self._is_paged and longest <= self._policy.model.body.longest_short_row:
             budget.releases.add(self._runner.release)
-            return PagedSampler(self._runner, budget)
+            return PagedSampler(self._runner, budget, has_turns=spec.environments is not None)
         return PaddedSampler(self._policy.model, self._spec.params, budget, self._run_pass)
 
     def _close_environments(self) -> None:

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from rlhf.sampler.cache import NO_STATE, SCRATCH_SLOT, StateAt
 from rlhf.sampler.interface import Completion, Request
 from rlhf.sampler.params import SamplingParams
 
@@ -20,6 +21,10 @@ class ActiveRequest:
         self.blocks: list[int] = []  # of the paged cache, in the order of their tokens
         self.num_cached = 0  # how many of its first tokens those hold
         self.prefix_key = b""  # the ids in its first prompt's full blocks: equal keys share them
+        self.slot = SCRATCH_SLOT  # of its recurrent states, if it owns one
+        self.initial_state = NO_STATE  # that its prefill pass starts from
+        self.snapshots: list[StateAt] = []  # that the pass keeps on the way
+        self.drawn_length = 0  # its length if it got every token that is being drawn for it
         so_far = request.so_far
         self.new_ids: list[int] = so_far.ids.tolist() if so_far else []
         self._logprobs: list[float] = so_far.logprobs.tolist() if so_far else []
@@ -49,6 +54,12 @@ class ActiveRequest:
     @property
     def has_ended(self) -> bool:
         return self._stopped or self.length == self.max_length
+
+    @property
+    def has_overrun(self) -> bool:
+        """Whether its state has taken in dropped tokens, since only the host could see its end."""
+        is_plain_end = self.length == self.max_length or self.new_ids[-1] in self._params.stop_ids
+        return not is_plain_end and self.drawn_length > self.length
 
     def all_ids(self) -> np.ndarray:
         return np.concatenate([self.request.prompt_ids, np.array(self.new_ids, dtype=np.int64)])

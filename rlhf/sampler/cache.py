@@ -4,23 +4,26 @@ A request's block table lists its blocks in order. A token's slot is its index i
 the block's number times the block size, plus the token's offset in the block.
 
 Requests that start with the same tokens share the full blocks that hold those.
+
+A recurrent layer has no keys, but a state of fixed size for each request. States lie in a pool
+beside the blocks, and a request has the same slot of that pool in every layer.
 """
 
 from collections import Counter, OrderedDict
-from collections.abc import Iterator, Sequence
-from itertools import count, pairwise
+from collections.abc import Iterable, Iterator
+from itertools import count
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlhf.batch import common_prefix_length
-from rlhf.kernels.backend import AttentionSpec, Backend, BlockTables, RowLengths
-from rlhf.precision.dtypes import to_device
+from rlhf.kernels.backend import State
 
 # No request owns it. It fills up block tables, and takes the writes of a batch's padding rows.
 SCRATCH_BLOCK = 0
+# The same among the states. Zeroed, it is also the state that a row starts with.
+SCRATCH_SLOT = 0
 
 # A full block is known by the number of the prefix before it, and by its own tokens.
 _Content = tuple[int, bytes]
@@ -110,18 +113,57 @@ class BlockAllocator:
         return (ids[end - size : end].tobytes() for end in range(size, len(ids) + 1, size))
 
 
+class StateAt(NamedTuple):
+    """The slot of the states after a row's first `length` tokens."""
+
+    length: int
+    slot: int
+
+
+NO_STATE = StateAt(0, SCRATCH_SLOT)
+
+
+class StatePool:
+    """Each recurrent layer's states, as tensors of [slots, ...]."""
+
+    def __init__(self) -> None:
+        self.total_slots = 1
+        self._layers: dict[nn.Module, list[Tensor]] = {}
+
+    def grow_to(self, total_slots: int) -> None:
+        """Add slots. As with blocks, the tensors move."""
+        _lengthen(self._layers.values(), total_slots)
+        self.total_slots = total_slots
+
+    def clear_scratch(self) -> None:
+        for stored in self._layers.values():
+            for x in stored:
+                x[SCRATCH_SLOT].zero_()
+
+    def write(self, layer: nn.Module, slots: Tensor, states: State) -> None:
+        """Replace all that `slots` [B] hold."""
+        if layer not in self._layers:
+            self._layers[layer] = [x.new_zeros((self.total_slots, *x.shape[1:])) for x in states]
+        for stored, new in zip(self._layers[layer], states, strict=True):
+            stored.index_copy_(0, slots, new)
+
+    def read(self, layer: nn.Module) -> State:
+        """Empty until the layer has written."""
+        return tuple(self._layers.get(layer, ()))
+
+
 class PagedCache:
     """Each attention layer's keys and values, as two tensors of [blocks, block_size, heads, D]."""
 
     def __init__(self, block_size: int, total_blocks: int) -> None:
         self.block_size, self.total_blocks = block_size, total_blocks
+        self.states = StatePool()
         self._layers: dict[nn.Module, list[Tensor]] = {}
 
     def grow_to(self, total_blocks: int) -> None:
         """Add blocks. The tensors move, so CUDA graphs that read them are no longer valid."""
-        added, self.total_blocks = total_blocks - self.total_blocks, total_blocks
-        for stored in self._layers.values():
-            stored[:] = [torch.cat([x, x.new_zeros((added, *x.shape[1:]))]) for x in stored]
+        _lengthen(self._layers.values(), total_blocks)
+        self.total_blocks = total_blocks
 
     def clear(self) -> None:
         """Zero it, so that a NaN from an earlier rollout cannot spread."""
@@ -150,86 +192,6 @@ class PagedCache:
         return (np.array(blocks)[:, None] * self.block_size + np.arange(self.block_size)).ravel()
 
 
-class PrefillRow(NamedTuple):
-    ids: np.ndarray
-    blocks: list[int]
-    num_cached: int = 0  # the blocks already hold this many of the first tokens, but not the last
-
-
-class PrefillLayout:
-    """The `AttentionLayout` of a prefill pass, after which the cache holds all tokens of B rows.
-
-    It computes neither the tokens that are cached, nor a prefix that a row shares with the one
-    before. The keys and values of that prefix are copied, except where the rows share its blocks.
-    Rows have to be sorted by their tokens, so that a shared block is computed only once.
-
-    Attributes:
-        last_tokens: [B] the index in `ids` of each row's last token.
-    """
-
-    def __init__(self, cache: PagedCache, rows: Sequence[PrefillRow], backend: Backend) -> None:
-        self._backend, device = backend, backend.device
-
-        def joined(parts: list[np.ndarray]) -> Tensor:
-            return to_device(torch.from_numpy(np.concatenate(parts)), device)
-
-        slots = [cache.slots(row.blocks)[: len(row.ids)] for row in rows]
-        sources = [x.copy() for x in slots]  # where each token's keys are first stored
-        starts = [row.num_cached for row in rows]  # each row's first token to compute
-        for index, (before, row) in enumerate(pairwise(rows), 1):
-            shared = common_prefix_length(before.ids, row.ids)
-            if shared < len(before.ids):  # then only this row computes its own last token
-                shared = min(shared, len(row.ids) - 1)
-            sources[index][row.num_cached : shared] = sources[index - 1][row.num_cached : shared]
-            starts[index] = max(row.num_cached, shared)
-        lengths = torch.tensor([len(row.ids) for row in rows])
-        queries = lengths - torch.tensor(starts)
-        positions = [
-            np.arange(start, len(row.ids)) for start, row in zip(starts, rows, strict=True)
-        ]
-
-        self._cache, self.positions = cache, joined(positions)
-        self.ids = joined([row.ids[at] for row, at in zip(rows, positions, strict=True)])
-        self.last_tokens = to_device(queries.cumsum(0) - 1, device)
-        self._new_slots = joined([x[at] for x, at in zip(slots, positions, strict=True)])
-        taken = [slice(row.num_cached, start) for row, start in zip(rows, starts, strict=True)]
-        copy_from, copy_to = (
-            np.concatenate([x[part] for x, part in zip(own, taken, strict=True)])
-            for own in (sources, slots)
-        )
-        copies = np.unique(copy_to, return_index=True)[1]  # one for each slot
-        copies = copies[copy_from[copies] != copy_to[copies]]
-        self._copy_from, self._copy_to = joined([copy_from[copies]]), joined([copy_to[copies]])
-        # A row that repeats the one before has no queries, and takes no part in attention.
-        self._key_slots = joined([x for x, at in zip(slots, positions, strict=True) if len(at)])
-        self._rows = RowLengths(lengths[queries > 0], device, queries[queries > 0])
-        self._attended: set[nn.Module] = set()
-
-    def attend(
-        self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec
-    ) -> Tensor:
-        if layer in self._attended:  # the cache has one place for each layer and token
-            raise NotImplementedError("a layer runs several times for each token")
-        self._attended.add(layer)
-        cache = self._cache
-        cache.write(layer, self._new_slots, k, v)
-        if len(self._copy_to):
-            cache.write(layer, self._copy_to, *cache.gather(layer, self._copy_from))
-        keys, values = cache.gather(layer, self._key_slots)
-        return self._backend.attention(q, keys, values, self._rows, spec)
-
-
-class DecodeLayout:
-    """The `AttentionLayout` of a decode step: one new token for each of B requests."""
-
-    def __init__(
-        self, cache: PagedCache, ids: Tensor, positions: Tensor, blocks: Tensor, backend: Backend
-    ) -> None:
-        """`ids` and `positions` [B] are the new tokens'. `blocks` [B, W] are the block tables."""
-        self.ids, self.positions, self._cache, self._backend = ids, positions, cache, backend
-        self._tables = BlockTables(blocks, positions + 1, cache.block_size)
-
-    def attend(
-        self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec
-    ) -> Tensor:
-        return self._backend.decode_attention(q, k, v, self._cache.read(layer), self._tables, spec)
+def _lengthen(layers: Iterable[list[Tensor]], length: int) -> None:
+    for stored in layers:
+        stored[:] = [torch.cat([x, x.new_zeros((length - len(x), *x.shape[1:]))]) for x in stored]

@@ -74,7 +74,7 @@ class Graphs:
         """Returns the quickest way to take `step`: a graph's replay, or `step` itself.
 
         `state` holds the tensors that `step` changes, and is left as it was. `step` may also write
-        to the KV cache, as long as the next real step writes the same there.
+        to the KV cache, as long as the next real step writes the same there, and to scratch.
         """
         assert self._capture is not None
         before = [tensor.clone() for tensor in state]

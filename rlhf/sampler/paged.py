@@ -2,6 +2,8 @@
 
 import heapq
 import math
+import sys
+from bisect import bisect_right
 from functools import partial
 from statistics import fmean
 
@@ -9,14 +11,17 @@ import numpy as np
 import torch
 
 from rlhf.engine.recovery import MemoryBudget
+from rlhf.kernels.sizes import state_slots
 from rlhf.models.install.probe import count_probes, probe_rows, why_it_differs
 from rlhf.models.packing import run_layout
 from rlhf.models.policy import Policy
 from rlhf.sampler.active import ActiveRequest
-from rlhf.sampler.cache import BlockAllocator, DecodeLayout, PagedCache, PrefillLayout, PrefillRow
+from rlhf.sampler.cache import BlockAllocator, PagedCache, StateAt
 from rlhf.sampler.interface import Completion, Request, RunPass, Sampler, run_directly
+from rlhf.sampler.layouts import DecodeLayout, PrefillLayout, PrefillRow
 from rlhf.sampler.runner import ModelRunner
 from rlhf.sampler.scheduler import Scheduler
+from rlhf.sampler.states import StateAllocator
 
 # Drawing a token holds a row's fp32 logits, and up to three more tensors of that size.
 BYTES_PER_LOGIT = 16
@@ -30,16 +35,23 @@ class PagedSampler(Sampler):
     If the memory budget allows, the runner keeps its KV cache and CUDA graphs for the next rollout.
     """
 
-    def __init__(self, runner: ModelRunner, budget: MemoryBudget) -> None:
+    def __init__(self, runner: ModelRunner, budget: MemoryBudget, has_turns: bool = False) -> None:
+        """With `has_turns`, it has room for more snapshots of recurrent states."""
         body, sizes = runner.policy.body, runner.policy.body.backend.sizes
         self._runner, self._cache, self._budget = runner, runner.cache, budget
         self._block_bytes = sizes.block_size * body.installed.cache_bytes_per_token
         self._logit_bytes = BYTES_PER_LOGIT * body.module.config.get_text_config().vocab_size
         self._allocator = BlockAllocator(sizes.block_size)
-        self._scheduler = Scheduler(self._allocator, sizes.prefill_tokens, sizes.decode_steps)
+        self._slot_bytes, self._has_turns = body.installed.state_bytes_per_row, has_turns
+        self._states = StateAllocator() if self._slot_bytes else None
+        self._state_rows = 0  # the requests that the pool of states is made for
+        self._scheduler = Scheduler(
+            self._allocator, self._states, sizes.prefill_tokens, sizes.decode_steps
+        )
         if self._kept_blocks():  # all at once, since growing would drop the graphs
             runner.begin_rollout()
             self._resize(self._kept_blocks())
+            self._have_states_for(budget.kept_cache_rows)
         self._has_new_requests = False
 
     def add(self, request: Request) -> None:
@@ -74,7 +86,8 @@ class PagedSampler(Sampler):
     def close(self) -> None:
         self._runner.settle()
         # A cache that has grown is larger than the memory plan allows between rollouts.
-        if not 0 < self._kept_blocks() == self._cache.total_blocks - 1:
+        has_grown = self._state_rows > self._budget.kept_cache_rows
+        if has_grown or not 0 < self._kept_blocks() == self._cache.total_blocks - 1:
             self._runner.release()
 
     def _decode(self, then_prefills: bool = False) -> None:
@@ -96,22 +109,41 @@ class PagedSampler(Sampler):
         self._runner.grow_cache(blocks + 1)
         self._allocator.grow_to(blocks + 1)
 
+    def _slots_for(self, rows: int) -> int:
+        return state_slots(rows, self._has_turns)
+
+    def _have_states_for(self, rows: int) -> None:
+        if self._states:
+            self._state_rows = rows
+            self._runner.grow_states(self._slots_for(rows))
+            self._states.grow_to(self._slots_for(rows))
+
     def _rows_for(self, requests: list[ActiveRequest], shared_blocks: int) -> int:
         """How many such requests fit when they are halfway to their token limits."""
         size = self._cache.block_size
         halfway = fmean(math.ceil((x.length + x.max_total_length) / 2 / size) for x in requests)
         halfway -= shared_blocks / len(requests)
-        fitting = int(self._budget.cache_bytes / (halfway * self._block_bytes + self._logit_bytes))
+        each, budget = halfway * self._block_bytes + self._logit_bytes, self._budget.cache_bytes
+        fitting = bisect_right(
+            range(1, int(budget / each) + 1),
+            budget,
+            key=lambda rows: rows * each + self._slots_for(rows) * self._slot_bytes,
+        )
         return max(min(fitting, self._budget.rollout_rows or fitting), 1)
 
     def _share_out_memory(self) -> None:
-        """Split the budget between the KV cache and the logits of the running requests."""
+        """Split the budget between the KV cache, and the running requests' states and logits."""
         self._has_new_requests = False
         requests, size = self._scheduler.all_requests(), self._cache.block_size
         shared, budget = self._scheduler.shared_blocks(), self._budget.cache_bytes
         running = self._scheduler.max_running = self._rows_for(requests, shared)
+        if (rows := min(running, len(requests))) > self._state_rows:
+            self._have_states_for(max(rows, min(2 * self._state_rows, running)))
+        budget -= self._cache.states.total_slots * self._slot_bytes
 
         def affordable(rows: int) -> int:
+            if not self._block_bytes:  # a model with no attention
+                return sys.maxsize
             return (budget - rows * self._logit_bytes) // self._block_bytes
 
         all_needs = [math.ceil(x.max_total_length / size) for x in requests]
@@ -136,13 +168,18 @@ def why_paging_fails(policy: Policy, run_pass: RunPass = run_directly) -> str | 
     width = math.ceil(max(whole.sizes) / block_size)
     blocks = torch.arange(len(whole) * width).view(len(whole), width)
     cache = PagedCache(block_size, blocks.numel())
-    tables = zip(whole.tolist(), blocks.tolist(), strict=True)
-    prompts = [PrefillRow(np.array(ids[:-1]), table) for ids, table in tables]
+    slots, has_states = torch.arange(1, len(whole) + 1), body.installed.state_bytes_per_row
+    cache.states.grow_to(len(whole) + 1)
+    prompts = []
+    for row, table, slot in zip(whole.tolist(), blocks.tolist(), slots.tolist(), strict=True):
+        kept = [StateAt(len(row) - 1, slot)] if has_states else []
+        prompts.append(PrefillRow(np.array(row[:-1]), table, kept_states=kept))
     ids, positions = (x.to(body.device) for x in (whole.ids[whole.ends], whole.lengths - 1))
 
     def decoded() -> torch.Tensor:
         run_pass(partial(run_layout, body.module, PrefillLayout(cache, prompts, body.backend)))
-        layout = DecodeLayout(cache, ids, positions, blocks.to(body.device), body.backend)
+        places = blocks.to(body.device), slots.to(body.device)
+        layout = DecodeLayout(cache, ids, positions, *places, body.backend)
         return run_pass(partial(run_layout, body.module, layout))
 
     problem = why_it_differs(

@@ -12,9 +12,10 @@ from rlhf.models.packing import AttentionLayout, run_layout
 from rlhf.models.policy import Policy
 from rlhf.precision.dtypes import to_device
 from rlhf.sampler.active import ActiveRequest
-from rlhf.sampler.cache import SCRATCH_BLOCK, DecodeLayout, PagedCache, PrefillLayout, PrefillRow
+from rlhf.sampler.cache import SCRATCH_BLOCK, SCRATCH_SLOT, PagedCache, StateAt
 from rlhf.sampler.graphs import DecodeFn, Graphs
 from rlhf.sampler.interface import RunPass, run_directly
+from rlhf.sampler.layouts import DecodeLayout, PrefillLayout, PrefillRow
 from rlhf.sampler.params import SamplingParams
 
 
@@ -25,6 +26,7 @@ class DecodeState(NamedTuple):
     positions: Tensor  # [B] its position
     last_positions: Tensor  # [B] a row that has reached its token limit stays here
     block_tables: Tensor  # [B, W]
+    slots: Tensor  # [B] of the recurrent states
     uniforms: Tensor  # [S, B]
     drawn: Tensor  # [S, B, 3] the results, as `Drawn.stacked` gives them
     step_index: Tensor  # [1] which of the S steps comes next
@@ -71,6 +73,8 @@ class ModelRunner:
         self.cache = PagedCache(backend.sizes.block_size, 1)
         self._draw = partial(policy.draw, top_k=params.top_k, top_p=params.top_p)
         self._decode_steps = backend.sizes.decode_steps
+        self._has_states = bool(policy.body.installed.state_bytes_per_row)
+        self._stop_ids = to_device(torch.tensor(params.stop_ids, dtype=torch.long), backend.device)
         # By B, W and the temperature, which a graph holds as a constant.
         self._recorded: dict[tuple[int, int, float], tuple[DecodeState, DecodeFn]] = {}
         self._captured_with: list[int | None] = []  # see `begin_rollout`
@@ -88,8 +92,7 @@ class ModelRunner:
         # Sorting makes neighbours of prompts that start alike, and their common start is then
         # computed only once.
         requests = sorted(requests, key=lambda x: x.all_ids().tobytes())
-        rows = [PrefillRow(x.all_ids(), x.blocks, x.num_cached) for x in requests]
-        layout = PrefillLayout(self.cache, rows, self._backend)
+        layout = PrefillLayout(self.cache, list(map(_prefill_row, requests)), self._backend)
         uniforms = torch.from_numpy(np.concatenate([x.uniforms(1) for x in requests]))
         logits = self._run_pass(partial(self._logits, layout, layout.last_tokens))
         drawn = self._draw(logits, to_device(uniforms, self._backend.device)).stacked()
@@ -138,6 +141,11 @@ class ModelRunner:
             self._recorded.clear()  # the cache's tensors move
             self.cache.grow_to(total_blocks)
 
+    def grow_states(self, total_slots: int) -> None:
+        if total_slots > self.cache.states.total_slots:
+            self._recorded.clear()
+            self.cache.states.grow_to(total_slots)
+
     def release(self) -> None:
         """Give the memory of the cache and the graphs back. Call it only between samplers."""
         self._recorded.clear()
@@ -159,6 +167,8 @@ class ModelRunner:
             step = partial(self._decode_step, state)
         ahead = self._in_flight.steps if self._in_flight else 0
         steps = min(len(state.drawn), max(x.max_length - x.length for x in requests) - ahead)
+        for request in requests:
+            request.drawn_length = request.length + ahead + steps
         # Inference mode makes each operation cheaper. ZeRO-3 can't gather weights inside it.
         is_plain = not self._backend.has_graphs and self._run_pass is run_directly
         with torch.inference_mode() if is_plain else nullcontext():
@@ -175,8 +185,10 @@ class ModelRunner:
         inputs = self._inputs(requests, rows, width)
         key = (rows, width, self.policy.temperature)
         if key not in self._recorded:
-            state = self._on_device(inputs)
+            # Recording takes trial steps, which must not advance any request's states.
+            state = self._on_device(inputs._replace(slots=torch.full((rows,), SCRATCH_SLOT)))
             step = self.graphs.record(partial(self._decode_step, state), list(state))
+            state.slots.copy_(to_device(inputs.slots, self._backend.device))
             self._recorded[key] = state, step
         else:
             for tensor, value in zip(self._recorded[key][0], inputs, strict=True):
@@ -188,22 +200,23 @@ class ModelRunner:
     def _inputs(self, requests: list[ActiveRequest], rows: int, width: int) -> DecodeState:
         """On the host, but for tokens that are in flight.
 
-        Rows beyond the requests are padding, and stay in the scratch block.
+        Rows beyond the requests are padding, and stay in the scratch block and slot.
         """
         steps = self._decode_steps // 2 if self._runs_ahead else self._decode_steps
         ahead = self._in_flight.steps if self._in_flight else 0
         tokens, positions, last_positions = np.zeros((3, rows), dtype=np.int64)
         block_tables = np.full((rows, width), SCRATCH_BLOCK, dtype=np.int64)
+        slots = np.full(rows, SCRATCH_SLOT, dtype=np.int64)
         uniforms = np.zeros((steps, rows), dtype=np.float32)
         for row, request in enumerate(requests):
             tokens[row], positions[row] = request.new_ids[-1], request.length + ahead - 1
-            last_positions[row] = request.max_length - 1
+            last_positions[row], slots[row] = request.max_length - 1, request.slot
             block_tables[row, : len(request.blocks)] = request.blocks
             uniforms[:, row] = request.uniforms(ahead + steps)[ahead:]
         drawn = np.zeros((steps, rows, 3), dtype=np.float32)
         step_index = np.zeros(1, dtype=np.int64)
-        arrays = (tokens, positions, last_positions, block_tables, uniforms, drawn, step_index)
-        state = DecodeState(*map(torch.from_numpy, arrays))
+        by_row = (tokens, positions, last_positions, block_tables, slots)
+        state = DecodeState(*map(torch.from_numpy, (*by_row, uniforms, drawn, step_index)))
         if self._in_flight:
             return state._replace(tokens=self._in_flight.last_tokens(requests, rows))
         return state
@@ -212,17 +225,31 @@ class ModelRunner:
         return DecodeState(*(to_device(x, self._backend.device) for x in state))
 
     def _decode_step(self, state: DecodeState) -> None:
-        inputs = (state.tokens, state.positions, state.block_tables)
+        slots, has_ended = state.slots, None
+        if self._has_states:
+            # A state can't be rolled back, so a row that has ended goes on in the scratch slot.
+            # It keeps its stop token, by which the next chunk knows it too.
+            has_ended = (state.tokens[:, None] == self._stop_ids).any(1)
+            has_ended |= state.positions == state.last_positions
+            slots = slots.masked_fill(has_ended, SCRATCH_SLOT)
+        inputs = (state.tokens, state.positions, state.block_tables, slots)
         layout = DecodeLayout(self.cache, *inputs, self._backend)
         logits = self._run_pass(partial(self._logits, layout, slice(None)))
         drawn = self._draw(logits, state.uniforms.index_select(0, state.step_index)[0])
         state.drawn.index_copy_(0, state.step_index, drawn.stacked()[None])
-        state.tokens.copy_(drawn.tokens)
+        tokens = drawn.tokens if has_ended is None else state.tokens.where(has_ended, drawn.tokens)
+        state.tokens.copy_(tokens)
         state.positions.add_(1).clamp_(max=state.last_positions)
         state.step_index.add_(1)
 
     def _logits(self, layout: AttentionLayout, tokens: Tensor | slice) -> Tensor:
         return self.policy.logits(run_layout(self.policy.body.module, layout)[tokens])
+
+
+def _prefill_row(request: ActiveRequest) -> PrefillRow:
+    kept = [*request.snapshots, StateAt(request.length, request.slot)] if request.slot else []
+    ids = request.all_ids()
+    return PrefillRow(ids, request.blocks, request.num_cached, request.initial_state, kept)
 
 
 def graph_rows(requests: int, is_kept: bool) -> int:

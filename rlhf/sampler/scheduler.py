@@ -9,6 +9,7 @@ import numpy as np
 from rlhf.batch import common_prefix_length
 from rlhf.sampler.active import ActiveRequest
 from rlhf.sampler.cache import BlockAllocator
+from rlhf.sampler.states import StateAllocator
 
 # A prefill pass copies a cached token's keys and values, one layer at a time. That takes about this
 # share of the memory of a token that it computes.
@@ -27,10 +28,19 @@ class Scheduler:
     Prefix caching: a request that starts shares any full blocks that hold its first tokens, also
     free ones that an ended request has left. Nothing writes to a block with several owners, apart
     from the prefill pass that fills it.
+
+    With recurrent layers, a request also owns a slot of `states`, and the cache saves it only the
+    tokens up to a state that was kept. There must be a slot for every request that may run.
     """
 
-    def __init__(self, allocator: BlockAllocator, prefill_tokens: int, decode_steps: int) -> None:
-        self._allocator = allocator
+    def __init__(
+        self,
+        allocator: BlockAllocator,
+        states: StateAllocator | None,
+        prefill_tokens: int,
+        decode_steps: int,
+    ) -> None:
+        self._allocator, self._states = allocator, states
         self._prefill_tokens = prefill_tokens  # a prefill pass takes requests until it has so many
         self._decode_steps = decode_steps  # tokens decoded before the scheduler is asked again
         self.max_running = 0  # the sampler sets it, once the requests' lengths are known
@@ -64,11 +74,13 @@ class Scheduler:
         # The last token has to be computed in any case, since the next is drawn from its logits.
         self._truncate(earlier, common_prefix_length(earlier.all_ids(), request.all_ids()[:-1]))
         request.blocks, request.num_cached = earlier.blocks, earlier.num_cached
+        request.slot = earlier.slot
         if request.all_ids().tobytes().startswith(earlier.prefix_key):
             request.prefix_key = earlier.prefix_key
         # One that has only paused has nothing to prefill.
         has_paused = bool(request.new_ids) and request.num_cached == request.length - 1
         can_run = has_paused and len(self.running) < self.max_running
+        can_run = can_run and (self._states is None or self._states.resume(request))
         (self.running if can_run else self._resuming).append(request)
 
     def shared_blocks(self) -> int:
@@ -89,6 +101,7 @@ class Scheduler:
         """Start as many waiting requests as fit. Returns them: they need a prefill pass now."""
         started, tokens = list[ActiveRequest](), 0.0
         unfilled: set[int] = set()  # the blocks that this pass will fill
+        snapshots: dict[ActiveRequest, list[int]] = {}
         size = self._allocator.block_size
         # A spare block for each request that will grow keeps new ones from being preempted at once.
         spare = sum(map(self._will_grow, self.running)) if self._resuming or self._new else 0
@@ -110,11 +123,24 @@ class Scheduler:
             self.running.append(queue.popleft())
             started.append(request)
             cached = max(request.num_cached, shared * size)
+            if self._states:
+                request.initial_state = self._states.find(ids[: request.num_cached])
+                # Another request has left these blocks, so more may come for them.
+                snapshots[request] = [request.num_cached] if shared else []
+                if request.request.may_continue:  # in case the next turn can't use its last state
+                    snapshots[request].append((len(ids) - 1) // size * size)
             if repeats:
                 tokens += _COST_OF_A_CACHED_TOKEN * (request.length - cached)
             else:
+                if self._states and cached == request.num_cached:  # it forks from no other row
+                    cached = request.initial_state.length
                 tokens += request.length - (1 - _COST_OF_A_CACHED_TOKEN) * cached
             spare += self._will_grow(request)
+        if self._states and started:
+            if self._new:  # as when only a part of a group has found rows
+                ids, following = started[-1].all_ids()[:-1], self._new[0].all_ids()[:-1]
+                snapshots[started[-1]].append(common_prefix_length(ids, following) // size * size)
+            self._states.start(snapshots, self._idle())
         return started
 
     def schedule_decode(self) -> list[ActiveRequest]:
@@ -125,7 +151,7 @@ class Scheduler:
                 index += 1
             else:
                 preempted = self.running.pop()
-                self._truncate(preempted, 0)
+                self._empty(preempted)
                 self._resuming.appendleft(preempted)
         return list(self.running)
 
@@ -138,15 +164,26 @@ class Scheduler:
             if request.request.may_continue:
                 self._free(request.request.key)  # in case two requests with one key ran at once
                 self._truncate(request, request.num_cached)
+                if self._states:
+                    self._states.pause(request)
                 self._between_turns[request.request.key] = request
                 self._branches.setdefault(request.id, set()).add(request.request.branch)
             else:
-                self._truncate(request, 0)
+                self._empty(request)
         return ended
 
     def _free(self, key: tuple[int, int]) -> None:
         if key in self._between_turns:
-            self._truncate(self._between_turns.pop(key), 0)
+            self._empty(self._between_turns.pop(key))
+
+    def _empty(self, request: ActiveRequest) -> None:
+        self._truncate(request, 0)
+        if self._states:
+            self._states.free(request)
+
+    def _idle(self) -> list[ActiveRequest]:
+        """Those that may hold a cache, in the order of eviction: one used soon goes last."""
+        return [*self._between_turns.values(), *reversed(self._resuming)]
 
     def _share_prefix(self, request: ActiveRequest, ids: np.ndarray, unfilled: set[int]) -> int:
         """Swap a request's blocks for others', if those hold more of it. Returns their number."""
@@ -166,9 +203,7 @@ class Scheduler:
         tokens = min(request.length + self._decode_steps, request.max_length)
         missing = math.ceil(tokens / allocator.block_size) - len(request.blocks)
         if missing + spare > allocator.free_blocks:
-            # In the order of eviction: a cache that will be used soon goes last.
-            idle = [*self._between_turns.values(), *reversed(self._resuming)]
-            idle = [x for x in idle if x.blocks and x is not request]
+            idle = [x for x in self._idle() if x.blocks and x is not request]
             owners = Counter(block for x in idle for block in x.blocks)
             unused = {block for block, count in owners.items() if count == allocator.owners[block]}
             if missing + spare > allocator.free_blocks + len(unused):

@@ -29,10 +29,14 @@ class Segments(SharedByLayers):
         self.roots = [segment for segment, parent in enumerate(self.parents) if parent < 0]
 
     @classmethod
-    def of_tree(cls, previous: np.ndarray, device: torch.device) -> Self:
-        """Cut tokens at every fork. `previous` [tokens] is the index of the one before, or -1."""
+    def of_tree(cls, previous: np.ndarray, device: torch.device, ends: Sequence[int] = ()) -> Self:
+        """Cut tokens at every fork, and after the tokens `ends`.
+
+        `previous` [tokens] is the index of the one before, or -1.
+        """
         follows = (previous == np.arange(len(previous)) - 1) & (previous >= 0)
         starts = np.union1d(np.flatnonzero(~follows), previous[~follows] + 1)
+        starts = np.union1d(starts, np.array(ends, dtype=np.int64) + 1)
         starts = starts[starts < len(previous)]
         parents = np.searchsorted(starts, previous[starts], side="right") - 1
         return cls(np.diff(starts, append=len(previous)).tolist(), device, parents.tolist())

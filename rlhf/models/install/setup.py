@@ -54,6 +54,7 @@ class Installed:
     why_padded: str | None = "model.fast_paths is false"
     cache_bytes_per_token: int = 0
     joins: bool = False
+    state_bytes_per_row: int = 0
 
     def describe(self) -> str:
         attention = "transformers' attention on padded rows" if self.why_padded else "packed rows"
