@@ -311,6 +311,18 @@ class Backend:
             stored.index_put_(tables.last_slots, new)
         return self._attend_to_cache(q, cache[0], cache[1], tables, spec)
 
+    def recur(self, spec: Recurrence, inputs: tuple[Tensor, ...], segments: Segments) -> Tensor:
+        """The results of `scan` for whole rows. The backward pass computes them again."""
+        weights = (spec.weight, spec.bias) if isinstance(spec, Convolution) else ()
+
+        def run(scan: Callable[..., Any], *tensors: Any) -> Tensor:
+            if isinstance(spec, Convolution):
+                return scan(Convolution(*tensors[1:], spec.activation), tensors[:1], segments)[0]
+            return scan(spec, tensors, segments)[0]
+
+        forward, for_gradients = partial(run, self.scan), partial(run, self._differentiable_scan)
+        return formulas.with_gradients_of(for_gradients, forward, *inputs, *weights)
+
     def scan(
         self,
         spec: Recurrence,
@@ -322,12 +334,7 @@ class Backend:
 
         `initial` has a line for each of `segments.roots`. Zeros, or None, start a row.
         """
-        state = initial[0] if initial else None
-        if isinstance(spec, Convolution):
-            out, final = convolution.scan(spec, inputs[0], segments, state)
-        else:
-            out, final = linear_attention.scan(spec, inputs, segments, state)
-        return out, (final,)
+        return self._differentiable_scan(spec, inputs, segments, initial)
 
     def step(
         self,
@@ -342,9 +349,9 @@ class Backend:
         """
         own = state[0] if slots is None else state[0].index_select(0, slots)
         if isinstance(spec, Convolution):
-            out = convolution.step(spec, inputs[0], own)
+            out = convolution.step(spec, inputs[0], own, self.elementwise)
         else:
-            out = linear_attention.step(spec, inputs, own)
+            out = linear_attention.step(spec, inputs, own, self._advance)
         if slots is not None:
             state[0].index_copy_(0, slots, own)
         return out
@@ -426,6 +433,36 @@ class Backend:
         operands = self._attention_operands(q, *group.gather(keys, values))
         return self._attend_padded(*operands, group.bias, spec)
 
+    def _differentiable_scan(
+        self,
+        spec: Recurrence,
+        inputs: tuple[Tensor, ...],
+        segments: Segments,
+        initial: State | None = None,
+    ) -> tuple[Tensor, State]:
+        state = initial[0] if initial else None
+        if isinstance(spec, Convolution):
+            steps = self._convolve_row, self.elementwise
+            out, final = convolution.scan(spec, inputs[0], segments, state, *steps)
+        else:
+            out, final = self._scan_in_chunks(spec, inputs, segments, state)
+        return out, (final,)
+
+    def _convolve_row(self, spec: Convolution, x: Tensor) -> Tensor:
+        return convolution.convolve_row(spec, x, self.elementwise)
+
+    def _scan_in_chunks(
+        self,
+        spec: LinearAttention,
+        inputs: tuple[Tensor, ...],
+        segments: Segments,
+        state: Tensor | None,
+    ) -> tuple[Tensor, Tensor]:
+        size = self.sizes.recurrent_chunk
+        return linear_attention.scan(spec, inputs, segments, state, size, self._chunk)
+
+    _chunk = staticmethod(linear_attention.chunk)
+    _advance = staticmethod(linear_attention.advance)
     _attend_padded = staticmethod(padding.attend)
     _group_rows = staticmethod(padding.split_tables)
 

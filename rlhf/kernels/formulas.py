@@ -16,6 +16,7 @@ from rlhf.kernels import compiler
 from rlhf.precision.dtypes import at_least_fp32
 
 Formula = Callable[..., Tensor]
+Elementwise = Callable[[Callable[[Tensor], Tensor], Tensor], Tensor]  # as `Backend.elementwise`
 
 # An MLP gets `gated_activation` if its activation computes one of these, whatever it is called.
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {

@@ -17,6 +17,7 @@ class Sizes:
         gathered_elements: Of the keys that plain decoding copies out of the cache at once.
         attention_call_cost: What one more call of attention costs, in scores of a query and a key.
         skips_hidden_keys: Whether torch's causal attention saves work even on short rows.
+        recurrent_chunk: The tokens of a row that linear attention takes at a time.
         compile_after: The tokens × layers × hidden size over which the compiled formulas would
             save about as much time as compiling them takes.
         fewest_compiled_rows: With fewer, calling a compiled formula costs more than it saves.
@@ -31,6 +32,7 @@ class Sizes:
     gathered_elements: int
     attention_call_cost: int
     skips_hidden_keys: bool
+    recurrent_chunk: int
     compile_after: float
     fewest_compiled_rows: int
 
@@ -45,6 +47,7 @@ CPU_SIZES = Sizes(
     gathered_elements=2**20,
     attention_call_cost=2**12,
     skips_hidden_keys=False,
+    recurrent_chunk=32,
     compile_after=2e9,
     fewest_compiled_rows=128,
 )
@@ -58,6 +61,7 @@ GPU_SIZES = Sizes(
     gathered_elements=2**26,
     attention_call_cost=2**19,
     skips_hidden_keys=True,
+    recurrent_chunk=64,
     compile_after=1.5e10,
     fewest_compiled_rows=2,  # torch would compile again for one row
 )

@@ -5,6 +5,7 @@ which token may attend to which. It reaches the attention function as a keyword 
 """
 
 from collections.abc import Callable
+from functools import cached_property
 from itertools import accumulate
 from typing import Any, Protocol
 
@@ -20,6 +21,7 @@ from rlhf.kernels.backend import (
     Recurrence,
     RowLengths,
     RowTree,
+    Segments,
     select_tokens,
 )
 from rlhf.precision.dtypes import at_least_fp32, to_device
@@ -57,10 +59,11 @@ class PackedLayout:
         backend: Backend,
         on_keys: Callable[[nn.Module, Tensor, Tensor, AttentionSpec], None] | None = None,
         kinds: Tensor | None = None,
+        on_inputs: Callable[[nn.Module, Recurrence, tuple[Tensor, ...]], None] | None = None,
     ) -> None:
         """`on_keys` is called with each layer's keys and values, for all of `sequences.ids`.
 
-        Rows of different `kinds` [B] share no prefix.
+        `on_inputs` is the same for recurrent layers. Rows of different `kinds` [B] share no prefix.
         """
         self._backend, self._on_keys, device = backend, on_keys, backend.device
         index, queries = _pack(sequences, kinds)
@@ -71,6 +74,7 @@ class PackedLayout:
             to_device(torch.from_numpy(x), device) for x in (ids, positions)
         )
         paths = [index[sequences.token_slices[row]] for row in queries]
+        self._paths, self._on_inputs = paths, on_inputs
         self._rows: RowLengths | RowTree = RowTree(paths, list(queries.values()), device)
         if sum(map(len, paths)) == len(ids):
             self._rows = RowLengths(sequences.lengths[list(queries)], device)
@@ -84,6 +88,19 @@ class PackedLayout:
         if isinstance(self._rows, RowTree):
             return self._backend.tree_attention(q, k, v, self._rows, spec)
         return self._backend.attention(q, k, v, self._rows, spec)
+
+    def recur(self, layer: nn.Module, spec: Recurrence, *inputs: Tensor) -> Tensor:
+        if self._on_inputs:
+            index = to_device(self.packed_index, self._backend.device)
+            self._on_inputs(layer, spec, tuple(x[index] for x in inputs))
+        return self._backend.recur(spec, inputs, self._segments)
+
+    @cached_property
+    def _segments(self) -> Segments:
+        previous = np.full(len(self.ids), -1)
+        for path in self._paths:
+            previous[path[1:]] = path[:-1]
+        return Segments.of_tree(previous, self._backend.device)
 
 
 def run_layout(body: Any, layout: AttentionLayout) -> Tensor:
@@ -119,13 +136,18 @@ def attend_by_layout(
     if sinks is not None and torch.is_grad_enabled():
         # A copy, since ZeRO-3 frees the parameter. Its gradient is added up in fp32.
         sinks = sinks.to(at_least_fp32(sinks.dtype), copy=True)
-    for name, x in (("attention_mask", attention_mask), *kwargs.items()):
-        if isinstance(x, Tensor) and name not in _BOOKKEEPING:
-            raise NotImplementedError(f"its attention takes `{name}`")
+    refuse_tensors("attention", {"attention_mask": attention_mask, **kwargs})
     scale = kwargs.get("scaling") or q.shape[-1] ** -0.5
     spec = AttentionSpec(scale, kwargs.get("sliding_window"), kwargs.get("softcap"), sinks)
     q, k, v = (x.squeeze(0).transpose(0, 1) for x in (q, k, v))
     return kwargs["rlhf_layout"].attend(module, q, k, v, spec)[None], None
+
+
+def refuse_tensors(operation: str, arguments: dict[str, Any]) -> None:
+    """Raises NotImplementedError for a tensor among the `arguments` that an operation ignores."""
+    for name, x in arguments.items():
+        if isinstance(x, Tensor) and name not in _BOOKKEEPING:
+            raise NotImplementedError(f"its {operation} takes `{name}`")
 
 
 def _pack(sequences: Sequences, kinds: Tensor | None) -> tuple[np.ndarray, dict[int, int]]:

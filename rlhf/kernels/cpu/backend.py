@@ -13,6 +13,7 @@ from rlhf.kernels.backend import AttentionSpec, Backend
 from rlhf.kernels.cpu import decoding, processor
 from rlhf.kernels.cpu.widening import WidenedMatmuls
 from rlhf.kernels.logits import Candidates
+from rlhf.kernels.recurrent import linear_attention
 
 _FEW_ROWS = 32  # such a matmul spends most of its time reading the weight
 _THIN = 128  # see `prefers_onednn`
@@ -96,6 +97,10 @@ class CpuBackend(Backend):
         if self._has_bmm and is_large and k.shape[2] <= _MOST_KEYS and not spec.softcap:
             return padding.attend_by_matmuls(q, k, v, bias, spec, _OneDnnBmm.apply)
         return super()._attend_padded(q, k, v, bias, spec)
+
+    def _chunk(self, *tensors: Tensor) -> tuple[Tensor, Tensor]:
+        matmul = _OneDnnBmm.apply if self._has_bmm else torch.bmm
+        return linear_attention.chunk(*tensors, matmul=matmul)
 
     def _fp32_matmul(self, left: Tensor, right: Tensor) -> Tensor:
         if len(left) <= _FEW_ROWS < right.shape[1] and right.T.is_contiguous():

@@ -16,7 +16,7 @@ full_like gather get getitem index_copy index_fill index_select masked_fill max 
 movedim narrow new_empty new_full new_ones new_zeros ones ones_like pad permute relu repeat
 repeat_interleave reshape reshape_as roll scatter select sort split squeeze stack t tensor tile to
 topk transpose type type_as unbind unflatten unsqueeze view view_as where zero zeros zeros_like
-arange histc requires_grad new_empty_strided"""
+tensor_split arange histc requires_grad new_empty_strided"""
 # IEEE 754 fixes the results of these, in vector and scalar code alike.
 _ARITHMETIC = """abs add div floor iadd imul isub itruediv mul neg outer radd rdiv reciprocal rmul
 rsub rtruediv sign sqrt square sub true_divide truediv"""

@@ -9,16 +9,18 @@ import torch
 from torch import Tensor
 
 from rlhf.kernels import padding
-from rlhf.kernels.backend import AttentionSpec, Backend
+from rlhf.kernels.backend import AttentionSpec, Backend, LinearAttention, Segments
 from rlhf.kernels.cpu.backend import CpuBackend
-from rlhf.kernels.exact import cpu_attention, cpu_elementwise, cpu_matmul
+from rlhf.kernels.exact import cpu_attention, cpu_elementwise, cpu_matmul, cpu_recurrence
 from rlhf.kernels.exact.functions import ELEMENTWISE, Call, ExactBackend, is_unary
 from rlhf.kernels.formulas import with_gradients_of
+from rlhf.kernels.recurrent import linear_attention
 
 
 class ExactCpuBackend(ExactBackend, CpuBackend):
     operand_dtype = CpuBackend.operand_dtype
     _attend_to_group = Backend._attend_to_group
+    _advance = staticmethod(cpu_recurrence.advance)
     elementwise = staticmethod(cpu_elementwise.elementwise)
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
@@ -48,6 +50,16 @@ class ExactCpuBackend(ExactBackend, CpuBackend):
     ) -> Tensor:
         plain, exact = (partial(x.attend, bias=bias) for x in (padding, cpu_attention))
         return padding.attend_with_gradients_of(plain, exact, q, k, v, spec)
+
+    def _scan_by_token(
+        self,
+        spec: LinearAttention,
+        inputs: tuple[Tensor, ...],
+        segments: Segments,
+        state: Tensor | None,
+    ) -> tuple[Tensor, Tensor]:
+        size = self.sizes.recurrent_chunk
+        return linear_attention.scan(spec, inputs, segments, state, size, cpu_recurrence.chunk)
 
     def replacement(self, func: Any, *args: Any, **options: Any) -> Call | None:
         if func.__name__ == "baddbmm":

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from rlhf.kernels.backend import Backend
+from rlhf.kernels.backend import Backend, Convolution, LinearAttention, Recurrence, Segments, State
+from rlhf.kernels.recurrent import convolution
 
 _T = TypeVar("_T")
 Call = Callable[[], Tensor]
@@ -67,6 +68,41 @@ class ExactBackend(Backend, ABC):
 
     def decode_attention(self, *args: Any, **options: Any) -> Tensor:
         return in_kernel(super().decode_attention, *args, **options)
+
+    def recur(self, *args: Any) -> Tensor:
+        return in_kernel(super().recur, *args)
+
+    def scan(
+        self,
+        spec: Recurrence,
+        inputs: tuple[Tensor, ...],
+        segments: Segments,
+        initial: State | None = None,
+    ) -> tuple[Tensor, State]:
+        """Linear attention goes token by token, as in decoding. Only its gradients use chunks."""
+        state = initial[0] if initial else None
+        if isinstance(spec, Convolution):
+            steps = (
+                partial(convolution.convolve_row, elementwise=self.elementwise),
+                self.elementwise,
+            )
+            out, final = in_kernel(convolution.scan, spec, inputs[0], segments, state, *steps)
+        else:
+            out, final = in_kernel(self._scan_by_token, spec, inputs, segments, state)
+        return out, (final,)
+
+    def step(self, *args: Any, **options: Any) -> Tensor:
+        return in_kernel(super().step, *args, **options)
+
+    @abstractmethod
+    def _scan_by_token(
+        self,
+        spec: LinearAttention,
+        inputs: tuple[Tensor, ...],
+        segments: Segments,
+        state: Tensor | None,
+    ) -> tuple[Tensor, Tensor]:
+        """The results and the final states, with the bits that `step` gives."""
 
     def function_mode(self) -> "ExactFunctions":
         return ExactFunctions(self)

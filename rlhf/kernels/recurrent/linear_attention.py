@@ -4,26 +4,28 @@
     S = S + k uᵀ, where u = beta (v - Sᵀ k) with the delta rule, and else v
     out = Sᵀ q
 
-`step` is just that. `scan` takes a chunk of tokens at a time, in matmuls: see Yang, Kautz and
+`advance` is just that. `chunk` takes many tokens at a time, in matmuls: see Yang, Kautz and
 Hatamizadeh, "Gated Delta Networks" (2025), section 3.3.
 """
 
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from rlhf.kernels.recurrent.segments import Segments, Waves
 from rlhf.precision.dtypes import at_least_fp32
 
-CHUNK = 64
-_NORM_EPS = 1e-6
+NORM_EPS = 1e-6
+Matmul = Callable[[Tensor, Tensor], Tensor]
+_WIDTH_MULTIPLE = 8  # oneDNN compiles a kernel for each shape
 
 
 @dataclass(frozen=True)
 class LinearAttention:
-    """It takes `q` and `k` [tokens, key heads, Dk], `v` [tokens, heads, Dv] and `g` [tokens, heads].
+    """It takes `q` and `k` [tokens, key heads, Dk], `v` [tokens, heads, Dv], `g` [tokens, heads].
 
     With `beta` [tokens, heads] after those, it follows the delta rule.
     """
@@ -32,54 +34,94 @@ class LinearAttention:
     normalizes: bool = False  # whether queries and keys are first divided by their lengths
 
 
-def operands(spec: LinearAttention, *inputs: Tensor) -> list[Tensor]:
+def operands(spec: LinearAttention, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """The inputs of the equations, each with three dimensions and at least fp32."""
     q, k, v, *gates = (x.to(at_least_fp32(x.dtype)) for x in inputs)
     if spec.normalizes:
-        q, k = (x * (x.square().sum(-1, keepdim=True) + _NORM_EPS).rsqrt() for x in (q, k))
-    q = q * spec.scale
+        q, k = q * (_inverse_length(q) * spec.scale), k * _inverse_length(k)
+    elif spec.scale != 1:
+        q = q * spec.scale
+    return [q, k, v, *(x[..., None] for x in gates)]
+
+
+def step(
+    spec: LinearAttention, inputs: Sequence[Tensor], state: Tensor, advance: Callable[..., Tensor]
+) -> Tensor:
+    q, k, v, *gates = operands(spec, inputs)
     if (repeats := v.shape[1] // k.shape[1]) > 1:
         q, k = (x.repeat_interleave(repeats, 1) for x in (q, k))
-    return [q, k, v, *gates]
+    out = advance(state.view(-1, *state.shape[2:]), *(x.flatten(0, 1) for x in (q, k, v, *gates)))
+    return out.view(v.shape).to(inputs[2].dtype)
 
 
-def step(spec: LinearAttention, inputs: tuple[Tensor, ...], state: Tensor) -> Tensor:
-    q, k, u, g, *beta = operands(spec, *inputs)
-    state.mul_(g.exp()[..., None, None])
-    if beta:
-        u = beta[0][..., None] * (u - (k[..., None, :] @ state)[..., 0, :])
-    state.addcmul_(k[..., None], u[..., None, :])
-    return (q[..., None, :] @ state)[..., 0, :].to(inputs[2].dtype)
+def advance(
+    state: Tensor, q: Tensor, k: Tensor, u: Tensor, g: Tensor, beta: Tensor | None = None
+) -> Tensor:
+    """One token of n heads. It updates `state` [n, Dk, Dv]. The others are [n, D or 1]."""
+    state.mul_(g.exp()[..., None])
+    if beta is not None:
+        u = beta * (u - (k[:, None] @ state)[:, 0])
+    return (q[:, None] @ state.addcmul_(k[..., None], u[:, None]))[:, 0]
 
 
 def scan(
-    spec: LinearAttention, inputs: tuple[Tensor, ...], segments: Segments, state: Tensor | None
+    spec: LinearAttention,
+    inputs: Sequence[Tensor],
+    segments: Segments,
+    state: Tensor | None,
+    size: int,
+    chunk: Callable[..., tuple[Tensor, Tensor]],
 ) -> tuple[Tensor, Tensor]:
-    waves, wide = segments.derive(Waves, CHUNK), operands(spec, *inputs)
+    """Runs `chunk` on each wave of chunks, which have up to `size` tokens."""
+    q, k, v, *gates = operands(spec, inputs)
+    waves, shape = (
+        segments.derive(Waves, size, v.shape[1], _WIDTH_MULTIPLE),
+        (v.shape[1], k.shape[2], v.shape[2]),
+    )
     if state is None:
-        state = wide[0].new_zeros(len(segments.roots), *wide[0].shape[1:], wide[2].shape[2])
-    wide = [torch.cat([x, torch.zeros_like(x[:1])]) for x in wide]
-    out, finals = torch.zeros_like(wide[2]), []
-    for (starts, lengths), sources, ends in zip(
-        waves.tokens, waves.sources, waves.ends, strict=True
-    ):
-        offsets = np.arange(lengths.max())
-        index = segments.place(np.where(offsets < lengths[:, None], starts[:, None] + offsets, -1))
-        part, state = _chunk(
-            state[segments.place(sources)], *(x[index].transpose(1, 2) for x in wide)
-        )
-        out[index] = part.transpose(1, 2)
-        finals.append(state[segments.place(ends)])
-    return out[:-1].to(inputs[2].dtype), torch.cat(finals)[segments.place(waves.order)]
+        state = v.new_zeros(len(segments.roots), *shape)
+    # Padding leaves the state as it is: it has no decay, and a key or a beta of 0.
+    split = [waves.split(q), waves.split(k, zeros=len(gates) == 1), waves.split(v)]
+    split += [waves.split(x, zeros=True) for x in gates]
+    outputs, finals = [], []
+    for sources, ends, *parts in zip(waves.sources, waves.ends, *split, strict=True):
+        state = state if sources is None else state.index_select(0, sources)
+        out, state = chunk(state.flatten(0, 1), *parts)
+        state = state.view(-1, *shape)
+        outputs.append(out.flatten(0, 1))
+        finals.append(state.index_select(0, ends))
+    out = torch.cat(outputs).index_select(0, waves.places).view(v.shape)
+    return out.to(inputs[2].dtype), torch.cat(finals).index_select(0, waves.order)
 
 
-def _chunk(
-    state: Tensor, q: Tensor, k: Tensor, u: Tensor, g: Tensor, beta: Tensor | None = None
+def chunk(
+    state: Tensor,
+    q: Tensor,
+    k: Tensor,
+    u: Tensor,
+    g: Tensor,
+    beta: Tensor | None = None,
+    matmul: Matmul = torch.bmm,
 ) -> tuple[Tensor, Tensor]:
-    total = g.cumsum(-1)[..., None]
-    decay = (total - total.mT).tril().exp().tril()
+    """Results and the next state, from `state` [n, Dk, Dv] and inputs [n, tokens, D or 1]."""
+    total = g.double().cumsum(1)  # in fp32, a large decay would blur the small ones after it
+    since_start = _decay(total.to(g.dtype))
+    decay = _decay((total - total.mT).to(g.dtype).tril()).tril()
     if beta is not None:
-        system = (k @ k.mT) * decay * beta[..., None]
-        u = (u - (k @ state) * total.exp()) * beta[..., None]
-        u = torch.linalg.solve_triangular(system, u, upper=False, unitriangular=True)
-    out = (q @ state) * total.exp() + ((q @ k.mT) * decay) @ u
-    return out, state * total[..., -1:, :].exp() + k.mT @ (u * decay[..., -1, :, None])
+        # The inverse is taken without the decay, which only scales its entries.
+        identity = torch.eye(k.shape[1], dtype=k.dtype, device=k.device)
+        inverse = torch.linalg.solve_triangular(
+            matmul(k, k.mT) * beta, identity, upper=False, unitriangular=True
+        )
+        u = matmul(decay * beta.mT * inverse, u.addcmul(matmul(k, state), since_start, value=-1))
+    out = matmul(matmul(q, k.mT) * decay, u).addcmul(matmul(q, state), since_start)
+    return out, matmul(k.mT, u * decay[:, -1, :, None]).addcmul(state, since_start[:, -1:])
+
+
+def _decay(log: Tensor) -> Tensor:
+    """Far below rounding it is 0, since a CPU is very slow with subnormal numbers."""
+    return log.masked_fill(log < math.log(torch.finfo(log.dtype).tiny) / 3, -math.inf).exp()
+
+
+def _inverse_length(x: Tensor) -> Tensor:
+    return ((x * x).contiguous().sum(-1, keepdim=True) + NORM_EPS).rsqrt()

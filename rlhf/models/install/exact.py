@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from rlhf.batch import Sequences
-from rlhf.kernels.backend import AttentionSpec, Backend, BlockTables
+from rlhf.kernels.backend import AttentionSpec, Backend, BlockTables, Recurrence, Segments, State
 from rlhf.kernels.exact import NotExactError
 from rlhf.kernels.exact.audit import audit
 from rlhf.models.install.changes import Changes
@@ -37,7 +37,7 @@ def make_exact(body: Any, backend: Any, changes: Changes) -> None:
 def _decodes_as_it_trains(body: nn.Module, probe: Sequences, backend: Backend) -> bool:
     """Compare the probe's last token in a pass over all rows with a decode step for it alone."""
     alone = _LastToken(probe, backend)
-    whole = PackedLayout(probe, backend, alone.remember)
+    whole = PackedLayout(probe, backend, alone.remember, on_inputs=alone.remember_state)
     expected = run_layout(body, whole)[int(whole.packed_index[-1])]
     return torch.equal(run_layout(body, alone)[0], expected)
 
@@ -51,9 +51,20 @@ class _LastToken:
         block = torch.zeros((1, 1), dtype=torch.long, device=device)
         self._tables = BlockTables(block, self.positions + 1, self._length)
         self._earlier: dict[nn.Module, list[Tensor]] = {}
+        self._states: dict[nn.Module, State] = {}
 
     def remember(self, layer: nn.Module, k: Tensor, v: Tensor, _: AttentionSpec) -> None:
         self._earlier[layer] = [x[None, -self._length :].clone() for x in (k, v)]
+
+    def remember_state(
+        self, layer: nn.Module, spec: Recurrence, inputs: tuple[Tensor, ...]
+    ) -> None:
+        earlier = tuple(x[-self._length : -1] for x in inputs)
+        row = Segments([self._length - 1], self._backend.device)
+        self._states[layer] = self._backend.scan(spec, earlier, row)[1]
+
+    def recur(self, layer: nn.Module, spec: Recurrence, *inputs: Tensor) -> Tensor:
+        return self._backend.step(spec, inputs, self._states[layer])
 
     def attend(
         self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec

@@ -7,7 +7,7 @@ stand-ins for its weights, gives the formula's results.
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from types import CellType, FunctionType, MethodType
+from types import MethodType
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from rlhf.kernels.backend import Backend
 from rlhf.kernels.formulas import ACTIVATIONS
 from rlhf.models.install import layers
-from rlhf.models.install.changes import Changes
+from rlhf.models.install.changes import Changes, globals_used, with_globals
 
 _PLAIN = Backend(torch.device("cpu"))
 _STOCK_ROTARY = "apply_rotary_pos_emb"  # a global of each family's file, which attention calls
@@ -96,36 +96,14 @@ def _gate(module: nn.Module, backend: Backend) -> tuple[str, Any] | None:
 
 
 def _rotary(module: nn.Module, backend: Backend) -> tuple[str, Any] | None:
-    forward = None if "forward" in vars(module) else _with_our_rotary(type(module).forward, backend)
+    stock = globals_used(type(module).forward).get(_STOCK_ROTARY)
+    if "forward" in vars(module) or not (plain := stock and _rotary_like(stock)):
+        return None
+    forward = with_globals(type(module).forward, {_STOCK_ROTARY: replace(plain, backend=backend)})
     return None if forward is None else ("forward", MethodType(forward, module))
 
 
 _FORMULAS = {"RMS norm": _norm, "rotary embedding": _rotary, "gate": _gate}
-
-
-def _with_our_rotary(function: Any, backend: Backend) -> FunctionType | None:
-    """A copy of `function` that has globals of its own, so that other models keep the stock one.
-
-    A decorator's wrapper is copied too, and made to call the copy of what it wraps.
-    """
-    if not isinstance(function, FunctionType):
-        return None
-    names, cells = function.__globals__, function.__closure__ or ()
-    if wrapped := getattr(function, "__wrapped__", None):
-        inner = _with_our_rotary(wrapped, backend)
-        if inner is None or not any(cell.cell_contents is wrapped for cell in cells):
-            return None
-        cells = tuple(CellType(inner) if cell.cell_contents is wrapped else cell for cell in cells)
-    elif _STOCK_ROTARY in function.__code__.co_names and (
-        plain := _rotary_like(names.get(_STOCK_ROTARY))
-    ):
-        names = names | {_STOCK_ROTARY: replace(plain, backend=backend)}
-    else:
-        return None
-    copy = FunctionType(function.__code__, names, function.__name__, function.__defaults__, cells)
-    copy.__kwdefaults__ = function.__kwdefaults__
-    vars(copy).update(vars(function))
-    return copy
 
 
 def _rotary_like(stock: Any) -> layers.Rotary | None:

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from rlhf.errors import RLHFError
-from rlhf.kernels.backend import AttentionSpec, Backend
+from rlhf.kernels.backend import AttentionSpec, Backend, Recurrence, Segments
 from rlhf.kernels.choose import choose_backend
 from rlhf.kernels.exact import NotExactError
 from rlhf.models.classes import blocks, has_experts
-from rlhf.models.install import layers
+from rlhf.models.install import layers, recurrent
 from rlhf.models.install.changes import Changes
 from rlhf.models.install.exact import make_exact
 from rlhf.models.install.fp32_attention import choose_fp32_attention
@@ -141,10 +141,10 @@ def _install_backend(
     joins = (
         options.samples and backend.joins_layers and _takes_views(body, backend.device, expected)
     )
-    why_padded, cache_bytes = _start_packing(body, backend, expected, changes)
+    why_padded, cache_bytes, state_bytes = _start_packing(body, backend, expected, changes)
     if not why_padded and not has_experts(body):
         widening.close()  # the backend does all its matmuls
-    return Installed(backend, tuple(formulas), why_padded, cache_bytes, joins)
+    return Installed(backend, tuple(formulas), why_padded, cache_bytes, joins, state_bytes)
 
 
 def _takes_views(body: nn.Module, device: torch.device, expected: Tensor) -> bool:
@@ -176,36 +176,66 @@ def _round_inside_norms(body: nn.Module, device: torch.device, before: Tensor) -
 
 def _start_packing(
     body: Any, backend: Backend, expected: Tensor, changes: Changes
-) -> tuple[str | None, int]:
-    """Switch to packed rows if the model can take them. Returns why not, and the cache's bytes."""
-    config = body.config.get_text_config()
-    kinds = set(getattr(config, "layer_types", None) or ())
-    if not getattr(body, "_supports_attention_backend", False):
-        return "it has attention code of its own", 0
-    if kinds - {"full_attention", "sliding_attention"}:
-        return "it has layers other than full and sliding attention", 0
-    if "dynamic" in str(getattr(config, "rope_parameters", None)):
-        return "its position encoding depends on the batch's length", 0
-    if math.isfinite(widest_shifted_row(config)):
-        return "its attention's temperature ignores the positions that it is given", 0
-    windows, sizes = set[int | None](), list[int]()
+) -> tuple[str | None, int, int]:
+    """Switch to packed rows if the model can take them.
+
+    Returns why not, the cache's bytes for a token, and the recurrent states' for a row.
+    """
+    if reason := why_config_pads(body):
+        return reason, 0, 0
+    windows, sizes, states = set[int | None](), list[int](), dict[nn.Module, int]()
 
     def observe(_: nn.Module, k: Tensor, v: Tensor, spec: AttentionSpec) -> None:
         windows.add(spec.window)
         sizes.append(k[0].nbytes + v[0].nbytes)
 
-    layout = PackedLayout(probe_rows(body, count_probes(body)), backend, observe)
+    def observe_state(layer: nn.Module, spec: Recurrence, inputs: tuple[Tensor, ...]) -> None:
+        _, state = backend.scan(spec, tuple(x[:1] for x in inputs), Segments([1], backend.device))
+        states[layer] = sum(x.nbytes for x in state)
+
+    probe = probe_rows(body, count_probes(body))
+    layout = PackedLayout(probe, backend, observe, on_inputs=observe_state)
+    last_tokens = layout.packed_index[probe.lengths.cumsum(0) - 1].to(backend.device)
     packing = changes.enter_context(Changes())
     packing.set(body.config, "_attn_implementation", IMPLEMENTATION)
-    problem = why_it_differs(lambda: run_layout(body, layout)[layout.packed_index], expected, body)
+    recurrent.replace_mixers(body, packing)
+    with recurrent.watching_for_leaks(body, last_tokens) as leaks:
+        problem = why_it_differs(
+            lambda: run_layout(body, layout)[layout.packed_index], expected, body
+        )
     reason = problem and f"a packed pass {problem}"
+    if leaks:
+        reason = f"its {leaks[0]} has a recurrence that rlhf can't keep apart by row"
+    if states and any(isinstance(x, nn.Conv1d) and x not in states for x in body.modules()):
+        reason = reason or "it has a convolution that rlhf can't keep apart by row"
     # The probe is shorter than any window, so it can't show that one is missing.
+    config = body.config.get_text_config()
     window = getattr(config, "sliding_window", None)
-    if window and kinds != {"full_attention"} and window not in windows:
+    if window and _attention_types(body) != {"full_attention"} and window not in windows:
         reason = reason or "its sliding window exists only as a mask"
     if reason:
         packing.close()
-    return reason, sum(sizes)
+    return reason, sum(sizes), sum(states.values())
+
+
+def why_config_pads(body: Any) -> str | None:
+    """What keeps a model from packed rows, as far as that shows without a pass."""
+    config = body.config.get_text_config()
+    # Hybrids that call transformers' attention function don't all say so.
+    if not getattr(body, "_supports_attention_backend", False) and not recurrent.mixers(body):
+        return "it has attention code of its own"
+    if others := _attention_types(body) - {"full_attention", "sliding_attention"}:
+        return f"it has layers of type {min(others)}"
+    if "dynamic" in str(getattr(config, "rope_parameters", None)):
+        return "its position encoding depends on the batch's length"
+    if math.isfinite(widest_shifted_row(config)):
+        return "its attention's temperature ignores the positions that it is given"
+    return None
+
+
+def _attention_types(body: Any) -> set[str]:
+    kinds = set(getattr(body.config.get_text_config(), "layer_types", None) or ())
+    return kinds - recurrent.LAYER_TYPES if recurrent.mixers(body) else kinds
 
 
 def _require_causal(body: Any, device: torch.device) -> None:
