@@ -53,9 +53,8 @@ class Workload:
         """At 1e-6, the reward's noise moves the chance of stopping by a tenth within 16 steps."""
         return 1e-9 if self.mean_response else 1e-6
 
-    def save(self, folder: Path) -> None:
-        """A language model in folder/lm, and a reward model in folder/rm."""
-        config = transformers.AutoConfig.for_model(
+    def config(self, **more: Any) -> Any:
+        return transformers.AutoConfig.for_model(
             self.family,
             hidden_size=self.width,
             num_hidden_layers=self.layers,
@@ -69,8 +68,12 @@ class Workload:
             **dict(
                 zip(("pad_token_id", "bos_token_id", "eos_token_id"), (PAD, BOS, EOS), strict=True)
             ),
+            **more,
         )
-        tokenizer = self.tokenizer()
+
+    def save(self, folder: Path) -> None:
+        """A language model in folder/lm, and a reward model in folder/rm."""
+        config, tokenizer = self.config(), self.tokenizer()
         dtype = DTYPES[DEFAULT_PRECISION]
         for name, kind in (
             ("lm", "AutoModelForCausalLM"),
@@ -126,9 +129,7 @@ class Workload:
             prompt: The mean tokens of a prompt, as `response` is of a response.
             steps: The tokens of the longest response.
         """
-        kv = self.width * self.kv_heads // self.heads
-        body = self.layers * self.width * (2 * self.width + 2 * kv + 3 * self.mlp)
-        head = self.width * self.vocabulary
+        body, head = self.body_weights(), self.width * self.vocabulary
         row, scored = body * (prompt + response), head * response
         # A backward pass is two forward passes' work. A pair's or a group's prompt counts once.
         matmuls = {
@@ -139,12 +140,33 @@ class Workload:
         }[trainer]
         seconds = 2 * self.batch * matmuls / machine.flops
         if trainer in ("ppo", "grpo"):
-            cache = self.batch * response * 2 * kv * self.layers * (prompt + response / 2)
+            cache = self.batch * response * self.cached(prompt + response / 2)
             seconds += max(
                 2 * self.batch * response * (body + head) / machine.flops,
                 machine.element_size * (steps * (body + head) + cache) / machine.bandwidth,
             )
         return seconds
+
+    def body_weights(self) -> int:
+        with torch.device("meta"):
+            layers = transformers.AutoModelForCausalLM.from_config(self.config()).model.layers
+        return sum(x.numel() for x in layers.parameters() if x.dim() == 2)
+
+    def cached(self, tokens: float) -> float:
+        """The elements of the cache that a decode step reads, for a row of so many tokens."""
+        return 2 * self.width * self.kv_heads // self.heads * self.layers * tokens
+
+
+class HybridWorkload(Workload):
+    """Shaped like Qwen3.5-0.8B: of four layers, three have linear attention, twice as wide."""
+
+    def config(self, **more: Any) -> Any:
+        heads = 2 * self.width // 128
+        return super().config(linear_num_key_heads=heads, linear_num_value_heads=heads, **more)
+
+    def cached(self, tokens: float) -> float:
+        state, keys = 2 * self.width * 128, self.kv_heads * self.config().head_dim
+        return self.layers * (3 * state + 2 * keys * tokens) / 4
 
 
 class RealWorkload(Workload):
@@ -181,6 +203,9 @@ _MANY = replace(_CPU, batch=256, shortest=8, longest=24, new_tokens=8, trainers=
 WORKLOADS = {
     "cpu": _CPU,
     "real": RealWorkload("llama", 576, 30, 9, 3, 1536, 49152, 16, 0, 0, 128, ("grpo",)),
+    "hybrid": HybridWorkload(
+        "qwen3_5_text", 512, 16, 4, 1, 1792, 49152, 16, 64, 128, 128, ("grpo",)
+    ),
     "uneven": replace(
         _CPU, batch=32, new_tokens=128, trainers=("grpo",), mean_response=24, outlier=512
     ),
