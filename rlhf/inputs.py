@@ -12,14 +12,15 @@ from rlhf.config.schema import Config, RLConfig, SamplingConfig
 from rlhf.data.encode import NO_LIMIT, DataSpec
 from rlhf.data.layouts.columns import Kind
 from rlhf.data.prepare import Data, prepare
-from rlhf.data.rules import TODAY, Rules
+from rlhf.data.rules import TODAY, Rule, Rules
 from rlhf.errors import RLHFError
+from rlhf.models.loading.image_processor import image_processor, processor_template
 from rlhf.models.loading.source import Source
 
 _EPISODE_TOKENS = 4096
 
 
-def load_chat(config: Config, source: Source) -> Chat:
+def load_chat(config: Config, source: Source, rules: Rules = TODAY) -> Chat:
     """The tokenizer of the model `source`, or that of `model.tokenizer`, with its template."""
     tokenizer = source.tokenizer(config.model.tokenizer)
     if not tokenizer.chat_template and source.is_safe_rlhf:
@@ -27,7 +28,12 @@ def load_chat(config: Config, source: Source) -> Chat:
     if not tokenizer.chat_template and source.is_encoder and tokenizer.sep_token:
         tokenizer.chat_template = ENCODER
     stops = source.generation_config().eos_token_id
-    return Chat(tokenizer, stops, config.data.system, config.data.template_args)
+    chat = Chat(tokenizer, stops, config.data.system, config.data.template_args)
+    if not rules.has(Rule.IMAGES):
+        return chat
+    if not config.model.tokenizer:
+        tokenizer.chat_template = processor_template(source) or tokenizer.chat_template
+    return replace(chat, processor=image_processor(source, config.data.image_args))
 
 
 def load_data(
@@ -60,7 +66,7 @@ def load_data(
     limit = token_limit(
         source, "data.max_length", config.data.max_length, new_tokens, rules.default_limit
     )
-    chat, vocab_size = load_chat(config, source), source.vocab_size
+    chat, vocab_size = load_chat(config, source, rules), source.vocab_size
     if setting is None:  # a trainer adds embeddings for tokens that only the tokenizer has
         vocab_size = max(vocab_size, max(chat.tokenizer.get_vocab().values()) + 1)
     spec = DataSpec(Kind(config.data_kind), limit, vocab_size, config.seed, setting, rules)

@@ -3,7 +3,7 @@
 import math
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from typing import Any
 
@@ -29,6 +29,13 @@ def nesting_levels(value: Any) -> Iterator[list[Any]]:
         level = [x for nest in nests for x in (nest.values() if isinstance(nest, dict) else nest)]
         if level:
             yield level
+
+
+def map_leaves(value: Any, convert: Callable[[Any], Any]) -> Any:
+    """A copy of nested lists and dicts, with `convert` applied to all else in them."""
+    if type(value) is dict:
+        return {key: map_leaves(item, convert) for key, item in value.items()}
+    return [map_leaves(x, convert) for x in value] if type(value) is list else convert(value)
 
 
 def describe_value(value: Any) -> str:

@@ -16,15 +16,19 @@ import transformers
 from rlhf.batch import Messages, Prompt
 from rlhf.chat.excerpts import Excerpts
 from rlhf.chat.frames import Frame, shape_of
+from rlhf.chat.images import ImageTexts
 from rlhf.chat.literal import LiteralTokenizer, is_think_tag, template_tags
 from rlhf.chat.messages import as_messages, is_trained, reasoning_keys, with_response, with_system
 from rlhf.chat.pieces import Located, MarkedConversation, Piece, control_words
 from rlhf.chat.prerendered import PrerenderedPrompts
 from rlhf.chat.render import NO_INPUTS, QUESTION, Renderer, TemplateInputs
+from rlhf.chat.templates import bos_prefix
 from rlhf.chat.terminators import Terminators
 from rlhf.chat.tool_calls import Tools, select_tools
 from rlhf.chat.turns import Span, TurnFinder
 from rlhf.errors import BadRow, RLHFError
+from rlhf.images.processor import ImageProcessor, NoImages
+from rlhf.images.table import stock_ids
 from rlhf.values import canonical
 
 _ADVICE = "Set data.template to dialogue, or to a Jinja file of your own."
@@ -72,6 +76,8 @@ class Chat:
         has_environment: The run has an environment, which may bring further tools.
         ignored_columns: The canonical names of the columns that the template is not to see.
         shows_tools: Use the template named tool_use, also without `tools`: see `for_tools`.
+        processor: The model's, for images. With one, a text starts with the BOS token that the
+            tokenizer adds, as it does in transformers' processors.
     """
 
     tokenizer: Any
@@ -83,6 +89,7 @@ class Chat:
     has_environment: bool = False
     ignored_columns: frozenset[str] = frozenset()
     shows_tools: bool = False
+    processor: ImageProcessor | NoImages = field(default_factory=NoImages)
     _frames: dict[Hashable, Frame | None] = field(default_factory=dict, init=False, repr=False)
 
     def for_tools(self, tools: Tools) -> "Chat":
@@ -102,13 +109,15 @@ class Chat:
         """Tokenizes text around a model's response, in which special tokens' names stay text."""
         tags = self._prerendered.tags if self.tokenizer.chat_template else []
         # Tags such as <think> belong to a response, even if the template also prints them.
-        return LiteralTokenizer(self.tokenizer, [x for x in tags if not is_think_tag(x)])
+        return LiteralTokenizer(
+            self.tokenizer, self.images, [x for x in tags if not is_think_tag(x)]
+        )
 
     @cached_property
     def strictly_literal(self) -> LiteralTokenizer:
         """As `literal`, but every tag of the template stays text, such as <tool_response>."""
         tags = [*self._prerendered.tags, *template_tags(self.tokenizer, self.renderer)]
-        return LiteralTokenizer(self.tokenizer, tags)
+        return LiteralTokenizer(self.tokenizer, self.images, tags)
 
     @cached_property
     def digest(self) -> str:
@@ -119,7 +128,16 @@ class Chat:
         template = (*sources, self.system, sorted(self.template_args.items()))
         parts = (rules, template, self.tokenizer.special_tokens_map, self._eos_ids)
         agent = (self.tools, self.has_environment) if self.tools or self.has_environment else ()
-        return hashlib.sha256(repr(parts + agent).encode()).hexdigest()
+        images = () if isinstance(self.processor, NoImages) else (self.processor.digest,)
+        return hashlib.sha256(repr(parts + agent + images).encode()).hexdigest()
+
+    @cached_property
+    def images(self) -> ImageTexts:
+        return ImageTexts(self.tokenizer, self.processor)
+
+    @property
+    def why_no_images(self) -> str | None:
+        return self.processor.reason if isinstance(self.processor, NoImages) else None
 
     def with_tools(self, inputs: TemplateInputs, more: Tools = None) -> TemplateInputs:
         """A row's `inputs` with the tools that its prompt shows, out of the run's and `more`."""
@@ -252,6 +270,13 @@ class Chat:
         more would double the BOS.
         """
         options.setdefault("add_special_tokens", False)
+        if (expanded := self.images.expand(text)).images:
+            tokens = self._tokenize_whole(expanded.text, **options)
+            spans = [expanded.span_with_marks(*x) for x in tokens.get("offset_mapping") or ()]
+            return {
+                "input_ids": expanded.with_image_ids(tokens["input_ids"]),
+                "offset_mapping": spans,
+            }
         enough = len(text) if max_tokens is None else max_tokens + _TOKENS_PAST_LIMIT
         characters = 16 * enough
         while characters < len(text):
@@ -266,6 +291,10 @@ class Chat:
         stopped = bool(response) and response[-1] in self.stop_ids
         ids = response[:-1] if stopped else response
         return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+
+    def decode_whole(self, ids: Sequence[int]) -> str:
+        """Any ids as text. Those of images become the placeholder, as in stock transformers."""
+        return self.tokenizer.decode(stock_ids(ids), clean_up_tokenization_spaces=False)
 
     def _tokenize_whole(
         self, text: str, add_special_tokens: bool, return_offsets_mapping: bool = False, **more: Any
@@ -396,7 +425,10 @@ class Chat:
     @cached_property
     def renderer(self) -> Renderer:
         for_tools = self.shows_tools or bool(self.tools)
-        return Renderer(self.tokenizer, self.template_args, self.today, for_tools)
+        prefix = "" if self.why_no_images else bos_prefix(self.tokenizer)
+        return Renderer(
+            self.tokenizer, self.template_args, self.today, self.images, for_tools, prefix
+        )
 
     @cached_property
     def _tool_chat(self) -> "Chat":

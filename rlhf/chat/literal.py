@@ -13,8 +13,10 @@ from typing import Any
 
 from tokenizers import AddedToken
 
+from rlhf.chat.images import ImageTexts
 from rlhf.chat.messages import well_formed
 from rlhf.chat.render import ASKING, CALLING, OTHER, RESULT, Renderer, example_message
+from rlhf.images.marks import OPENING
 
 _STAND_IN = "91736402855"  # followed by five digits, it stands for a name while the text is built
 _STAND_INS = re.compile(_STAND_IN + "([0-9]{5})")
@@ -36,10 +38,10 @@ def template_tags(tokenizer: Any, renderer: Renderer) -> list[str]:
 class LiteralTokenizer:
     """`disguise` the parts that must stay ordinary text, build the whole, and take its `ids`."""
 
-    def __init__(self, tokenizer: Any, tags: Iterable[str] = ()) -> None:
+    def __init__(self, tokenizer: Any, images: ImageTexts, tags: Iterable[str] = ()) -> None:
         """The control tokens are the special ones and `tags`, which a template's turns use."""
-        self._tokenizer = tokenizer
-        tags = set(tags)
+        self._tokenizer, self._images = tokenizer, images
+        tags = {*tags, images.placeholder or ""}
         self._control = {
             index: token
             for index, token in tokenizer.added_tokens_decoder.items()
@@ -78,12 +80,16 @@ class LiteralTokenizer:
             return []
         found = self._tokenizer(texts, add_special_tokens=add_special_tokens, **_ONLY_IDS)
         return [
-            self.ids(text, add_special_tokens) if _STAND_IN in text else ids
+            self.ids(text, add_special_tokens) if _STAND_IN in text or OPENING in text else ids
             for text, ids in zip(texts, found["input_ids"], strict=True)
         ]
 
     def ids(self, text: str, add_special_tokens: bool = False) -> list[int]:
         """The ids of a text whose disguised parts are to stay ordinary text."""
+        expanded = self._images.expand(text)
+        return expanded.with_image_ids(self._ids(expanded.text, add_special_tokens))
+
+    def _ids(self, text: str, add_special_tokens: bool) -> list[int]:
         if _STAND_IN not in text:
             return self._tokenizer(text, add_special_tokens=add_special_tokens)["input_ids"]
         tokens = self._tokenizer(

@@ -6,11 +6,14 @@ assistant's message may also have `tool_calls` and reasoning. Other keys are kep
 
 import json
 import re
+from collections.abc import Callable
 from typing import Any
 
 from rlhf.batch import Messages, Prompt
 from rlhf.chat.tool_calls import make_call, name_of, parse_call_turn, with_parsed_arguments
 from rlhf.errors import BadRow, did_you_mean
+from rlhf.images.files import ImageFile, source_in
+from rlhf.images.marks import SLOT, interleaved, mark_of
 from rlhf.values import as_flag, as_items, describe_value
 
 Message = dict[str, Any]
@@ -21,6 +24,9 @@ REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 CALL_TEXT = "call_text"
 # The key under which a tool's message keeps a result that was a list, for reward functions.
 LIST_RESULT = "list_result"
+# The key under which a message lists the source of each SLOT in its content, until `with_images`.
+# For a part that has none, that is its index among the row's images, or None.
+IMAGE_SOURCES = "image_sources"
 
 _CALL_ROLES = ("function_call", "tool_call", "tool_calls")  # the content is the call itself
 _RESULT_ROLES = ("function", "function_response", "observation", "tool_response", "tool_result")
@@ -36,6 +42,7 @@ _SPEAKER = re.compile(r"(?:^\s*|\n\n+)(?:#+ ?)?(Human|Assistant):\n? ?")
 # The types of a content's parts.
 _TEXT_PARTS = (None, "text", "input_text", "output_text")
 _REASONING_PARTS = ("thinking", "reasoning", "reasoning_text")
+_IMAGE_PARTS = ("image", "image_url", "input_image", "image_pil")
 _CALL_PARTS = ("tool_use", "tool_call", "function_call")
 
 # Keys that say whether a turn is trained, with the value that means "yes".
@@ -115,6 +122,23 @@ def to_messages(value: Any, field: str) -> Messages:
                 message = _joined(messages.pop(), message)
             messages.append(message)
     return messages
+
+
+def is_image_part(part: Any) -> bool:
+    if not isinstance(part, dict):
+        return False
+    return part.get("type") in _IMAGE_PARTS or {k for k in part if part[k] is not None} == {"image"}
+
+
+def with_images(message: Message, read: Callable[[Any], ImageFile]) -> Message:
+    """A message of `to_messages` with the marks of its images. `read` is given each source."""
+    if IMAGE_SOURCES not in message:
+        return message
+    if message["role"] == "assistant":
+        raise BadRow("a message of the assistant has an image, and the model writes only text")
+    marks = [mark_of(read(source)) for source in message[IMAGE_SOURCES]]
+    rest = {key: value for key, value in message.items() if key != IMAGE_SOURCES}
+    return rest | {"content": interleaved(message["content"].split(SLOT), marks)}
 
 
 def parse_transcript(text: str) -> Messages | None:
@@ -199,7 +223,7 @@ def _is_json_result(content: Any) -> bool:
         return not parts
     has_type = (isinstance(part, dict) and part.get("type") in _TEXT_PARTS[1:] for part in parts)
     only_text = (isinstance(part, dict) and part.keys() == {"text"} for part in parts)
-    return not any(has_type) and not all(only_text)
+    return not any(has_type) and not any(map(is_image_part, parts)) and not all(only_text)
 
 
 def _with_parts(message: Message, content: Any, field: str) -> Messages:
@@ -208,7 +232,12 @@ def _with_parts(message: Message, content: Any, field: str) -> Messages:
     for index, part in enumerate(as_items(content)):
         where = f"{field}[{index}]"
         kind = part.get("type") if isinstance(part, dict) else None
-        if kind in _TEXT_PARTS:
+        if is_image_part(part):
+            source = source_in(part)
+            message["content"] += SLOT
+            sources = message.setdefault(IMAGE_SOURCES, [])
+            sources.append(part.get("index") if source is None else source)
+        elif kind in _TEXT_PARTS:
             message["content"] += _text_of_part(part, where)
         elif kind in _REASONING_PARTS:
             key = next((key for key in REASONING_KEYS if key in message), REASONING_KEYS[0])
@@ -222,7 +251,9 @@ def _with_parts(message: Message, content: Any, field: str) -> Messages:
         elif part.get("text"):
             message["content"] += _text_of_part(part, where)
         else:
-            raise BadRow(f"field {where!r} has the type {kind!r}, and only text can be trained on")
+            raise BadRow(
+                f"field {where!r} has the type {kind!r}, and only text and images are read"
+            )
     is_empty = not message["content"] and "tool_calls" not in message
     return results if results and is_empty else [*results, message]
 

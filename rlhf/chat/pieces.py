@@ -18,6 +18,7 @@ from rlhf.batch import Messages
 from rlhf.chat.messages import Message, reasoning_keys
 from rlhf.chat.render import TemplateInputs
 from rlhf.chat.tool_calls import function_of, name_of, with_function
+from rlhf.images.marks import MARK
 
 # A marker is all digits, which survive any escaping or change of case. The number that ends it is
 # twice the piece's index, plus one after the piece.
@@ -84,10 +85,10 @@ def control_words(template: str) -> re.Pattern[str]:
     """A pattern for the tags and switches at which `template` may split or cut a message.
 
     Markers go around the text between them, so that the template treats a message as it would
-    without markers.
+    without markers. An image's mark is such a word, too.
     """
     words = sorted(set(_CONTROL_WORD.findall(template)), key=lambda word: (-len(word), word))
-    return re.compile("|".join(map(re.escape, words)) or "(?!)")
+    return re.compile("|".join([*map(re.escape, words), MARK.pattern]))
 
 
 class MarkedConversation:

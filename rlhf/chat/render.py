@@ -18,6 +18,7 @@ from typing import Any
 import jinja2
 
 from rlhf.batch import Messages
+from rlhf.chat.images import ImageTexts
 from rlhf.chat.messages import CALL_TEXT, REASONING_KEYS, Message, reasoning_keys
 from rlhf.chat.tool_calls import (
     Tools,
@@ -28,6 +29,7 @@ from rlhf.chat.tool_calls import (
     without_undeclared_nulls,
 )
 from rlhf.errors import BadRow, RLHFError, first_line
+from rlhf.images.marks import MARK, OPENING, interleaved, parts_of
 from rlhf.values import canonical, describe_value
 
 # Texts for test conversations. They are digits, which no filter of a template changes.
@@ -109,7 +111,7 @@ class _MessageFormat:
             message |= dict.fromkeys(REASONING_KEYS, message[keys[0]])
         if "tool_calls" in message:
             message["tool_calls"] = [self._call(call) for call in message["tool_calls"]]
-        if message["role"] in self.roles_with_parts:
+        if message["role"] in self.roles_with_parts and isinstance(message["content"], str):
             message["content"] = [{"type": "text", "text": message["content"]}]
         return message
 
@@ -133,10 +135,19 @@ class Renderer:
     """
 
     def __init__(
-        self, tokenizer: Any, args: Mapping[str, Any], today: datetime, for_tools: bool = False
+        self,
+        tokenizer: Any,
+        args: Mapping[str, Any],
+        today: datetime,
+        images: ImageTexts,
+        for_tools: bool = False,
+        prefix: str = "",
     ) -> None:
-        """`for_tools` chooses the template named tool_use, if the tokenizer has one."""
-        self._tokenizer, self.args = tokenizer, args
+        """`for_tools` chooses the template named tool_use, if the tokenizer has one.
+
+        `prefix` is Jinja for a BOS token. It goes before a template that doesn't start with one.
+        """
+        self._tokenizer, self.args, self._images = tokenizer, args, images
         try:
             template = tokenizer.get_chat_template(tools=[] if for_tools else None)
         except ValueError:
@@ -151,6 +162,8 @@ class Renderer:
         for name in args:
             if name in self._reserved or name not in re.findall(r"\w+", sources):
                 raise RLHFError(f"data.template_args: the chat template has no argument {name!r}.")
+        if prefix and not self.probe([ASKING]).startswith(tokenizer.bos_token):
+            self.source = prefix + self.source
 
     def reads(self, name: str) -> bool:
         """Whether the template mentions the variable `name`."""
@@ -167,7 +180,44 @@ class Renderer:
 
         `messages` are as `to_messages` gives them. `form` is by default the template's own.
         """
-        form = form or self._format
+        if any(isinstance(x["content"], str) and OPENING in x["content"] for x in messages):
+            return self._render_images(messages, inputs, add_generation_prompt)
+        return self._render(messages, inputs, add_generation_prompt, form or self._format)
+
+    def _render_images(self, messages: Messages, inputs: TemplateInputs, is_prompt: bool) -> str:
+        """The template gets parts, and each mark takes the place of what it prints for one.
+
+        Where it has no place for an image, the mark passes through it as text.
+        """
+        marks, converted = [], []
+        for message in messages:
+            own = MARK.findall(content := message["content"])
+            if own and message["role"] in self._roles_with_images:
+                marks += own
+                content = parts_of(content, lambda _: {"type": "image"})
+            converted.append(message | {"content": content})
+        text = self._render(converted, inputs, is_prompt, self._format)
+        pieces = text.split(self._images.in_template)
+        if len(pieces) > len(marks) + 1:
+            raise BadRow(f"its text spells {self._images.in_template}, beside its images")
+        if len(pieces) + text.count(OPENING) <= sum(x["content"].count(OPENING) for x in messages):
+            raise BadRow("the chat template leaves out an image")
+        return interleaved(pieces, marks)
+
+    @cached_property
+    def _roles_with_images(self) -> set[str]:
+        parts = [{"type": "text", "text": OTHER}, {"type": "image"}]
+        system, user, tool = ({"role": x, "content": parts} for x in ("system", "user", "tool"))
+        probes = {"system": [system, ASKING], "user": [user], "tool": [ASKING, CALLING, tool]}
+        return {x for x in probes if _shows(self.probe(probes[x]), OTHER, self._images.in_template)}
+
+    def _render(
+        self,
+        messages: Messages,
+        inputs: TemplateInputs,
+        add_generation_prompt: bool,
+        form: _MessageFormat,
+    ) -> str:
         if reserved := self._reserved & inputs.args.keys():
             raise BadRow(f"field 'chat_template_kwargs' cannot set {min(reserved)!r}")
         try:

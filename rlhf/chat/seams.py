@@ -19,6 +19,7 @@ from rlhf.chat.render import ASKING, NO_INPUTS, OTHER, TemplateInputs, example_m
 from rlhf.chat.templates import PLAIN
 from rlhf.chat.tool_calls import name_of
 from rlhf.errors import BadRow
+from rlhf.images import marks
 
 _UNKNOWN_TOOL = "unknown"  # stands where a template prints the name of a call that had none
 # Llama 3 ends a call with this, which its template prints only if built-in tools are declared.
@@ -99,7 +100,14 @@ class Seams:
         return self._chat.tokenize(well_formed(text))["input_ids"]
 
     def shorten(self, text: str) -> str:
-        """`text` within `max_result_tokens`. A longer one loses its middle, with a note there."""
+        """`text` within `max_result_tokens`. A longer one loses its middle, with a note there.
+
+        Images don't count, and all of them stay: before the text, if that is cut.
+        """
+        if images := marks.MARK.findall(text):
+            words = well_formed(marks.MARK.sub("", text))
+            short = self.shorten(words)
+            return well_formed(text) if short == words else "".join(images) + short
         limit = self._max_result_tokens
         # No more than this is read. Only a text of nearly all spaces has tokens that are longer.
         size = 32 * limit

@@ -100,10 +100,10 @@ def choose_template(tokenizer: Any, choice: str) -> str:
                 f"data.template={choice}: give auto, {', '.join(_NAMED)} or an existing Jinja file."
             ) from None
     if choice == "tools" and _has_chatml(tokenizer):
-        return _bos_prefix(tokenizer) + TOOLS_IN_CHATML
+        return bos_prefix(tokenizer) + TOOLS_IN_CHATML
     if tokenizer.eos_token is None:
         raise RLHFError("The tokenizer has no EOS token, so a response could never end.")
-    return _bos_prefix(tokenizer) + _NAMED[choice]
+    return bos_prefix(tokenizer) + _NAMED[choice]
 
 
 def _has_chatml(tokenizer: Any) -> bool:
@@ -131,7 +131,7 @@ def _tools_response(tokenizer: Any) -> dict[str, Any]:
     }
 
 
-def _bos_prefix(tokenizer: Any) -> str:
+def bos_prefix(tokenizer: Any) -> str:
     """Jinja that starts a text as the tokenizer would when it adds its own special tokens.
 
     Rendered conversations are tokenized without that step, so a BOS has to come from the template.

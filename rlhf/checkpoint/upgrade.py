@@ -131,6 +131,7 @@ class _Rules0d0596d(Rules):
         *(Rule.PROMPT_FLAGS, Rule.ROW_CHECKS, Rule.CUT_OFF),
         *(Rule.TRAJECTORIES, Rule.JSON_SPLITS, Rule.FEATURES),
         *(Rule.FINISHED, Rule.TOOL_TEMPLATE, Rule.GROUND_TRUTH, Rule.SHARE_BY_SOURCE),
+        Rule.IMAGES,
     })  # fmt: skip
     default_limit = 2048
     unread_files = r"(readme|licen[cs]e|dataset_info).*|.*\.zip"

@@ -65,10 +65,24 @@ def _show(config: Config, count: int, cleanup: ExitStack) -> None:
             say(f"\n--- {title} ({len(ids)} tokens)")
             tokens = zip(ids, trained, strict=True)
             for is_trained, run in itertools.groupby(tokens, lambda x: x[1]):
-                decoded = data.chat.tokenizer.decode([token for token, _ in run])
-                text = printable(decoded)
+                text = printable(_shown(data.chat, [token for token, _ in run]))
                 print(f"{marks[0]}{text}{marks[1]}" if is_trained else text, end="")
             print()
+
+
+def _shown(chat: Any, ids: list[int]) -> str:
+    """The ids as text, in which a run of an image's placeholders is its path and their number."""
+    from rlhf.images.table import image_of, is_image, key_of
+
+    text = ""
+    for key, run in itertools.groupby(ids, lambda x: key_of(x) if is_image(x) else None):
+        own = list(run)
+        text += (
+            chat.tokenizer.decode(own)
+            if key is None
+            else f"[{image_of(key).file}: {len(own)} tokens]"
+        )
+    return text
 
 
 def _views(kind: str, examples: Any, row: int) -> list[tuple[str, list[int], list[bool]]]:

@@ -32,6 +32,8 @@ class Columns:
     """The column with the response."""
     messages: Text | None = None
     """The column with a whole conversation."""
+    images: Texts = field(default_factory=list)
+    """The column with a row's image or images; or a list of such columns."""
     text: Text | None = None
     """The column with raw text."""
     chosen: Text | None = None
@@ -104,6 +106,8 @@ class DataConfig:
     """Chat template: auto (the model's, if any), plain, dialogue, tools, safe_rlhf or a file."""
     template_args: dict[str, Any] = field(default_factory=dict)
     """Keyword arguments of the chat template, as in '{enable_thinking:false}'."""
+    image_args: dict[str, Any] = field(default_factory=dict)
+    """Options of the model's image processor, as in '{do_image_splitting:false}'."""
     system: Text | None = None
     """A system message for the rows that have none."""
     winners: Winners | None = None

@@ -1,7 +1,8 @@
 """Tokenize a table once, in parallel, into a memory-mapped file.
 
 The file's name is a hash of everything that its content depends on, so a later run finds it again,
-and never finds one that is out of date.
+and never finds one that is out of date. Image files are known only after reading, so their sizes
+and times are kept beside it.
 """
 
 import hashlib
@@ -27,27 +28,31 @@ from rlhf.config.data import DataConfig
 from rlhf.data.encode import DataSpec, EncodedRecord
 from rlhf.data.layouts.columns import Kind
 from rlhf.data.layouts.records import Dropped
+from rlhf.data.layouts.row_images import Stamps
 from rlhf.data.opening import OpenedSource
 from rlhf.data.read.sources import to_json
 from rlhf.data.rows import Row, chunked, indexed
 from rlhf.data.stored import store
 from rlhf.errors import BadRow, RLHFError, first_line
+from rlhf.images.files import cache_folder, stamp_of
+from rlhf.images.marks import files_in, with_digests
 from rlhf.parent_watch import exit_with_parent
 from rlhf.values import canonical
 
 CHUNK_ROWS = 250
 CHUNK_CHARACTERS = 4_000_000
 _DIGEST_BLOCK_ROWS = 1000  # checkpoints store the digest, so this must never change
-_CODE = ("data/**/*.py", "chat/**/*.py", "values.py")  # all that turns a row into tokens
+_CODE = ("data/**/*.py", "chat/**/*.py", "images/*.py", "values.py")  # all that makes tokens
 _SCHEMA = pa.schema(
     {
-        "ids": pa.list_(pa.int32()),
+        "ids": pa.list_(pa.int32()),  # see `ChunkEncoder.schema`
         "response": pa.list_(pa.bool_()),
         "rejected": pa.list_(pa.int32()),
         "rejected_response": pa.list_(pa.bool_()),
         "labels": pa.list_(pa.float32()),
         "prompt": pa.string(),
         "fields": pa.string(),
+        "images": pa.string(),
         "comparison": pa.string(),
         "origin": pa.string(),
         "row": pa.int64(),
@@ -68,6 +73,8 @@ class TableStats:
     dropped: Counter[str] = field(default_factory=Counter)  # by reason
     notes: Counter[str] = field(default_factory=Counter)  # on kept rows, for the user to know
     columns: Counter[str] = field(default_factory=Counter)  # of the kept rows
+    image_columns: Counter[str] = field(default_factory=Counter)  # those read as images
+    stamps: Stamps = field(default_factory=dict)
     first_problem: str | None = None  # the message for the first malformed row that was skipped
     # A hash of the kept rows, by which a resumed run recognises its data. It hashes their fields,
     # not their tokens, which change with a template that prints the date.
@@ -90,6 +97,8 @@ class TableStats:
         self.dropped.update(chunk.dropped)
         self.notes.update(chunk.notes)
         self.columns.update(chunk.columns)
+        self.image_columns.update(chunk.image_columns)
+        self.stamps.update(chunk.stamps)
         self.first_problem = self.first_problem or chunk.first_problem
 
 
@@ -109,16 +118,24 @@ class ChunkEncoder:
     spec: DataSpec
     config: DataConfig
 
+    @property
+    def schema(self) -> pa.Schema:
+        """An image's ids need 64 bits."""
+        wide = () if self.chat.why_no_images else ("ids", "rejected")
+        return pa.schema(
+            x.with_type(pa.list_(pa.int64())) if x.name in wide else x for x in _SCHEMA
+        )
+
     def __call__(self, rows: list[Row]) -> _EncodedChunk:
-        reader, ignored = self.opened.reader, self.opened.source.ignore_columns
+        reader, ignored = self.opened.images, self.opened.source.ignore_columns
         stats, examples, digest_inputs = TableStats(read=len(rows)), [], [b""] * len(rows)
         for index, row in enumerate(rows):
             clean = row
             if self.opened.table.fills_nulls:  # which a chat template would print
                 clean = replace(row, fields={k: _without_nulls(x) for k, x in row.fields.items()})
-            fields = {k: x for k, x in clean.fields.items() if canonical(k) not in ignored}
             try:
-                record = reader.read(clean)
+                record, read = reader.read(clean, stats.stamps, self.chat.why_no_images)
+                fields = {k: x for k, x in read.fields.items() if canonical(k) not in ignored}
                 result = EncodedRecord(record, fields, self.chat, self.spec, self.config)
             except (Dropped, BadRow) as fault:
                 stats.drop(row, fault, self.config.skip_bad_rows)
@@ -126,8 +143,17 @@ class ChunkEncoder:
             stats.truncated += result.is_truncated
             stats.notes.update(result.notes)
             stats.columns.update(row.fields.keys())
-            digest_inputs[index] = f"{len(result.examples)}{to_json(row.fields)}".encode()
+            images, hashed = [], row.fields
+            if read is not clean:
+                row, images = (
+                    read,
+                    [x for y in (record.prompt, *record.responses) for x in files_in(y)],
+                )
+                stats.image_columns.update(reader.columns_in(row))
+                hashed = with_digests({"images": images, "row": row.fields})
+            digest_inputs[index] = f"{len(result.examples)}{to_json(hashed)}".encode()
             shared = {
+                "images": store(images) if images else None,
                 "origin": row.origin,
                 "row": row.index,
                 "source": self.opened.source_of(row),
@@ -140,7 +166,9 @@ class ChunkEncoder:
             for example in result.examples:
                 length = max(len(example["ids"]), len(example.get("rejected", ())))
                 examples.append(example | shared | {"length": length})
-        return _EncodedChunk(pa.RecordBatch.from_pylist(examples, _SCHEMA), stats, digest_inputs)
+        return _EncodedChunk(
+            pa.RecordBatch.from_pylist(examples, self.schema), stats, digest_inputs
+        )
 
 
 def no_examples() -> pa.Table:
@@ -149,8 +177,7 @@ def no_examples() -> pa.Table:
 
 def tokenize_table(encode: ChunkEncoder) -> tuple[Path, TableStats]:
     """The Arrow stream with a source's examples. It is made unless the cache has it."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rlhf"
-    examples_file = Path(os.environ.get("RLHF_CACHE") or default) / f"{_key(encode)}.arrow"
+    examples_file = cache_folder() / f"{_key(encode)}.arrow"
     if entry := _read_entry(examples_file):  # with no lock, which a read-only cache can't give
         return entry
     try:
@@ -171,6 +198,7 @@ def _key(encode: ChunkEncoder) -> str:
     inputs = [
         (encode.opened.table.name, encode.opened.table.digest, encode.opened.use),
         encode.opened.short_name,  # which a path such as "." doesn't show
+        None if encode.chat.why_no_images else str(encode.opened.table.folder.absolute()),
         (
             sorted(spec.rules.lacks),
             [(x.column, sorted(x.drops)) for x in encode.opened.reader.flags],
@@ -186,10 +214,11 @@ def _key(encode: ChunkEncoder) -> str:
 
 
 def _read_entry(examples_file: Path) -> tuple[Path, TableStats] | None:
-    """None if the entry is missing or damaged."""
+    """None if the entry is missing or damaged, or if an image has changed."""
     with suppress(OSError, ValueError, KeyError, TypeError):
         stored = json.loads(examples_file.with_suffix(".json").read_text())
-        if stored.pop("checksum") == _checksum(examples_file):
+        is_current = all(stamp_of(Path(path)) == x for path, x in stored["stamps"].items())
+        if is_current and stored.pop("checksum") == _checksum(examples_file):
             stored |= {name: Counter(x) for name, x in stored.items() if isinstance(x, dict)}
             return examples_file, TableStats(**stored)
     return None
@@ -219,7 +248,7 @@ def _write(path: Path, encode: ChunkEncoder) -> TableStats:
     rows = indexed(encode.opened.table.rows())
     stats, chunks = TableStats(), chunked(rows, CHUNK_ROWS, CHUNK_CHARACTERS)
     blocks: list[Any] = []  # a hash for each block of rows
-    with path.open("wb") as file, pa.ipc.new_stream(file, _SCHEMA) as writer:
+    with path.open("wb") as file, pa.ipc.new_stream(file, encode.schema) as writer:
         for chunk in _in_parallel(encode, chunks):
             writer.write_batch(chunk.examples)
             for number, content in enumerate(chunk.digest_inputs, start=stats.read):

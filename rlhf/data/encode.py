@@ -3,6 +3,7 @@
 import bisect
 import hashlib
 import itertools
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -21,6 +22,8 @@ from rlhf.data.read.sources import to_json
 from rlhf.data.rules import TODAY, Rule, Rules
 from rlhf.data.stored import store
 from rlhf.errors import BadRow
+from rlhf.images.marks import MARK, SPELLED, with_digests
+from rlhf.images.table import is_image, whole_images
 
 Example = dict[str, Any]  # its keys are columns of the cache
 NO_LIMIT = 2**31  # for a model that has no context length
@@ -67,16 +70,33 @@ class EncodedRecord:
         self._is_raw_text = spec.kind == Kind.SFT and not record.responses
         if spec.rules.has(Rule.ROW_CHECKS) and not is_plain and not self._is_raw_text:
             self._refuse_foreign_template(prompt)
+        self._refuse_placeholders([x for side in (prompt, *record.responses) for x in side])
         examples = self._examples(record) if any(texts) else [self._without_prompt()]
-        highest = max(max([0, *x["ids"], *x.get("rejected", [])]) for x in examples)
+        ids = [side for x in examples for side in (x["ids"], x.get("rejected", ()))]
+        highest = max(itertools.chain([0], *ids))
+        if is_image(highest):
+            self.notes.add("with images")
+            highest = max(x for side in ids for x in side if not is_image(x))
         if highest >= spec.vocab_size:
             token = chat.tokenizer.convert_ids_to_tokens(highest)
             raise BadRow(f"the tokenizer gives {token!r} the id {highest}, which the model lacks")
         # Rows with one prompt share a group, so that `data.eval_share` can keep them together.
         # An environment makes its task from the whole row.
-        task = store(spec.rules.cells(dict(row))) if chat.has_environment else to_json(texts)
+        task = (
+            store(with_digests(spec.rules.cells(dict(row))))
+            if chat.has_environment
+            else to_json(texts)
+        )
         group = int.from_bytes(hashlib.sha256(task.encode()).digest()[:7])
         self.examples: list[Example] = [example | {"group": group} for example in examples]
+
+    def _refuse_placeholders(self, messages: Messages) -> None:
+        for message in messages:
+            if name := self._chat.images.spelled_in(message["content"]):
+                raise BadRow(
+                    f"its text has {name}, which this model takes for an image, and no image goes "
+                    "there. If a column has one, name it with data.columns.images=NAME"
+                )
 
     def _refuse_foreign_template(self, prompt: Messages) -> None:
         is_rendered = any(is_any_template(x["content"]) for x in prompt if x["role"] == "user")
@@ -250,7 +270,8 @@ class EncodedRecord:
         if not self._config.truncate_response:
             raise Dropped("too long")
         self.is_truncated = True
-        return [Encoded(row.ids[: self._limit], row.response[: self._limit]) for row in rows]
+        ends = [whole_images(row.ids, self._limit) for row in rows]
+        return [Encoded(x.ids[:end], x.response[:end]) for x, end in zip(rows, ends, strict=True)]
 
     def _shorten_prompt(self, record: Record, room: int) -> Prompt:
         """Fit the prompt into `room` tokens. Its text is cut, and the templates' own text stays."""
@@ -282,14 +303,22 @@ class EncodedRecord:
         return latest(1 + fitting)
 
     def _cut_text(self, text: str, tokens: int, opening: str, closing: str) -> str:
-        """Remove that many tokens from the part of `text` between `opening` and `closing`."""
+        """Remove that many tokens from the part of `text` between `opening` and `closing`.
+
+        Its images all stay, since the rest of the text may be about any of them.
+        """
+        if MARK.search(text):
+            opening, closing = _frame_with_marks(text, opening, closing)
         body = text.removeprefix(opening).removesuffix(closing)
         offsets = self._chat.tokenize(body, return_offsets_mapping=True)["offset_mapping"]
+        offsets = [(start, end) for start, end in offsets if not MARK.search(body, start, end)]
         if tokens >= len(offsets):
             raise Dropped("prompt too long")
         if self._config.truncate_prompt == "left":
-            return opening + body[max(offsets[tokens][0], 1) :] + closing
-        return opening + body[: min(offsets[-tokens - 1][1], len(body) - 1)] + closing
+            start = max(offsets[tokens][0], offsets[0][0] + 1)
+            return opening + "".join(MARK.findall(body, 0, start)) + body[start:] + closing
+        end = min(offsets[-tokens - 1][1], offsets[-1][1] - 1)
+        return opening + body[:end] + "".join(MARK.findall(body, end)) + closing
 
     def _prompt_fills_the_row(self, record: Record) -> bool:
         """Whether truncation has left nothing of the responses."""
@@ -300,3 +329,13 @@ class EncodedRecord:
     def _prompt_length(self, prompt: Prompt) -> int:
         text = self._chat.prompt_text(prompt, self._inputs)
         return len(self._chat.tokenize(text, self._max_tokens)["input_ids"])
+
+
+def _frame_with_marks(text: str, opening: str, closing: str) -> tuple[str, str]:
+    """The two ends of `text` that a template wrote. Images stand in them, or before them."""
+    first, last = (
+        f"(?:{MARK.pattern}|{SPELLED.pattern})".join(map(re.escape, SPELLED.split(x)))
+        for x in (opening, closing)
+    )
+    found = re.fullmatch(f"(?s)((?:{MARK.pattern})*{first}).*?({last})", text)
+    return (found[1], found[2]) if found else ("", "")

@@ -16,6 +16,7 @@ from rlhf.batch import Labelled, Pairs, Prompts, Sequences
 from rlhf.data.comparisons import Comparison
 from rlhf.data.slices import Slices
 from rlhf.data.stored import restore
+from rlhf.images.table import remember
 
 
 @dataclass(frozen=True)
@@ -126,12 +127,17 @@ class Examples:
         return Prompts(sequences, prompts, fields, batch["row"], batch["source"])
 
     def _read(self, rows: Sequence[int]) -> dict[str, list[Any]]:
-        """Arrow's own `take` would first join the whole table's chunks in memory."""
+        """Arrow's own `take` would first join the whole table's chunks in memory.
+
+        The rows' images enter the table that their ids and marks refer to.
+        """
         chunks, starts = self._chunks
         stored = self.index[list(rows)]
         places = zip(stored, np.searchsorted(starts, stored, "right") - 1, strict=True)
         parts = [chunks[chunk].slice(row - starts[chunk], 1) for row, chunk in places]
-        return pa.Table.from_batches(parts, self.store.schema).to_pydict()
+        batch = pa.Table.from_batches(parts, self.store.schema).to_pydict()
+        remember(file for text in batch["images"] if text for file in restore(text))
+        return batch
 
     @cached_property
     def _chunks(self) -> tuple[list[pa.RecordBatch], np.ndarray]:

@@ -6,6 +6,7 @@ import numpy as np
 
 from rlhf.batch import Sequences
 from rlhf.data.examples import Examples
+from rlhf.images.table import whole_images
 
 _MOST_SHIFTS = 256  # trying all would take quadratic time on a large held-out set
 
@@ -37,8 +38,9 @@ class Mismatched:
         others = self._examples.sequences(self.partners[list(rows)].tolist())
         ids, masks = [], []
         for (prompt, _, _), (_, response, mask) in zip(_parts(own), _parts(others), strict=True):
-            ids.append((prompt + response)[: self._limit])
-            masks.append(([False] * len(prompt) + mask)[: self._limit])
+            end = whole_images(prompt + response, self._limit)
+            ids.append((prompt + response)[:end])
+            masks.append(([False] * len(prompt) + mask)[:end])
         return Sequences.of(ids, masks, own.origins)
 
 

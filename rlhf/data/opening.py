@@ -18,6 +18,7 @@ from rlhf.data.layouts.prompt_template import PromptTemplate
 from rlhf.data.layouts.records import CUT_OFF_COLUMNS, Dropped, RecordReader
 from rlhf.data.layouts.rivals import find_rivals
 from rlhf.data.layouts.row_flags import find_label
+from rlhf.data.layouts.row_images import ImageReader
 from rlhf.data.layouts.survey import survey
 from rlhf.data.read.local_files import short_name
 from rlhf.data.read.sources import Table, open_objects, open_source
@@ -39,6 +40,7 @@ class OpenedSource:
     source: DataSource  # with the defaults from `data`, and canonical names in `ignore_columns`
     table: Table
     reader: RecordReader
+    images: ImageReader  # which reads a row through `reader`
     has_messages: bool  # as the prompt of one of its first rows
 
     def source_of(self, row: Row) -> str:
@@ -148,7 +150,8 @@ def _open(
     is_trained = not setting or setting in ("data.train", "ptx.data")
     reader = survey(where, table, source, reader, set(map(canonical, sample)), is_trained)
     has_messages = any(_has_messages(reader, row) for row in head)
-    return OpenedSource(use, where, source, table, reader, has_messages)
+    images = ImageReader.of(reader, head, ignored, table.folder)
+    return OpenedSource(use, where, source, table, reader, images, has_messages)
 
 
 def _named_classes(

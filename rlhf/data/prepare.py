@@ -149,7 +149,8 @@ def _ignored_template_columns(
 def _tokenize(encode: ChunkEncoder) -> _TokenizedSource:
     file, stats = tokenize_table(encode)
     store = pa.ipc.open_stream(pa.memory_map(str(file))).read_all()
-    source = _TokenizedSource(encode.opened, file.name, store, stats)
+    name = file.name + (stats.digest if stats.stamps else "")  # the file's name covers no image
+    source = _TokenizedSource(encode.opened, name, store, stats)
     _require_rows(source, encode.spec.limit)
     return source
 
@@ -235,9 +236,10 @@ def _select_rows(
 
 def _summarize(source: _TokenizedSource, limit: int) -> str:
     stats, dropped = source.stats, sum(source.stats.dropped.values())
+    opened = source.opened
     counts = f"{stats.read:,} rows read, {stats.read - dropped:,} kept"
     lines = [
-        f"{source.opened.where}: {source.opened.reader.layout_summary(stats.columns)}",
+        f"{opened.where}: {opened.reader.layout_summary(stats.columns, stats.image_columns)}",
         f"  {counts}, {stats.truncated:,} truncated, {dropped:,} dropped",
         *(f"    {count:,}: {reason}" for reason, count in stats.dropped.most_common()),
     ]

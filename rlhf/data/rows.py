@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
+from rlhf.images.files import looks_like_image
 from rlhf.values import MAX_DEPTH, describe_value, nesting_levels
 
 MAX_ROW_CHARACTERS = 4_000_000
@@ -23,6 +25,7 @@ class Row:
         size: Roughly how many characters its values hold.
         index: How many rows of its source come before it. Only rows that are tokenized have it.
         file: The file that it is in, if a glob has matched that.
+        folder: That of its file, if it is not the table's.
     """
 
     origin: str
@@ -31,6 +34,7 @@ class Row:
     size: int = field(default=0, compare=False)
     index: int = field(default=0, compare=False)
     file: str | None = field(default=None, compare=False)
+    folder: Path | None = field(default=None, compare=False)
 
 
 def make_row(origin: str, value: Any) -> Row:
@@ -40,12 +44,14 @@ def make_row(origin: str, value: Any) -> Row:
     if not isinstance(value, dict):
         problem = f"a row must be an object with named fields, not {describe_value(value)}"
         return Row(origin, {}, problem)
-    size = 0
+    size = in_images = 0
     for depth, level in enumerate(nesting_levels(value)):
         if depth == MAX_DEPTH:
             return Row(origin, {}, TOO_DEEP)
         size += sum(len(item) if isinstance(item, str | bytes) else 1 for item in level)
-        if size > MAX_ROW_CHARACTERS:
+        if size > MAX_ROW_CHARACTERS:  # an image's bytes have a limit of their own
+            in_images += sum(len(x) for x in level if isinstance(x, bytes) and looks_like_image(x))
+        if size - in_images > MAX_ROW_CHARACTERS:
             return Row(origin, {}, TOO_LARGE)
     return Row(origin, {str(name): item for name, item in value.items()}, size=size)
 

@@ -6,10 +6,17 @@ a table from a number to a colour is of no use once its keys are text.
 
 import json
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import astuple
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from typing import Any
 from uuid import UUID
+
+from PIL import Image
+
+from rlhf.errors import BadRow
+from rlhf.images.files import ImageFile, cached_images, read_image
 
 _KIND = "\0kind"  # the key of an object that stands for another value
 _LONGEST_INT = 10_000  # bits. Python refuses to print a much longer number in decimal.
@@ -26,6 +33,7 @@ _BUILD: dict[str, Callable[[Any], Any]] = {
     "time": time.fromisoformat,
     "Decimal": Decimal,
     "UUID": UUID,
+    "image": lambda fields: ImageFile(*fields),
 }
 
 
@@ -56,6 +64,11 @@ def _encoded(value: Any) -> Any:
         return {_KIND: kind, "value": sorted(map(_encoded, value), key=json.dumps)}
     if isinstance(value, bytes):
         return {_KIND: "bytes", "value": value.hex()}
+    if isinstance(value, Image.Image):
+        with suppress(BadRow):  # which is reported with its row, if the image is used
+            value = read_image(value, store=cached_images())
+    if isinstance(value, ImageFile):
+        return {_KIND: "image", "value": list(astuple(value))}
     if isinstance(value, timedelta):
         return {_KIND: "timedelta", "value": value // timedelta(microseconds=1)}
     for of_text in (datetime, date, time, Decimal, UUID):  # a datetime is also a date

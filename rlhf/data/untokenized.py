@@ -49,7 +49,7 @@ def read_untokenized(
             if only is not None and row.origin not in only:
                 continue
             try:
-                record = item.reader.read(row)
+                record, row = item.images.read(row, {})
                 for *earlier, last in record.responses:
                     if last.get("tool_calls") or (earlier and kind == Kind.ANSWERS):
                         raise Dropped("the response is more than a text")

@@ -4,7 +4,7 @@ transformers' own `Processor` classes need the pixels for that, and some of them
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,21 @@ class Family:
 
     def __init__(self, config: Any) -> None:
         self.config = config
+
+    def changed(self, settings: Mapping[str, Any], args: Mapping[str, Any]) -> dict[str, Any]:
+        """The image processor's `settings` with the user's `args`."""
+        return {**settings, **args}
+
+    def check(self, stock: Any, tensors: Mapping[str, Any]) -> None:
+        """Raise ValueError unless the encoder can take these `tensors`, which `stock` has made."""
+        if set(tensors["pixel_values"].shape[-2:]) != {
+            size := self.config.vision_config.image_size
+        }:
+            raise ValueError(f"this model takes only images of {size} by {size} pixels")
+
+    def processor_settings(self, stock: Any) -> dict[str, Any]:
+        """The entries of processor_config.json that follow from the image processor's settings."""
+        return {}
 
     def grid(self, stock: Any, width: int, height: int) -> Grid:
         """See `ModelImage`. `stock` is transformers' image processor."""
@@ -49,6 +64,14 @@ class Family:
 
 class Idefics3(Family):
     processors = ("Idefics3", "SmolVLM")
+
+    def check(self, stock: Any, tensors: Mapping[str, Any]) -> None:
+        step = self.config.vision_config.patch_size * self.config.scale_factor
+        if stock.max_image_size["longest_edge"] % step:
+            raise ValueError(f"the longest_edge of max_image_size must be a multiple of {step}")
+
+    def processor_settings(self, stock: Any) -> dict[str, Any]:
+        return {"image_seq_len": self.tokens(stock, (0, 0))}
 
     def grid(self, stock: Any, width: int, height: int) -> Grid:
         """Not `get_number_of_image_patches`, which is wrong unless the size is whole tiles."""
@@ -85,6 +108,23 @@ class Idefics3(Family):
 class Qwen(Family):
     processors = ("Qwen2VL",)
     fixed = (("do_resize", True),)
+
+    def changed(self, settings: Mapping[str, Any], args: Mapping[str, Any]) -> dict[str, Any]:
+        """`min_pixels` and `max_pixels` are older names within `size`, and would override it."""
+        changed, size = {**settings, **args}, dict[str, int]()
+        for given in (settings, args):
+            size |= given.get("size") or {}
+            for old, new in (("min_pixels", "shortest_edge"), ("max_pixels", "longest_edge")):
+                changed.pop(old, None)
+                if pixels := given.get(old) or size.pop(old, None):
+                    size[new] = pixels
+        return changed | {"size": size} if size else changed
+
+    def check(self, stock: Any, tensors: Mapping[str, Any]) -> None:
+        vision = self.config.vision_config
+        patches = (vision.patch_size, vision.temporal_patch_size, vision.spatial_merge_size)
+        if (stock.patch_size, stock.temporal_patch_size, stock.merge_size) != patches:
+            raise ValueError("the sizes of patches are fixed by the model")
 
     def grid(self, stock: Any, width: int, height: int) -> Grid:
         from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize

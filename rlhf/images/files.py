@@ -8,8 +8,11 @@ import os
 import re
 import stat
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import unquote, urlparse
 
 from PIL import Image
@@ -21,10 +24,28 @@ from rlhf.values import describe_value
 MAX_BYTES = 2**28
 _URL = re.compile(r"(?i)[a-z][a-z0-9+.-]+://")
 # The keys under which data sets and chat APIs keep an image's source, in order of precedence.
-_SOURCE_KEYS = ("bytes", "image", "image_url", "url", "path", "base64", "data", "source", "value")
+_SOURCE_KEYS = (
+    "bytes",
+    "image",
+    "image_url",
+    "image_pil",
+    "url",
+    "path",
+    "base64",
+    "data",
+    "source",
+    "value",
+)
+_ENDING = re.compile(r"(?i)\.(a?png|jpe?g|jfif|webp|gif|bmp|tiff?|p[pgb]m|avif|hei[cf]|svg|jxl)$")
+_SIGNATURE = re.compile(
+    rb"(?s)\x89PNG|\xff\xd8|RIFF....WEBP|GIF8|BM|II\*\0|MM\0\*|P[1-6]\s|....ftyp"
+)
+
+_stores: list[Path] = []  # see `storing_in`
 
 
-class ImageFile(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class ImageFile:
     """A reference to an image. It is all that ranks, workers and checkpoints pass on.
 
     Attributes:
@@ -38,6 +59,9 @@ class ImageFile(NamedTuple):
     width: int
     height: int
 
+    def __str__(self) -> str:
+        return self.path
+
     def content(self) -> bytes:
         """The file's bytes. Raises RLHFError if they are no longer those of `digest`."""
         try:
@@ -50,8 +74,9 @@ class ImageFile(NamedTuple):
 
     def open(self) -> Image.Image:
         """In RGB, as a person sees it."""
+        content = self.content()
         try:
-            return pixels.decode(self.content())
+            return pixels.decode(content)
         except BadRow as fault:
             raise RLHFError(f"The image {self.path} {fault}.") from None
 
@@ -60,6 +85,42 @@ def cache_folder() -> Path:
     """Where tokenized rows are kept, and images that have no file of their own."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rlhf"
     return Path(os.environ.get("RLHF_CACHE") or default)
+
+
+def cached_images() -> Path:
+    return cache_folder() / "images"
+
+
+@contextmanager
+def storing_in(folder: Path) -> Iterator[None]:
+    """Keep new images here. A run's tools make images that its checkpoints and logs refer to."""
+    _stores.append(folder)
+    try:
+        yield
+    finally:
+        _stores.remove(folder)
+
+
+def stamp_of(path: Path) -> list[int]:
+    """Numbers that change when the file does. A missing file has none."""
+    with suppress(OSError, ValueError):
+        status = path.stat()
+        return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+    return []
+
+
+def looks_like_image(source: Any, folder: Path | None = None) -> bool:
+    """Whether a value is meant as an image, be it usable or not. `folder` is for a bare name."""
+    if isinstance(source, Image.Image | ImageFile | Path) or is_url(source):
+        return True
+    if isinstance(source, str):
+        if source[:11].lower() == "data:image/" or _ENDING.search(source[-9:].rstrip()):
+            return True
+        with suppress(OSError, ValueError):
+            if folder and (path := path_of(source, folder)) and path.is_file():
+                with path.open("rb") as file:
+                    source = file.read(16)
+    return isinstance(source, bytes) and bool(_SIGNATURE.match(source))
 
 
 def source_in(value: Any) -> Any:
@@ -95,23 +156,26 @@ def read_image(source: Any, folder: Path = Path(), store: Path | None = None) ->
     Args:
         source: As `source_in` gives it.
         folder: Where a relative path starts.
-        store: The folder for an image without a file. By default it is in the cache.
+        store: The folder for an image without a file. By default a run's, or else the cache.
     """
+    if isinstance(source, ImageFile):
+        return source
     path = path_of(source, folder)
     try:
-        content = _read(path) if path else content_of(source)
+        content = _read(path) if path else _content_of(source)
         width, height, kind = pixels.inspect(content)
     except BadRow as fault:
-        name = str(path) if path else source if is_url(source) else ""
-        raise BadRow(f"the image {f'{name[:300]} ' if name else ''}{fault}") from None
+        name = f" {str(path or source)[:300]}" if path or is_url(source) else ""
+        raise BadRow(f"the image{name} {fault}") from None
     digest = _digest(content)
     if path is None:
-        path = ((store or cache_folder() / "images") / f"{digest}.{kind.lower()}").absolute()
-        write_once(path, content)
+        store = store or (_stores[-1] if _stores else cached_images())
+        path = (store / f"{digest}.{kind.lower()}").absolute()
+        _write_once(path, content)
     return ImageFile(digest, str(path), width, height)
 
 
-def content_of(source: Any) -> bytes:
+def _content_of(source: Any) -> bytes:
     """The bytes of a file with this image, which is no path."""
     if isinstance(source, bytes | bytearray):
         return bytes(source)
@@ -133,7 +197,7 @@ def content_of(source: Any) -> bytes:
         raise BadRow("is a data: URI that is not valid base64") from None
 
 
-def write_once(path: Path, content: bytes) -> None:
+def _write_once(path: Path, content: bytes) -> None:
     """Write a file that is named by its content. Other processes may do so at the same time."""
     try:
         if not path.exists() or path.stat().st_size != len(content):

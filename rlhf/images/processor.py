@@ -5,16 +5,25 @@ import hashlib
 import json
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import transformers
+from PIL import Image
 from torch import Tensor
 
 from rlhf.errors import BadRow, RLHFError, first_line
 from rlhf.images.families import FAMILIES
 from rlhf.images.files import ImageFile
 from rlhf.images.table import MAX_TOKENS, ModelImage, remember, remember_processor
+
+
+@dataclass(frozen=True)
+class NoImages:
+    """Stands in for the processor of a model that can't be given images."""
+
+    reason: str = "this model sees no images"
 
 
 class ImageProcessor:
@@ -60,6 +69,12 @@ class ImageProcessor:
             raise BadRow(f"{about} would have {tokens:,} tokens: see data.image_args")
         remember([file])
         return ModelImage(file, self, tokens, grid)
+
+    def check(self) -> None:
+        """Try the settings on a blank image. Raises what transformers does, or ValueError."""
+        self.family.check(
+            self.stock, self.stock([[Image.new("RGB", (96, 64))]], return_tensors="pt")
+        )
 
     def tensors(self, image: ModelImage) -> dict[str, Tensor]:
         try:

@@ -74,9 +74,8 @@ def place_of(ids: Any) -> Any:
     return ids & MAX_TOKENS - 1
 
 
-def remember(files: Iterable[Sequence[Any]]) -> None:
-    """Add `ImageFile`s to the table, or the plain lists that they were stored as."""
-    _files.update((_short(file[0]), ImageFile(*file)) for file in files)
+def remember(files: Iterable[ImageFile]) -> None:
+    _files.update((_short(file.digest), file) for file in files)
 
 
 def remember_processor(processor: "ImageProcessor") -> None:
@@ -99,6 +98,15 @@ def images_in(ids: Any) -> list[ModelImage]:
     """The images that start among these ids, in order, and as often as they occur."""
     ids = np.asarray(ids, dtype=np.int64)
     return [image_of(key) for key in key_of(ids[is_image(ids) & (place_of(ids) == 0)]).tolist()]
+
+
+def whole_images(ids: Sequence[int], limit: int) -> int:
+    """How many of the ids to keep, up to `limit`, so that no image is cut."""
+    cut = next((x for x in ids[limit:] if is_image(x)), 0)
+    if not place_of(cut):
+        return limit
+    first = cut - place_of(cut)
+    return max(index for index in range(limit) if ids[index] == first)
 
 
 def stock_ids(ids: Sequence[int]) -> list[int]:

@@ -132,11 +132,10 @@ def query_text(item: RewardInput, chat: Chat) -> str:
     """As in OpenRLHF: all ids decoded together, with special tokens and the stop token."""
     if item.prompt_ids is None:
         prompt = chat.row_prompt_text(item.prompt, item.columns)
-        prompt_ids = chat.tokenizer(prompt, add_special_tokens=False)["input_ids"]
+        prompt_ids = chat.tokenize(prompt)["input_ids"]
     else:
         prompt_ids = item.prompt_ids.tolist()
-    ids = prompt_ids + (item.interaction or item).ids.tolist()
-    return chat.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+    return chat.decode_whole(prompt_ids + (item.interaction or item).ids.tolist())
 
 
 def reward_inputs(rollout: Rollout) -> list[RewardInput]:

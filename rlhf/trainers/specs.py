@@ -8,6 +8,7 @@ import pyarrow.compute
 
 from rlhf.chat.messages import with_system
 from rlhf.data.prepare import Data
+from rlhf.images.table import FIRST_IMAGE_ID
 from rlhf.models.loading.source import Source
 from rlhf.models.policy import Policy, require_policy
 from rlhf.run import Run
@@ -69,5 +70,6 @@ def tokens_in(data: Data) -> set[int]:
     for examples in filter(None, [data.train, data.eval]):
         for column in {"ids", "rejected"} & set(examples.store.column_names):
             for rows in examples.store.column(column).chunks:
-                tokens.update(pyarrow.compute.unique(rows.flatten()).to_pylist())
+                ids = pyarrow.compute.unique(rows.flatten()).to_numpy().astype("int64")
+                tokens.update(ids[ids < FIRST_IMAGE_ID].tolist())
     return tokens

@@ -19,6 +19,7 @@ from rlhf.chat.calls.formats import (
 )
 from rlhf.chat.encoder import Chat
 from rlhf.chat.render import ANSWER, ANSWERING, ASKING
+from rlhf.images.table import stock_ids
 
 _PREFIX_TOKENS = 16  # of a prompt's end, in which a template may have opened the reasoning
 _BEFORE_WORD = re.compile(r"""[\w,] |.[`"'(]""")
@@ -63,7 +64,7 @@ class ResponseReader:
 
         Where the special tokens that are removed enclosed the reasoning, <think> tags enclose it.
         """
-        chat, prefix_ids = self._chat, list(map(int, prefix_ids[-_PREFIX_TOKENS:]))
+        chat, prefix_ids = self._chat, stock_ids(list(map(int, prefix_ids[-_PREFIX_TOKENS:])))
         stopped = len(turn_ids) > 0 and turn_ids[-1] in chat.stop_ids
         stop = chat.tokenizer.decode(turn_ids[-1:]) if stopped else ""
         opened = opened_reasoning(chat.tokenizer.decode(prefix_ids), self._regions)

@@ -240,10 +240,10 @@ def parts_of(layout: Layout, kind: Kind) -> tuple[str, ...]:
     """Every part that is read from a row in this layout, the optional ones included."""
     label = ("label",) if kind == Kind.SFT or needs_label(layout, kind) else ()
     if layout == Layout.TEXT:
-        return (*REQUIRED_PARTS[layout], *label)
+        return ("images", *REQUIRED_PARTS[layout], *label)
     asking = () if layout == Layout.CONVERSATION else ("history", "messages", "prompt", "input")
     margin = ("margin",) if layout == Layout.CHOSEN and kind in _READS_MARGINS else ()
-    return ("system", "tools", *asking, *REQUIRED_PARTS[layout], *margin, *label)
+    return ("system", "tools", "images", *asking, *REQUIRED_PARTS[layout], *margin, *label)
 
 
 def needs_label(layout: Layout, kind: Kind) -> bool:

@@ -77,14 +77,14 @@ class RecordReader:
     flags: Sequence[RowFlag] = ()  # the columns that leave a row out
 
     @cached_property
-    def _used(self) -> set[str]:
+    def used(self) -> set[str]:
         in_template = self.template.columns if self.template else ()
         return used_columns(self.layout, self.kind, self.columns).union(in_template)
 
-    def layout_summary(self, names: Collection[str]) -> str:
+    def layout_summary(self, names: Collection[str], image_columns: Collection[str]) -> str:
         """A line that names the layout, and says which of the columns `names` are read."""
-        read = self._used | {flag.column for flag in self.flags} | {"chat_template_kwargs"}
-        read |= self.cut_off_columns
+        read = self.used | {flag.column for flag in self.flags} | {"chat_template_kwargs"}
+        read |= {*self.cut_off_columns, *image_columns}
         used = [name for name in sorted(names) if canonical(name) in read]
         others = [name for name in sorted(names) if name not in used]
         fate = "not in the prompt" if self.kind == Kind.PROMPTS else "not read"
@@ -211,7 +211,7 @@ class RecordReader:
         """
         shared = os.path.commonprefix(texts)
         prompt = shared[: max(shared.rfind(" "), shared.rfind("\n"), 0)].rstrip()
-        others = [x for name, x in fields.items() if canonical(name) not in self._used]
+        others = [x for name, x in fields.items() if canonical(name) not in self.used]
         if not prompt or any(isinstance(x, str) and " " in x for x in others):
             raise BadRow(
                 "no field is known to be the prompt. Name it with data.columns.prompt=NAME"

@@ -51,6 +51,7 @@ class Table:
         fills_nulls: Whether it is stored by Arrow, which gives each nested object the keys of all
             the others, as nulls.
         classes: For each column that is a `datasets.ClassLabel`, the names of its classes.
+        folder: Where an image's relative path starts.
     """
 
     name: str
@@ -58,6 +59,7 @@ class Table:
     rows: Callable[[], Iterator[Row]]
     fills_nulls: bool = False
     classes: dict[str, list[str]] = field(default_factory=dict)
+    folder: Path = field(default_factory=Path)
 
 
 def open_source(
@@ -73,7 +75,8 @@ def open_source(
         _refuse_options(where, source, "name", "revision", "encoding")
         if (path / "state.json").is_file():
             _refuse_options(where, source, "split")
-        return _from_datasets(where, use, source, lambda x: x.load_from_disk(str(path)))
+        table = _from_datasets(where, use, source, lambda x: x.load_from_disk(str(path)))
+        return replace(table, folder=path)
     if path.is_dir():
         _refuse_options(where, source, "revision")
         files = folder_files(where, use, source, path, rules)
@@ -113,7 +116,7 @@ def open_objects(name: str, data: Any, rules: Rules = TODAY) -> Table:
         for table in data.with_format("arrow").iter(_HASHED_ROWS):
             for batch in table.to_batches():
                 digest.update(batch.serialize())
-        rows = partial(numbered_rows, name, data.with_format(None))
+        rows = partial(numbered_rows, name, _with_undecoded_images(data))
         return Table(name, digest.hexdigest(), rows, True, classes)
     if hasattr(data, "columns") and hasattr(data, "notna"):
         data = data.astype(object).where(data.notna(), None).to_dict("records")
@@ -181,10 +184,12 @@ def _from_files(
         for file in files:
             with _reading(names[file]):
                 for row in rows_of(file):
+                    if file.parent != files[0].parent:
+                        row = replace(row, folder=file.parent)
                     yield replace(row, file=file.name) if is_glob else row
 
     has_parquet = any(file_format(file) == "parquet" for file in files)
-    return Table(source.path, digest.hexdigest(), rows, has_parquet, classes)
+    return Table(source.path, digest.hexdigest(), rows, has_parquet, classes, files[0].parent)
 
 
 @contextmanager
@@ -212,6 +217,22 @@ def _text_rows(
                     yield Row(origin, {}, TOO_LARGE)
                 elif line.strip():
                     yield make_row(origin, line.removesuffix("\n"))
+
+
+def _with_undecoded_images(data: Any) -> Any:
+    """A copy of a Dataset that gives each image as it is stored: its bytes, or its path."""
+    import datasets
+
+    data = data.with_format(None)  # which copies the features
+    features = [data.info.features]
+    for feature in features:
+        if isinstance(feature, datasets.Image):
+            feature.decode = False
+        elif isinstance(feature, dict):
+            features += feature.values()
+        elif hasattr(feature, "feature"):
+            features.append(feature.feature)
+    return data
 
 
 def _classes(features: dict[str, Any]) -> dict[str, list[str]]:
