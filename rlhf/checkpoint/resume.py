@@ -30,6 +30,7 @@ _FIXED = {
         (
             *("lora.rank", "lora.alpha", "lora.targets", "lora.untrained_tokens"),
             *("model.revision", "model.top_layers", "model.quantize", "critic.shared"),
+            "model.train_vision",
         ),
         "what the saved weights mean",
     ),

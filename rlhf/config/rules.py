@@ -61,6 +61,10 @@ def check(config: Config) -> None:
         raise RLHFError("checkpoint.best needs a direction: min:eval/loss or max:eval/reward.")
     if config.trainer == "cost" and values["loss.kind"] == "regression":
         raise RLHFError("A cost model learns from pairs. For regression, train a reward model.")
+    if config.model.train_vision and (config.lora.rank or config.model.top_layers):
+        raise RLHFError(
+            "model.train_vision trains the whole model. Leave out lora.rank and model.top_layers."
+        )
     if config.model.quantize and config.deepspeed.stage == 3:
         raise RLHFError("ZeRO stage 3 can't shard the weights of model.quantize. Use stage 2.")
     if config.model.quantize and config.numerics.exact is True:

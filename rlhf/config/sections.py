@@ -16,6 +16,8 @@ class ModelConfig:
     """Hub id or folder of its tokenizer, if that is elsewhere."""
     top_layers: Count | None = None
     """Train only this many of the last blocks, and a score or value head."""
+    train_vision: bool = False
+    """Also train the vision encoder and its projector. Not with lora.rank or model.top_layers."""
     quantize: Literal["nf4"] | None = None
     """nf4 keeps the frozen linear layers under LoRA in 4 bits. It needs bitsandbytes."""
     router_loss_coef: NonNegative | None = None

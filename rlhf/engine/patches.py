@@ -123,6 +123,14 @@ def made_whole(parameter: Tensor, modifier_rank: int | None = None) -> AbstractC
     return deepspeed.zero.GatheredParameters([parameter], modifier_rank)
 
 
+def gather_during(module: nn.Module, parameters: list[nn.Parameter]) -> None:
+    """Have ZeRO-3 keep other modules' parameters whole while `module` runs, also backward."""
+    for parameter in filter(is_sharded, parameters):
+        import deepspeed
+
+        deepspeed.zero.register_external_parameter(module, parameter)
+
+
 def set_loss_scale(ds_engine: Any, scale: float) -> None:
     """Have ZeRO scale and unscale by our factor.
 

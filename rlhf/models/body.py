@@ -1,17 +1,21 @@
 """Run a causal model's body over ragged rows: packed where the model allows it, else padded."""
 
 import logging
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from rlhf.batch import Sequences
 from rlhf.errors import RLHFError
+from rlhf.images.families import FAMILIES
+from rlhf.images.table import is_image
 from rlhf.kernels.backend import Backend, select_tokens
 from rlhf.kernels.choose import choose_backend
-from rlhf.models.classes import blocks
+from rlhf.models.classes import blocks, sees_images, text_body
 from rlhf.models.install.changes import Changes
 from rlhf.models.install.options import BodyOptions
 from rlhf.models.install.probe import dtype_of, probe_rows
@@ -19,6 +23,7 @@ from rlhf.models.install.setup import Installed, install
 from rlhf.models.packing import PackedLayout, layout_inputs, padded_inputs
 from rlhf.models.positions import angles_by_row, longest_short_row
 from rlhf.models.router import router_loss_of
+from rlhf.models.vision.inputs import PADDING, Vision
 from rlhf.precision.dtypes import to_device
 
 log = logging.getLogger(__name__)
@@ -27,7 +32,9 @@ log = logging.getLogger(__name__)
 class Body:
     """The part of a model below its output head: from token ids to the last hidden states."""
 
-    def __init__(self, module: Any, options: BodyOptions) -> None:
+    def __init__(self, model: Any, options: BodyOptions) -> None:
+        module, self._config = text_body(model), model.config
+        self.vision = Vision(model, options) if sees_images(model) else None
         self.module, self.device, self._options = module, options.device, options
         self.installed = Installed(choose_backend(self.device, self.dtype, fast=False))
         self.stock_attention = module.config._attn_implementation  # it takes padded rows
@@ -52,6 +59,8 @@ class Body:
     def calibrate(self) -> None:
         """Apply the options. It runs forward passes, so the weights must be on their device."""
         self.installed = install(self.module, self._options)
+        if self.vision:
+            self.vision.install(self.backend.is_exact)
         if self.router_loss or self._options.router_loss_coef:
             self._check_router_loss()
 
@@ -73,6 +82,23 @@ class Body:
         states = output.last_hidden_state.flatten(0, 1)
         return select_tokens(states, to_device(index[at], self.device))
 
+    def image_inputs(
+        self, rows: Sequence[np.ndarray], tokens: np.ndarray, layout: Any = None
+    ) -> dict[str, Any]:
+        """The keyword arguments of `module` that differ for a pass over `rows` that have images.
+
+        Args:
+            tokens: In the shape of the input's ids, the index of each among all the rows' tokens,
+                or `PADDING`.
+            layout: That of the pass, unless it is padded.
+        """
+        if self.vision is None:
+            raise RLHFError(
+                f"{self._config.name_or_path} is given an image, but is a {self._config.model_type} "
+                f"model. Images are supported in {', '.join(FAMILIES)}."
+            )
+        return self.vision.inputs(rows, tokens, layout)
+
     def take_router_losses(self) -> Tensor:
         """[B] each row's `router_loss`, from the last call of `hidden` that had gradients."""
         losses, self._router_losses = self._router_losses, None
@@ -83,11 +109,16 @@ class Body:
         """transformers' output, and [T] on the CPU, each token's position in it when flattened."""
         is_long = sequences.lengths > self.longest_short_row
         is_mixed = bool(is_long.any() and not is_long.all())
+        layout = None
         if self.is_packed:
             layout = PackedLayout(sequences, self.backend, kinds=is_long if is_mixed else None)
             inputs, index = layout_inputs(layout), layout.packed_index
         else:
             inputs, index = padded_inputs(sequences, self.device)
+        if is_image(ids := sequences.ids.numpy()).any():
+            tokens = np.full(inputs["input_ids"].shape, PADDING)
+            tokens.flat[index.numpy()] = np.arange(len(ids))
+            inputs |= self.image_inputs([ids[x] for x in sequences.token_slices], tokens, layout)
         with Changes() as changes:
             if is_mixed:
                 places = torch.zeros(inputs["input_ids"].shape, dtype=torch.bool)

@@ -16,6 +16,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_
 from transformers.utils import ENV_VARS_TRUE_VALUES
 
 from rlhf.errors import RLHFError, first_line, is_out_of_memory
+from rlhf.images.families import FAMILIES
 
 
 def is_multimodal(config: Any) -> bool:
@@ -28,6 +29,12 @@ def is_multimodal(config: Any) -> bool:
     names = config.architectures or ()
     is_text_only = any(name.endswith("ForCausalLM") and name != whole_class for name in names)
     return not is_text_only and not getattr(text, "is_encoder_decoder", False)
+
+
+def sees_images(module: Any) -> bool:
+    """Whether it is of a family whose images are supported, and was loaded with its encoder."""
+    is_known = module.config.model_type in FAMILIES
+    return is_known and hasattr(module.base_model, "get_image_features")
 
 
 def language_model_class(config: Any) -> Any:

@@ -5,6 +5,7 @@ hidden states, a chunk of tokens at a time, and again in the backward pass.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -46,8 +47,9 @@ def token_divergences(
     """[N] the divergence from `teacher` of the student with this head and `hidden` states [N, H].
 
     If one head is padded with more unused rows than the other, those rows are left out, and both
-    distributions are normalized over the rest.
+    distributions are normalized over the rest. So are the tokens that the student can't sample.
     """
+    teacher = teacher._replace(transform=replace(teacher.transform, banned=transform.banned))
     # The teacher's tensors go in as inputs, so that its head is freed after the backward pass.
     tensors, settings = teacher[:5], teacher[5:]
 

@@ -1,7 +1,7 @@
 """The language-model head: fp32 logits from 16-bit weights, a chunk of tokens at a time."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,22 +13,32 @@ from rlhf.kernels.logits import Candidates, cap_slope
 from rlhf.models.loading.vocabulary import TOKEN_ROWS
 from rlhf.precision.dtypes import to_device
 
+_BANNED = -1e15  # a logit whose probability is 0, and whose square is finite
+
 
 @dataclass(frozen=True)
 class LogitTransform:
-    """What a model does to its head's output: cap·tanh(scale·x / cap), or just scale·x."""
+    """What a model does to its head's output: cap·tanh(scale·x / cap), or just scale·x.
+
+    The `banned` tokens then get the probability 0.
+    """
 
     scale: float = 1.0
     cap: float | None = None
+    banned: tuple[int, ...] = ()
 
     def with_temperature(self, temperature: float) -> "LogitTransform":
-        return LogitTransform(self.scale / temperature, self.cap and self.cap / temperature)
+        return replace(self, scale=self.scale / temperature, cap=self.cap and self.cap / temperature)
 
     def apply_(self, x: Tensor, backend: Backend) -> Tensor:
         """`x` is overwritten."""
         if self.cap is not None:
-            return backend.elementwise(torch.tanh_, x.mul_(self.scale / self.cap)).mul_(self.cap)
-        return x if self.scale == 1 else x.mul_(self.scale)
+            x = backend.elementwise(torch.tanh_, x.mul_(self.scale / self.cap)).mul_(self.cap)
+        elif self.scale != 1:
+            x.mul_(self.scale)
+        for token in self.banned:
+            x[..., token : token + 1].fill_(_BANNED)
+        return x
 
     def slope(self, y: Tensor) -> Tensor | float:
         """The derivative of the transform, at the point where its output is `y`."""

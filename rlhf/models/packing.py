@@ -22,6 +22,7 @@ from rlhf.kernels.backend import (
     RowLengths,
     RowTree,
     Segments,
+    Spans,
     select_tokens,
 )
 from rlhf.precision.dtypes import at_least_fp32, to_device
@@ -78,6 +79,11 @@ class PackedLayout:
         self._rows: RowLengths | RowTree = RowTree(paths, list(queries.values()), device)
         if sum(map(len, paths)) == len(ids):
             self._rows = RowLengths(sequences.lengths[list(queries)], device)
+        self._spans: Spans | None = None
+
+    def add_spans(self, is_in_span: np.ndarray) -> None:
+        """Let the tokens in each run of True, among `ids`, all see each other."""
+        self._spans = Spans(self._rows, is_in_span)
 
     def attend(
         self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec
@@ -86,8 +92,10 @@ class PackedLayout:
             index = to_device(self.packed_index, self._backend.device)
             self._on_keys(layer, select_tokens(k, index), select_tokens(v, index), spec)
         if isinstance(self._rows, RowTree):
-            return self._backend.tree_attention(q, k, v, self._rows, spec)
-        return self._backend.attention(q, k, v, self._rows, spec)
+            out = self._backend.tree_attention(q, k, v, self._rows, spec)
+        else:
+            out = self._backend.attention(q, k, v, self._rows, spec)
+        return self._backend.span_attention(out, q, k, v, self._spans, spec) if self._spans else out
 
     def recur(self, layer: nn.Module, spec: Recurrence, *inputs: Tensor) -> Tensor:
         if self._on_inputs:
@@ -103,9 +111,9 @@ class PackedLayout:
         return Segments.of_tree(previous, self._backend.device)
 
 
-def run_layout(body: Any, layout: AttentionLayout) -> Tensor:
+def run_layout(body: Any, layout: AttentionLayout, **inputs: Any) -> Tensor:
     """[tokens, H] the last hidden states of a model's `body` for the tokens of `layout`."""
-    return body(**layout_inputs(layout), use_cache=False).last_hidden_state[0]
+    return body(**layout_inputs(layout) | inputs, use_cache=False).last_hidden_state[0]
 
 
 def layout_inputs(layout: AttentionLayout) -> dict[str, Any]:

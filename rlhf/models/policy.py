@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from rlhf.engine.recovery import MemoryBudget
 from rlhf.errors import RLHFError
 from rlhf.kernels.logits import Drawn
 from rlhf.models.body import Body
-from rlhf.models.classes import refusing_on_failure, text_body
+from rlhf.models.classes import refusing_on_failure
 from rlhf.models.divergence import Divergence, frozen_predictions, token_divergences
 from rlhf.models.head import LanguageHead, LogitTransform, Predictions, Targets
 from rlhf.models.install.changes import Changes
@@ -46,7 +47,7 @@ class Policy:
 
     def __init__(self, module: Any, options: BodyOptions, temperature: float = 1.0) -> None:
         _require_linear_head(module)
-        self.module, self.body = module, Body(text_body(module), options)
+        self.module, self.body = module, Body(module, options)
         self._head = LanguageHead(module.get_output_embeddings(), self.body.backend)
         module.set_output_embeddings(self._head)
         self.temperature = temperature
@@ -180,7 +181,9 @@ class Policy:
 
     @property
     def _tempered(self) -> LogitTransform:
-        return self._transform.with_temperature(self.temperature or 1.0)
+        """For sampling, and for the log-probs of what was sampled."""
+        banned = self.body.vision.placeholders if self.body.vision else ()
+        return replace(self._transform, banned=banned).with_temperature(self.temperature or 1.0)
 
     def _hidden(self, sequences: Sequences) -> Tensor:
         return self.body.hidden(sequences, sequences.predictors, as_sampled=True)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from rlhf.batch import Sequences, prefix_mask
 from rlhf.errors import RLHFError
 from rlhf.models.body import Body
-from rlhf.models.classes import classifier_class, refusing_on_failure, text_body
+from rlhf.models.classes import classifier_class, refusing_on_failure
 from rlhf.models.install.options import BodyOptions
 from rlhf.models.install.setup import Installed, install_in_encoder
 from rlhf.models.loading.source import Source
@@ -22,7 +22,7 @@ class Scorer:
     """A causal model with a linear head on every token."""
 
     def __init__(self, module: Any, options: BodyOptions) -> None:
-        self.module, self.body = module, Body(text_body(module), options)
+        self.module, self.body = module, Body(module, options)
 
     @property
     def installed(self) -> Installed:

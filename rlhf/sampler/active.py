@@ -1,9 +1,11 @@
 """A request while it is being generated."""
 
 import math
+from functools import cached_property
 
 import numpy as np
 
+from rlhf.models.vision.positions import position_shift
 from rlhf.sampler.cache import NO_STATE, SCRATCH_SLOT, StateAt
 from rlhf.sampler.interface import Completion, Request
 from rlhf.sampler.params import SamplingParams
@@ -60,6 +62,11 @@ class ActiveRequest:
         """Whether its state has taken in dropped tokens, since only the host could see its end."""
         is_plain_end = self.length == self.max_length or self.new_ids[-1] in self._params.stop_ids
         return not is_plain_end and self.drawn_length > self.length
+
+    @cached_property
+    def position_shift(self) -> int:
+        """What its prompt's images add to the rotary positions of its new tokens."""
+        return position_shift(self.request.prompt_ids)
 
     def all_ids(self) -> np.ndarray:
         return np.concatenate([self.request.prompt_ids, np.array(self.new_ids, dtype=np.int64)])

@@ -2,20 +2,25 @@
 
 import inspect
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, sdpa_mask
 
 from rlhf.batch import Sequences, prefix_mask
 from rlhf.errors import first_line, is_out_of_memory
+from rlhf.images.table import is_image
 from rlhf.models.body import Body
 from rlhf.models.classes import has_experts
 from rlhf.models.install.changes import Changes
 from rlhf.models.install.probe import probe_rows
+from rlhf.models.vision.inputs import PADDING
+from rlhf.models.vision.positions import position_shift
 from rlhf.precision.dtypes import to_device
 from rlhf.sampler.interface import RunPass
 
@@ -36,13 +41,20 @@ class CachedDecoder:
         ids.masked_scatter_(mask, torch.tensor([token for row in prompts for token in row]))
         self._ids, self._mask = to_device(ids, body.device), to_device(mask.long(), body.device)
         self._cache: dict[str, Any] = {}  # by its name, once there is one
+        self._shifts = self._mask.new_zeros((len(prompts), 1))  # of positions, after images
+        self._with_images: Callable[[], dict[str, Any]] = dict  # inputs of the first pass
+        if is_image(ids).any():
+            rows, tokens = [np.array(row) for row in prompts], np.full(mask.shape, PADDING)
+            tokens[mask.numpy()] = np.arange(sum(map(len, rows)))
+            self._with_images = partial(body.image_inputs, rows, tokens)
+            self._shifts = to_device(torch.tensor([[position_shift(x)] for x in rows]), body.device)
 
     def last_hidden(self) -> Tensor:
         """[B, H] the hidden state of each row's last token. Call it once for each `append`."""
         inputs = {"input_ids": self._ids, "attention_mask": self._mask, **self._cache}
         if "position_ids" in self._accepted:
             positions = (self._mask.cumsum(1) - 1).clamp(min=0)
-            inputs["position_ids"] = positions[:, -self._ids.shape[1] :]
+            inputs["position_ids"] = positions[:, -self._ids.shape[1] :] + self._shifts
         with Changes() as changes:
             changes.set(
                 self._body.module.config, "_attn_implementation", self._body.stock_attention
@@ -51,7 +63,8 @@ class CachedDecoder:
                 ALL_MASK_ATTENTION_FUNCTIONS["sdpa"] = _always_a_mask
                 # The library's own entry lies below ours.
                 changes.callback(ALL_MASK_ATTENTION_FUNCTIONS.__delitem__, "sdpa")
-            output = self._body.module(**inputs, use_cache=True)
+            output = self._body.module(**inputs | self._with_images(), use_cache=True)
+        self._with_images = dict
         names = [name for name in _CACHE_NAMES if name in self._accepted and name in output]
         self._cache = {name: output[name] for name in names[:1]}
         return output.last_hidden_state[:, -1]
@@ -63,7 +76,7 @@ class CachedDecoder:
     def keep(self, rows: list[int]) -> None:
         """Drop all other rows."""
         index = to_device(torch.tensor(rows), self._body.device)
-        self._ids, self._mask = self._ids[index], self._mask[index]
+        self._ids, self._mask, self._shifts = self._ids[index], self._mask[index], self._shifts[index]
         for cache in self._cache.values():
             cache.reorder_cache(index)
 

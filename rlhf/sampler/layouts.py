@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from rlhf.batch import common_prefix_length
-from rlhf.kernels.backend import AttentionSpec, Backend, BlockTables, Recurrence, RowLengths
+from rlhf.kernels.backend import AttentionSpec, Backend, BlockTables, Recurrence, RowLengths, Spans
 from rlhf.kernels.recurrent.segments import Segments
 from rlhf.precision.dtypes import to_device
 from rlhf.sampler.cache import NO_STATE, SCRATCH_BLOCK, PagedCache, StateAt
@@ -34,6 +34,7 @@ class PrefillLayout:
 
     Attributes:
         last_tokens: [B] the index in `ids` of each row's last token.
+        computed: The index of each of `ids` among all the rows' tokens, laid end to end.
     """
 
     def __init__(self, cache: PagedCache, rows: Sequence[PrefillRow], backend: Backend) -> None:
@@ -62,6 +63,8 @@ class PrefillLayout:
 
         self._cache, self.positions = cache, joined(positions)
         self.ids = joined([row.ids[at] for row, at in zip(rows, positions, strict=True)])
+        offsets = (lengths.cumsum(0) - lengths).tolist()
+        self.computed = np.concatenate([x + at for x, at in zip(offsets, positions, strict=True)])
         self.last_tokens = to_device(queries.cumsum(0) - 1, device)
         # A token that is computed only for the state leaves its keys as they are: others read them.
         written = zip(slots, positions, starts, strict=True)
@@ -78,7 +81,12 @@ class PrefillLayout:
         self._key_slots = joined([x for x, at in zip(slots, positions, strict=True) if len(at)])
         self._rows = RowLengths(lengths[queries > 0], device, queries[queries > 0])
         self._visited: set[nn.Module] = set()
+        self._spans: Spans | None = None
         cache.states.clear_scratch()
+
+    def add_spans(self, is_in_span: np.ndarray) -> None:
+        """As in `PackedLayout`. A span's start may be cached: it was computed with all the span."""
+        self._spans = Spans(self._rows, is_in_span)
 
     def attend(
         self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec
@@ -89,7 +97,10 @@ class PrefillLayout:
         if len(self._copy_to):
             cache.write(layer, self._copy_to, *cache.gather(layer, self._copy_from))
         keys, values = cache.gather(layer, self._key_slots)
-        return self._backend.attention(q, keys, values, self._rows, spec)
+        out = self._backend.attention(q, keys, values, self._rows, spec)
+        if self._spans:
+            return self._backend.span_attention(out, q, keys, values, self._spans, spec)
+        return out
 
     def recur(self, layer: nn.Module, spec: Recurrence, *inputs: Tensor) -> Tensor:
         self._visit(layer)

@@ -2,12 +2,13 @@
 
 from contextlib import nullcontext
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from rlhf.images.table import is_image
 from rlhf.models.packing import AttentionLayout, run_layout
 from rlhf.models.policy import Policy
 from rlhf.precision.dtypes import to_device
@@ -25,6 +26,7 @@ class DecodeState(NamedTuple):
     tokens: Tensor  # [B] the newest token, which is not in the cache yet
     positions: Tensor  # [B] its position
     last_positions: Tensor  # [B] a row that has reached its token limit stays here
+    shifts: Tensor  # [B] what images add to a position in the rotary embedding
     block_tables: Tensor  # [B, W]
     slots: Tensor  # [B] of the recurrent states
     uniforms: Tensor  # [S, B]
@@ -92,9 +94,13 @@ class ModelRunner:
         # Sorting makes neighbours of prompts that start alike, and their common start is then
         # computed only once.
         requests = sorted(requests, key=lambda x: x.all_ids().tobytes())
-        layout = PrefillLayout(self.cache, list(map(_prefill_row, requests)), self._backend)
+        rows = list(map(_prefill_row, requests))
+        layout = PrefillLayout(self.cache, rows, self._backend)
         uniforms = torch.from_numpy(np.concatenate([x.uniforms(1) for x in requests]))
-        logits = self._run_pass(partial(self._logits, layout, layout.last_tokens))
+        ids, inputs = [row.ids for row in rows], {}
+        if any(is_image(x).any() for x in ids):
+            inputs = self.policy.body.image_inputs(ids, layout.computed[None], layout)
+        logits = self._run_pass(partial(self._logits, layout, layout.last_tokens, **inputs))
         drawn = self._draw(logits, to_device(uniforms, self._backend.device)).stacked()
         for request, token in zip(requests, drawn[..., None].tolist(), strict=True):
             request.extend(token)
@@ -204,18 +210,19 @@ class ModelRunner:
         """
         steps = self._decode_steps // 2 if self._runs_ahead else self._decode_steps
         ahead = self._in_flight.steps if self._in_flight else 0
-        tokens, positions, last_positions = np.zeros((3, rows), dtype=np.int64)
+        tokens, positions, last_positions, shifts = np.zeros((4, rows), dtype=np.int64)
         block_tables = np.full((rows, width), SCRATCH_BLOCK, dtype=np.int64)
         slots = np.full(rows, SCRATCH_SLOT, dtype=np.int64)
         uniforms = np.zeros((steps, rows), dtype=np.float32)
         for row, request in enumerate(requests):
             tokens[row], positions[row] = request.new_ids[-1], request.length + ahead - 1
             last_positions[row], slots[row] = request.max_length - 1, request.slot
+            shifts[row] = request.position_shift
             block_tables[row, : len(request.blocks)] = request.blocks
             uniforms[:, row] = request.uniforms(ahead + steps)[ahead:]
         drawn = np.zeros((steps, rows, 3), dtype=np.float32)
         step_index = np.zeros(1, dtype=np.int64)
-        by_row = (tokens, positions, last_positions, block_tables, slots)
+        by_row = (tokens, positions, last_positions, shifts, block_tables, slots)
         state = DecodeState(*map(torch.from_numpy, (*by_row, uniforms, drawn, step_index)))
         if self._in_flight:
             return state._replace(tokens=self._in_flight.last_tokens(requests, rows))
@@ -234,7 +241,10 @@ class ModelRunner:
             slots = slots.masked_fill(has_ended, SCRATCH_SLOT)
         inputs = (state.tokens, state.positions, state.block_tables, slots)
         layout = DecodeLayout(self.cache, *inputs, self._backend)
-        logits = self._run_pass(partial(self._logits, layout, slice(None)))
+        vision, shifted = self.policy.body.vision, {}
+        if vision and vision.has_grid_positions:
+            shifted["position_ids"] = (state.positions + state.shifts)[None]
+        logits = self._run_pass(partial(self._logits, layout, slice(None), **shifted))
         drawn = self._draw(logits, state.uniforms.index_select(0, state.step_index)[0])
         state.drawn.index_copy_(0, state.step_index, drawn.stacked()[None])
         tokens = drawn.tokens if has_ended is None else state.tokens.where(has_ended, drawn.tokens)
@@ -242,8 +252,8 @@ class ModelRunner:
         state.positions.add_(1).clamp_(max=state.last_positions)
         state.step_index.add_(1)
 
-    def _logits(self, layout: AttentionLayout, tokens: Tensor | slice) -> Tensor:
-        return self.policy.logits(run_layout(self.policy.body.module, layout)[tokens])
+    def _logits(self, layout: AttentionLayout, tokens: Tensor | slice, **inputs: Any) -> Tensor:
+        return self.policy.logits(run_layout(self.policy.body.module, layout, **inputs)[tokens])
 
 
 def _prefill_row(request: ActiveRequest) -> PrefillRow:

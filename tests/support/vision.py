@@ -7,6 +7,9 @@ import torch
 import transformers
 from PIL import Image
 
+from rlhf.images import table
+from rlhf.images.files import read_image
+from rlhf.images.processor import ImageProcessor
 from tests.support import tiny
 
 _TEXT = {"vocab_size": 320, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
@@ -159,3 +162,42 @@ def save_vlm(folder, family, seed=0):
 def noise(seed, width=32, height=16):
     pixels = np.random.default_rng(seed).integers(256, size=(height, width, 3), dtype=np.uint8)
     return Image.fromarray(pixels)
+
+
+def image_ids(model, *pictures):
+    """For each picture, its ids with the tokens that the family puts around it."""
+    family = model.config.model_type
+    about, tokenizer = _FAMILIES[family], vlm_tokenizer(family)
+    settings = about["images"] | {"image_processor_type": about["classes"][1]}
+    processor, found = ImageProcessor(model.config, settings), []
+    for picture in pictures:
+        image = processor.image(read_image(picture))
+        text = processor.family.expanded(tokenizer.convert_ids_to_tokens, image.grid, image.tokens)
+        own = iter(image.ids)
+        found.append([next(own) if x == processor.placeholder_id else x for x in tokenizer.encode(text)])
+    return found
+
+
+def stock_inputs(model, ids):
+    """What stock transformers takes for one row."""
+    inputs = {"input_ids": torch.tensor([table.stock_ids(ids)])}
+    if images := table.images_in(ids):
+        tensors = images[0].processor.stock([[x.file.open() for x in images]], return_tensors="pt")
+        inputs |= {name: x for name, x in tensors.items() if name != "num_crops"}
+        kinds = table.is_image(torch.tensor([ids])).long()
+        if model.config.model_type == "gemma3":
+            inputs["token_type_ids"] = kinds
+        if "qwen" in model.config.model_type:
+            inputs["mm_token_type_ids"] = kinds
+    return inputs
+
+
+def stock_logits(model, rows):
+    """[N, V] before each response token, from the stock model on one row at a time."""
+    each = (model(**stock_inputs(model, ids), use_cache=False).logits[0] for ids in rows.tolist())
+    return torch.cat(list(each))[rows.predictors]
+
+
+def stock_likelihoods(model, rows):
+    """[N]"""
+    return stock_logits(model, rows).log_softmax(-1).gather(1, rows.targets[:, None])[:, 0]

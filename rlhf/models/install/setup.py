@@ -81,7 +81,7 @@ def install(body: Any, options: BodyOptions) -> Installed:
         kind = body.config.model_type
         log.info("This %s runs padded, which is slower: %s.", kind, installed.why_padded)
     if options.gradient_checkpointing:
-        _recompute_blocks(body)
+        recompute_blocks(body)
     return installed
 
 
@@ -93,7 +93,7 @@ def install_in_encoder(module: Any, options: BodyOptions) -> Installed:
     replace_linear_layers(module, backend, Changes())
     _widen_own_matmuls(module, backend, Changes())
     if options.gradient_checkpointing:
-        _recompute_blocks(module)
+        recompute_blocks(module)
     return Installed(backend, why_padded="it is an encoder")
 
 
@@ -250,7 +250,7 @@ def _require_causal(body: Any, device: torch.device) -> None:
         )
 
 
-def _recompute_blocks(module: Any) -> None:
+def recompute_blocks(module: Any) -> None:
     """Turn gradient checkpointing on.
 
     transformers' own switch for it works only in training mode, which would also enable dropout.

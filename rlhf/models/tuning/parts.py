@@ -16,7 +16,8 @@ from torch import nn
 from rlhf.config.schema import Config
 from rlhf.config.sections import LoRAConfig
 from rlhf.errors import RLHFError
-from rlhf.models.classes import blocks, is_skeleton, text_body
+from rlhf.images.families import FAMILIES
+from rlhf.models.classes import blocks, is_skeleton, sees_images, text_body
 from rlhf.models.loading.source import Source
 from rlhf.models.loading.vocabulary import train_token_rows, untrained_tokens
 from rlhf.models.tuning.experts import is_transposed
@@ -32,10 +33,11 @@ class Tuning:
     top_layers: int | None
     lora: LoRAConfig
     seed: int
+    vision: bool = False  # whether "all" includes a vision encoder
 
     @classmethod
     def of(cls, config: Config) -> "Tuning":
-        return cls(config.model.top_layers, config.lora, config.seed)
+        return cls(config.model.top_layers, config.lora, config.seed, config.model.train_vision)
 
 
 @dataclass(frozen=True)
@@ -62,12 +64,18 @@ def tune(module: Any, source: Source, tuning: Tuning | None, heads: Sequence[str
             f"{source} is stored in the packed layers of {source.quantization}, which are not "
             "trained here. Name the original model, and set model.quantize=nf4 and lora.rank."
         )
+    if tuning.vision and source.setting == "model.path" and not sees_images(module):
+        raise RLHFError(
+            f"model.train_vision: {source} is a {source.config.model_type} model, and images are "
+            f"supported in {', '.join(FAMILIES)}."
+        )
     tokens: list[int] = []
+    has_encoders = module.config.get_text_config() is not module.config
     if tuning.top_layers or tuning.lora.rank:
         module.requires_grad_(False)
         tokens = _tokens_to_train(module, source, tuning)
-    elif module.config.get_text_config() is not module.config and not source.as_causal_lm:
-        module.requires_grad_(False)  # text gives the image and sound encoders no gradient
+    elif has_encoders and not (tuning.vision and sees_images(module)) and not source.as_causal_lm:
+        module.requires_grad_(False)
         for part in filter(None, [text_body(module), module.get_output_embeddings()]):
             part.requires_grad_(True)
     if tuning.top_layers:

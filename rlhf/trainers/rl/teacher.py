@@ -13,6 +13,7 @@ from rlhf.chat.templates import set_template
 from rlhf.config.schema import DistillConfig
 from rlhf.data.prepare import Data
 from rlhf.errors import RLHFError
+from rlhf.images.table import is_image
 from rlhf.models.head import Predictions
 from rlhf.models.loading.source import Source
 from rlhf.models.policy import Policy, require_policy
@@ -65,12 +66,12 @@ class Teacher:
 
         A student whose head is padded to a larger size can draw such an id, which has no text.
         """
-        is_unknown = sequences.ids >= self._vocab_size
+        is_unknown = (sequences.ids >= self._vocab_size) & ~is_image(sequences.ids)
         earlier = is_unknown.cumsum(0) - is_unknown.long()  # in all rows up to each token
         in_own_row = earlier - earlier[sequences.starts].repeat_interleave(sequences.lengths)
         return replace(
             sequences,
-            ids=sequences.ids.clamp(max=self._vocab_size - 1),
+            ids=sequences.ids.masked_fill(is_unknown, self._vocab_size - 1),
             response_mask=sequences.response_mask & (in_own_row == 0),
             num_candidates=None,
         )

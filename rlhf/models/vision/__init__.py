@@ -1,0 +1,1 @@
+"""Images inside a model: their features, their positions, and attention among their tokens."""
