@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from rlhf.batch import Messages, Prompt, Sequences, last_indices, slices_of, sum_by_row
+from rlhf.images.files import ImageFile
 
 
 class EndReason(StrEnum):
@@ -83,6 +84,7 @@ class Episode:
             and `response` are those of the last.
         calls: An agent's, as they are logged.
         root_messages: How many of `messages` came before the policy's first turn, if an agent's.
+        images: Those that its ids and messages refer to, so that other ranks come to know them.
     """
 
     prompt: Prompt
@@ -110,6 +112,7 @@ class Episode:
     branches: list[int] | None = None
     calls: list[dict[str, Any]] | None = None
     root_messages: int | None = None
+    images: Sequence[ImageFile] = ()
 
     @property
     def branch_lengths(self) -> list[int]:

@@ -22,6 +22,7 @@ from rlhf.config.schema import Config
 from rlhf.data.order import Order
 from rlhf.data.prepare import Data
 from rlhf.errors import RLHFError
+from rlhf.images.files import storing_in
 from rlhf.inputs import load_data
 from rlhf.job import Job
 from rlhf.models.loading.source import Source
@@ -51,6 +52,7 @@ class Run(Job):
         self.id = uuid.uuid4().hex[:12]
         self.inputs: dict[str, str] = {}  # digests of the models and the data, by setting
         self.folder = claim_output_dir(config, self.ranks, cleanup)
+        cleanup.enter_context(storing_in(self.folder / "images"))
         # This copy of the config is stored. Running that again must not resume an old checkpoint.
         self.config.output_dir, self.config.resume = str(self.folder), None
         self.checkpoint = None

@@ -12,10 +12,12 @@ from rlhf.batch import Messages, Prompt
 from rlhf.chat.calls.parts import Parts, ResponseReader
 from rlhf.chat.calls.reader import call_format, parse_calls
 from rlhf.chat.encoder import Chat
-from rlhf.chat.messages import REASONING_KEYS, Message, reasoning_keys, to_messages
+from rlhf.chat.messages import REASONING_KEYS, Message, reasoning_keys, to_messages, with_images
 from rlhf.chat.render import TemplateInputs
 from rlhf.chat.seams import Seams
 from rlhf.chat.tool_calls import Tools, function_of, name_of
+from rlhf.errors import BadRow
+from rlhf.images.files import ImageFile, is_data_uri, read_image
 
 # The keys of a message that the model may be shown. A client sends others back, such as `refusal`.
 _SHOWN = {"role", "content", "name", "tool_calls", "tool_call_id", *REASONING_KEYS}
@@ -126,7 +128,7 @@ def read_messages(request: ChatRequest) -> Messages:
     """In transformers' form, with the tool's name in each result. Raises BadRow."""
     given = [x | {"content": _joined(x.get("content") or "")} for x in request.messages]
     messages = [
-        {key: x for key, x in message.items() if key in _SHOWN}
+        {key: x for key, x in with_images(message, _inline_image).items() if key in _SHOWN}
         for message in to_messages(given, "messages")
     ]
     names: dict[Any, str | None] = {}
@@ -135,6 +137,13 @@ def read_messages(request: ChatRequest) -> Messages:
         if name := message["role"] == "tool" and names.get(message.get("tool_call_id")):
             message.setdefault("name", name)
     return messages
+
+
+def _inline_image(source: Any) -> ImageFile:
+    """A request can't make the endpoint read a file, or fetch a URL."""
+    if not is_data_uri(source):
+        raise BadRow("an image must be given as a data: URI")
+    return read_image(source)
 
 
 def _joined(content: Any) -> Any:

@@ -8,7 +8,7 @@ from itertools import chain
 from typing import Any
 
 from rlhf.errors import BadRow, RLHFError
-from rlhf.images.marks import MARK, OPENING, file_at
+from rlhf.images.marks import MARK, file_at, has_marks
 from rlhf.images.processor import ImageProcessor, NoImages
 from rlhf.images.table import ModelImage
 
@@ -28,7 +28,7 @@ class Expanded:
     mark_edges: Sequence[int] = ()
 
     def with_image_ids(self, ids: list[int]) -> list[int]:
-        """The `ids` of `text`, with each placeholder's own id. Raises BadRow if there are others."""
+        """The `ids` of `text`, with each placeholder's own id. Raises BadRow if it has more."""
         if not self.images:
             return ids
         placeholder = self.images[0].processor.placeholder_id
@@ -58,7 +58,7 @@ class ImageTexts:
     def processor(self) -> ImageProcessor:
         """Raises RLHFError if the model takes no images."""
         if isinstance(self._processor, NoImages):
-            raise RLHFError(f"It is given an image, but {self._processor.reason}.")
+            raise RLHFError(f"The model is given an image, but {self._processor.reason}.")
         if not self.placeholder:
             raise RLHFError("The tokenizer lacks the token that stands for an image.")
         return self._processor
@@ -81,7 +81,7 @@ class ImageTexts:
 
     def expand(self, text: str) -> Expanded:
         """The text is tokenized whole, as the processor does it: Gemma's line breaks may merge."""
-        if OPENING not in text:
+        if not has_marks(text):
             return Expanded(text)
         whole, images, edges, mark_edges = "", [], list[int](), list[int]()
         for mark in MARK.finditer(text):

@@ -16,7 +16,7 @@ from tokenizers import AddedToken
 from rlhf.chat.images import ImageTexts
 from rlhf.chat.messages import well_formed
 from rlhf.chat.render import ASKING, CALLING, OTHER, RESULT, Renderer, example_message
-from rlhf.images.marks import OPENING
+from rlhf.images.marks import has_marks
 
 _STAND_IN = "91736402855"  # followed by five digits, it stands for a name while the text is built
 _STAND_INS = re.compile(_STAND_IN + "([0-9]{5})")
@@ -80,7 +80,7 @@ class LiteralTokenizer:
             return []
         found = self._tokenizer(texts, add_special_tokens=add_special_tokens, **_ONLY_IDS)
         return [
-            self.ids(text, add_special_tokens) if _STAND_IN in text or OPENING in text else ids
+            self.ids(text, add_special_tokens) if _STAND_IN in text or has_marks(text) else ids
             for text, ids in zip(texts, found["input_ids"], strict=True)
         ]
 

@@ -12,8 +12,8 @@ from typing import Any
 from rlhf.batch import Messages, Prompt
 from rlhf.chat.tool_calls import make_call, name_of, parse_call_turn, with_parsed_arguments
 from rlhf.errors import BadRow, did_you_mean
-from rlhf.images.files import ImageFile, source_in
-from rlhf.images.marks import SLOT, interleaved, mark_of
+from rlhf.images.files import ImageFile, read_image, source_in
+from rlhf.images.marks import SLOT, interleaved, mark_of, require_count
 from rlhf.values import as_flag, as_items, describe_value
 
 Message = dict[str, Any]
@@ -138,7 +138,15 @@ def with_images(message: Message, read: Callable[[Any], ImageFile]) -> Message:
         raise BadRow("a message of the assistant has an image, and the model writes only text")
     marks = [mark_of(read(source)) for source in message[IMAGE_SOURCES]]
     rest = {key: value for key, value in message.items() if key != IMAGE_SOURCES}
-    return rest | {"content": interleaved(message["content"].split(SLOT), marks)}
+    require_count(len(pieces := message["content"].split(SLOT)) - 1, len(marks))
+    return rest | {"content": interleaved(pieces, marks)}
+
+
+def read_prompt(prompt: Prompt) -> Prompt:
+    """One that a program gives, with the marks of any images among its messages' parts."""
+    if isinstance(prompt, str) or all(isinstance(x.get("content"), str) for x in prompt):
+        return prompt
+    return [with_images(message, read_image) for message in to_messages(prompt, "prompt")]
 
 
 def parse_transcript(text: str) -> Messages | None:

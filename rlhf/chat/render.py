@@ -29,7 +29,7 @@ from rlhf.chat.tool_calls import (
     without_undeclared_nulls,
 )
 from rlhf.errors import BadRow, RLHFError, first_line
-from rlhf.images.marks import MARK, OPENING, interleaved, parts_of
+from rlhf.images.marks import MARK, files_in, has_marks, interleaved, parts_of
 from rlhf.values import canonical, describe_value
 
 # Texts for test conversations. They are digits, which no filter of a template changes.
@@ -180,7 +180,7 @@ class Renderer:
 
         `messages` are as `to_messages` gives them. `form` is by default the template's own.
         """
-        if any(isinstance(x["content"], str) and OPENING in x["content"] for x in messages):
+        if any(has_marks(x["content"]) for x in messages):
             return self._render_images(messages, inputs, add_generation_prompt)
         return self._render(messages, inputs, add_generation_prompt, form or self._format)
 
@@ -200,7 +200,7 @@ class Renderer:
         pieces = text.split(self._images.in_template)
         if len(pieces) > len(marks) + 1:
             raise BadRow(f"its text spells {self._images.in_template}, beside its images")
-        if len(pieces) + text.count(OPENING) <= sum(x["content"].count(OPENING) for x in messages):
+        if len(pieces) + len(files_in(text)) <= len(files_in(messages)):
             raise BadRow("the chat template leaves out an image")
         return interleaved(pieces, marks)
 

@@ -17,6 +17,7 @@ from transformers.dynamic_module_utils import custom_object_save
 
 from rlhf.chat.encoder import Chat
 from rlhf.checkpoint.manifest import SHAPES
+from rlhf.images.processor import ImageProcessor
 from rlhf.models.classes import build_skeleton, has_stock_classifier
 from rlhf.models.fp32_weights import fp32_names
 from rlhf.models.loading.stored_adapter import TRAINED_ON
@@ -55,6 +56,8 @@ def write_blueprint(
         tokenizer.pad_token = tokenizer.eos_token  # a padded batch would crash the model
     for file in getattr(module, "processor_files", ()):
         shutil.copyfile(file, folder / file.name)
+    if isinstance(chat.processor, ImageProcessor):
+        chat.processor.save(folder)
     if module.is_remote_code():
         setattr(config, FP32_WEIGHTS, {x: _fp32_names(module, x) for x in ("bf16", "fp16")})
         custom_object_save(module, folder, config=config)

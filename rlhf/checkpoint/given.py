@@ -20,7 +20,7 @@ from rlhf.checkpoint.manifest import checkpoints_in, size_and_checksum
 from rlhf.config.sections import ModelConfig
 from rlhf.errors import RLHFError, first_line
 from rlhf.models.classes import build_skeleton
-from rlhf.models.loading.source import find_model
+from rlhf.models.loading.source import PROCESSOR_FILES, find_model
 from rlhf.tracking.ownership import FolderRecord
 
 FOLDER = "start"  # in the run's folder
@@ -160,6 +160,11 @@ def _save_model(argument: str, model: Any, folder: Path) -> None:
         raise RLHFError(f"transformers cannot save {argument}: {first_line(error)}") from None
     if model.can_generate():
         write_generation_config(folder, model)
+    if hasattr(model.config, "vision_config") and model.name_or_path:
+        with suppress(RLHFError):  # an image is then refused, for lack of a processor
+            source = find_model("model", model.name_or_path, False)
+            for file in filter(None, map(source.file, PROCESSOR_FILES)):
+                shutil.copyfile(file, folder / file.name)
 
 
 def _digest(content: object) -> str:

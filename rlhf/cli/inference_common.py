@@ -174,10 +174,11 @@ def write_rows(job: "Job", rows: Iterable[dict[str, Any]], path: Path | None) ->
     Each row is written as it arrives, so a job that is cut short keeps what it has done.
     """
     from rlhf.data.read.sources import to_json
+    from rlhf.images.marks import with_parts
     from rlhf.tracking.terminal import say
 
     written = 0
-    for row in rows:
+    for row in map(with_parts, rows):
         if job.ranks.is_main and path is None:
             print(to_json(row), flush=True)
         with job.ranks.together():

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rlhf.batch import Messages, Prompt
+from rlhf.images.marks import prompt_with_parts, with_parts
 from rlhf.results import WrongPair
 
 
@@ -48,7 +49,9 @@ def wrong_pairs(pairs: Sequence[Comparison], scores: Iterable[Sequence[float]]) 
     """Those whose chosen response doesn't score higher. `scores` has both sides of each pair."""
     return [
         WrongPair(
-            x.prompt, _plain(x.chosen), _plain(x.rejected), high, low, x.origin, x.source, x.subset
+            prompt_with_parts(x.prompt),
+            *with_parts([_plain(x.chosen), _plain(x.rejected)]),
+            *(high, low, x.origin, x.source, x.subset),
         )
         for x, (high, low) in zip(pairs, scores, strict=True)
         if high <= low

@@ -16,7 +16,6 @@ from rlhf.batch import Labelled, Pairs, Prompts, Sequences
 from rlhf.data.comparisons import Comparison
 from rlhf.data.slices import Slices
 from rlhf.data.stored import restore
-from rlhf.images.table import remember
 
 
 @dataclass(frozen=True)
@@ -129,14 +128,15 @@ class Examples:
     def _read(self, rows: Sequence[int]) -> dict[str, list[Any]]:
         """Arrow's own `take` would first join the whole table's chunks in memory.
 
-        The rows' images enter the table that their ids and marks refer to.
+        Restoring the rows' images makes them known to their ids and marks.
         """
         chunks, starts = self._chunks
         stored = self.index[list(rows)]
         places = zip(stored, np.searchsorted(starts, stored, "right") - 1, strict=True)
         parts = [chunks[chunk].slice(row - starts[chunk], 1) for row, chunk in places]
         batch = pa.Table.from_batches(parts, self.store.schema).to_pydict()
-        remember(file for text in batch["images"] if text for file in restore(text))
+        for text in filter(None, batch["images"]):
+            restore(text)
         return batch
 
     @cached_property

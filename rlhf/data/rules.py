@@ -29,9 +29,7 @@ class Rule(StrEnum):
     TOOL_TEMPLATE = auto()  # a row with tools gets the chat template named tool_use
     GROUND_TRUTH = auto()  # a reference answer is refused if it has two readings
     SHARE_BY_SOURCE = auto()  # `data.eval_share` is taken from each source
-    IMAGES = (
-        auto()
-    )  # images are read, and a model that sees them renders text as its processor does
+    IMAGES = auto()  # they are read, and a model that sees them renders text as its processor does
 
 
 class Rules:

@@ -17,6 +17,7 @@ from rlhf.environments.interface import Task
 from rlhf.environments.returned import read_reward
 from rlhf.environments.running import Jobs
 from rlhf.errors import RLHFError
+from rlhf.images.marks import files_in, inline_part, prompt_with_parts
 from rlhf.user_code.deadline import TimedOut
 from rlhf.user_code.idle import IdleClock
 from rlhf.user_code.loading import UserFiles, find_function
@@ -90,6 +91,8 @@ class AgentSession:
         self._refusals, self.refusal_note, self._is_closed = 0, "", False
         self._key = endpoint.admit(self)
         given = {"base_url": endpoint.base_url, "api_key": self._key, "model": MODEL}
+        if files_in(task.prompt):  # so that the agent can send it as it is
+            given["prompt"] = prompt_with_parts(task.prompt, inline_part)
         task = replace(task, columns={**task.columns, **given})
         self.ended = jobs.submit(lambda: self._run(task))
         self.ended.add_done_callback(self._end)

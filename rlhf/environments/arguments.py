@@ -8,6 +8,7 @@ from omegaconf import DictConfig
 
 from rlhf.environments.interface import EnvironmentFailed, Task
 from rlhf.errors import did_you_mean
+from rlhf.images.marks import for_users_code
 from rlhf.user_code.signatures import Signature
 from rlhf.values import canonical
 
@@ -47,7 +48,7 @@ def filled(
     arguments = {key: offered[key] for key in signature.parameters if key in offered}
     if signature.takes_kwargs and fill_kwargs:
         arguments = {key: x for key, x in row.items() if key not in signature.fixed} | arguments
-    return signature.bind(function, copy.deepcopy(arguments))
+    return signature.bind(function, copy.deepcopy(for_users_code(arguments)))
 
 
 def _skyrl_extras(row: dict[str, Any], max_turns: int | None) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from rlhf.environments.interface import EnvironmentFailed, Opening, Reply, Task
 from rlhf.environments.running import Invoke
 from rlhf.environments.tools import Tool
 from rlhf.errors import RLHFError
+from rlhf.images.marks import with_parts
 from rlhf.user_code.signatures import Signature, mentions, method_of
 
 log = logging.getLogger(__name__)
@@ -122,7 +123,7 @@ class SkyRL(Contract):
     fills_reset = False
 
     def reset(self, task: Task, invoke: Invoke) -> Opening:
-        name, result = self._invoke(invoke, "init", returned.as_messages(task.prompt))
+        name, result = self._invoke(invoke, "init", with_parts(returned.as_messages(task.prompt)))
         if not isinstance(result, tuple) or len(result) != 2:
             raise returned.unexpected(name, "(messages, metadata)", result)
         return Opening(returned.read_observation(name, result[0]))
@@ -169,14 +170,14 @@ class OpenRLHF(Contract):
         name, result = self._invoke(invoke, "step", states | {"sampling_params": SimpleNamespace()})
         keys = ("environment_feedback", "rewards", "done")
         feedback, reward, done = returned.read_fields(name, result, *keys)
-        if result.get("environment_images"):
-            raise returned.unexpected(name, "only text", result["environment_images"])
         if result.get("sampling_params") not in (None, SimpleNamespace()):
             warn_once(f"{name}'s sampling_params are not used: the rollout.* settings apply.")
         done = returned.read_flag(name, "done", done)
         if done and feedback is None:
             feedback = ""
         feedback = returned.read_text(name, "environment_feedback", feedback)
+        if images := result.get("environment_images"):
+            feedback = returned.with_spelled_images(name, feedback, images)
         self._text += text + feedback
         return Reply(raw_text=feedback, reward=returned.read_reward(name, reward), done=done)
 

@@ -7,8 +7,15 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from PIL import Image
+
 from rlhf.batch import Messages, Prompt
+from rlhf.chat.messages import Message, is_image_part
 from rlhf.environments.interface import EnvironmentFailed
+from rlhf.errors import BadRow
+from rlhf.images.files import copy_image, source_in
+from rlhf.images.marks import mark_of, with_marks
+from rlhf.values import as_items
 
 _MESSAGES = 'a list of messages, each with a "role" and text as its "content"'
 _SHORT = reprlib.Repr()
@@ -53,14 +60,46 @@ def read_fields(name: str, value: Any, *keys: str) -> list[Any]:
 
 def read_observation(name: str, value: Any) -> Prompt:
     """Text or messages. The messages are copies, since the environment may change its own."""
-    if (text := _text_of(value)) is not None:
+    if (text := read_content(name, value)) is not None:
         return text
-    messages = [value] if isinstance(value, Mapping) else value
-    if not isinstance(messages, list | tuple) or not all(map(_is_message, messages)):
-        raise unexpected(name, f"as its observation text, or {_MESSAGES}", value)
-    return [
-        copy.deepcopy(dict(x)) | {"content": _text_of(x.get("content") or "")} for x in messages
-    ]
+    given = [value] if isinstance(value, Mapping) else value
+    messages = [_message(name, x) for x in given] if isinstance(given, list | tuple) else [{}]
+    if not all(messages):
+        raise unexpected(name, f"as its observation text, an image, or {_MESSAGES}", value)
+    return messages
+
+
+def has_image(value: Any) -> bool:
+    """Whether it is a PIL image, or a list with one or with a part such as {"type": "image", …}."""
+    return any(map(_is_image, value if isinstance(value, list | tuple) else [value]))
+
+
+def read_content(name: str, content: Any) -> str | None:
+    """Text with the marks of its images, if that is all there is. Both may come in parts."""
+    if not has_image(content) and not (isinstance(content, list) and content):
+        return encodable(content) if isinstance(content, str) else None
+    texts, takes_bare_text = [], has_image(content)
+    for part in content if isinstance(content, list | tuple) else [content]:
+        if _is_image(part):
+            try:
+                texts.append(mark_of(copy_image(source_in(part))))
+            except BadRow as fault:
+                raise EnvironmentFailed(f"In what {name} returned, {fault}.") from None
+        elif isinstance(part, Mapping) and isinstance(part.get("text"), str):
+            texts.append(part["text"])
+        elif isinstance(part, str) and takes_bare_text:
+            texts.append(part)
+        else:
+            return None
+    return encodable("".join(texts))
+
+
+def with_spelled_images(name: str, text: str, images: Any) -> str:
+    """As OpenRLHF's feedback has them: where the text spells one, or else before it."""
+    try:
+        return with_marks(text, [copy_image(source_in(x)) for x in as_items(images)])
+    except BadRow as fault:
+        raise EnvironmentFailed(f"In what {name} returned, {fault}.") from None
 
 
 def as_messages(prompt: Prompt) -> Messages:
@@ -93,15 +132,15 @@ def _scalar(value: Any) -> Any:
     return value
 
 
-def _is_message(value: Any) -> bool:
+def _is_image(part: Any) -> bool:
+    return isinstance(part, Image.Image) or is_image_part(part)
+
+
+def _message(name: str, value: Any) -> Message:
+    """Empty if `value` is no message."""
     if not isinstance(value, Mapping) or not isinstance(value.get("role"), str):
-        return False
-    return _text_of(value.get("content")) is not None or bool(value.get("tool_calls"))
-
-
-def _text_of(content: Any) -> str | None:
-    """Text, which may come in parts such as {"type": "text", "text": …}. Otherwise None."""
-    if isinstance(content, list) and content:
-        parts = [x.get("text") if isinstance(x, Mapping) else None for x in content]
-        content = "".join(map(str, parts)) if all(isinstance(x, str) for x in parts) else None
-    return encodable(content) if isinstance(content, str) else None
+        return {}
+    content = read_content(name, value.get("content"))
+    if content is None and not value.get("tool_calls"):
+        return {}
+    return copy.deepcopy({**value, "content": content or ""})

@@ -17,7 +17,7 @@ from transformers.utils.chat_template_utils import get_json_schema, parse_google
 from rlhf.chat.calls.syntax import Call
 from rlhf.chat.messages import LIST_RESULT, Message
 from rlhf.environments.interface import Reply
-from rlhf.environments.returned import encodable
+from rlhf.environments.returned import encodable, has_image, read_content, unexpected
 from rlhf.environments.running import Invoke, Raised
 from rlhf.errors import RLHFError, first_line
 from rlhf.redaction import redact
@@ -78,6 +78,10 @@ class Tool:
             if raised.needs_main_thread:  # no call that the model could write would work
                 raise
             raise _BadCall(f"{type(raised.error).__name__}: {raised.error}") from None
+        if has_image(result):
+            if (content := read_content(f"the tool {self.name}", result)) is None:
+                raise unexpected(f"The tool {self.name}", "only text beside its images", result)
+            return {"content": content}
         try:
             fields: Message = {"content": encodable(str(result))}
         except Exception as error:  # Python refuses to print a huge integer

@@ -3,7 +3,6 @@
 import base64
 import binascii
 import hashlib
-import io
 import os
 import re
 import stat
@@ -41,12 +40,17 @@ _SIGNATURE = re.compile(
     rb"(?s)\x89PNG|\xff\xd8|RIFF....WEBP|GIF8|BM|II\*\0|MM\0\*|P[1-6]\s|....ftyp"
 )
 
+KEY_BITS = 46  # of a digest, in a token's id
+
 _stores: list[Path] = []  # see `storing_in`
+known_files: dict[int, "ImageFile"] = {}  # by `short`. All the runs of a process can share it
 
 
 @dataclass(frozen=True, slots=True)
 class ImageFile:
     """A reference to an image. It is all that ranks, workers and checkpoints pass on.
+
+    Wherever one is made or unpickled, it enters `known_files`, which gives marks and ids a meaning.
 
     Attributes:
         digest: The start of the SHA-256 of the file's content, in hex.
@@ -59,8 +63,16 @@ class ImageFile:
     width: int
     height: int
 
-    def __str__(self) -> str:
+    def __post_init__(self) -> None:
+        known_files[short(self.digest)] = self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ImageFile, (self.digest, self.path, self.width, self.height)
+
+    def __fspath__(self) -> str:
         return self.path
+
+    __str__ = __fspath__
 
     def content(self) -> bytes:
         """The file's bytes. Raises RLHFError if they are no longer those of `digest`."""
@@ -79,6 +91,10 @@ class ImageFile:
             return pixels.decode(content)
         except BadRow as fault:
             raise RLHFError(f"The image {self.path} {fault}.") from None
+
+
+def short(digest: str) -> int:
+    return int(digest[:12], 16) % 2**KEY_BITS
 
 
 def cache_folder() -> Path:
@@ -175,17 +191,21 @@ def read_image(source: Any, folder: Path = Path(), store: Path | None = None) ->
     return ImageFile(digest, str(path), width, height)
 
 
+def copy_image(source: Any) -> ImageFile:
+    """`read_image` for one that a program gives, which may overwrite its file with the next."""
+    file = read_image(source)
+    return read_image(file.content()) if path_of(source, Path()) else file
+
+
 def _content_of(source: Any) -> bytes:
     """The bytes of a file with this image, which is no path."""
     if isinstance(source, bytes | bytearray):
         return bytes(source)
     if isinstance(source, Image.Image):
-        file = io.BytesIO()
         try:
-            pixels.as_seen(source).save(file, "PNG", compress_level=1)
+            return pixels.as_png(pixels.as_seen(source))
         except (OSError, ValueError) as error:  # it reads its file only now
             raise BadRow(f"is damaged ({first_line(error)})") from None
-        return file.getvalue()
     if is_url(source):
         raise BadRow("is a URL, and none is fetched. Download it, and give its path")
     if not is_data_uri(source):

@@ -11,13 +11,13 @@ from functools import cache
 from typing import Any
 
 from rlhf.errors import BadRow, RLHFError
-from rlhf.images.files import ImageFile
-from rlhf.images.table import file_of, remember
+from rlhf.images.files import ImageFile, known_files, short
+from rlhf.images.pixels import data_uri
 from rlhf.values import map_leaves
 
-OPENING, _CLOSING = "\ufdd0", "\ufdd1"
-MARK = re.compile(f"{OPENING}[0-9a-f]{{32}}{_CLOSING}")
-SLOT = OPENING + _CLOSING  # stands for an image that has not been read yet
+_OPENING, _CLOSING = "\ufdd0", "\ufdd1"
+MARK = re.compile(f"{_OPENING}[0-9a-f]{{32}}{_CLOSING}")
+SLOT = _OPENING + _CLOSING  # stands for an image that has not been read yet
 SHOWN = "<image>"
 # How a text says where an image goes: as LLaMA-Factory and verl do, or as a chat template does.
 SPELLED = re.compile(r"<image>|<start_of_image>|<\|vision_start\|><\|image_pad\|><\|vision_end\|>")
@@ -26,12 +26,11 @@ Part = dict[str, Any]
 
 
 def mark_of(file: ImageFile) -> str:
-    remember([file])
-    return f"{OPENING}{file.digest}{_CLOSING}"
+    return f"{_OPENING}{file.digest}{_CLOSING}"
 
 
 def file_at(mark: str) -> ImageFile:
-    if file := file_of(mark[1:-1]):
+    if file := known_files.get(short(mark[1:])):
         return file
     raise RLHFError("A text has the mark of an image that this process has not read.")
 
@@ -40,8 +39,11 @@ def files_in(value: Any) -> list[ImageFile]:
     """The images of a text or of messages, in order."""
     if isinstance(value, list):
         return [file for message in value for file in files_in(message["content"])]
-    is_marked = isinstance(value, str) and OPENING in value
-    return list(map(file_at, MARK.findall(value))) if is_marked else []
+    return list(map(file_at, MARK.findall(value))) if has_marks(value) else []
+
+
+def has_marks(value: Any) -> bool:
+    return isinstance(value, str) and _OPENING in value and bool(MARK.search(value))
 
 
 def with_marks(text: str, files: Sequence[ImageFile]) -> str:
@@ -80,7 +82,7 @@ def for_users_code(value: Any) -> Any:
     def convert(leaf: Any) -> Any:
         if isinstance(leaf, ImageFile):
             return decoded(leaf).copy()
-        return MARK.sub(SHOWN, leaf) if isinstance(leaf, str) and OPENING in leaf else leaf
+        return MARK.sub(SHOWN, leaf) if has_marks(leaf) else leaf
 
     return map_leaves(value, convert)
 
@@ -94,6 +96,16 @@ def path_part(file: ImageFile) -> Part:
     return {"type": "image", "image": file.path}
 
 
+def inline_part(file: ImageFile) -> Part:
+    """As OpenAI's API takes an image, for a server that can't read our files."""
+    return {"type": "image_url", "image_url": {"url": data_uri(file.open())}}
+
+
+def prompt_with_parts(prompt: Any, image_part: Callable[[ImageFile], Part] = path_part) -> Any:
+    """A text with images becomes a message of the user."""
+    return with_parts({"prompt": prompt}, image_part)["prompt"]
+
+
 def with_parts(value: Any, image_part: Callable[[ImageFile], Part] = path_part) -> Any:
     """A row or messages as a file has them, with paths. They read back as data."""
     if isinstance(value, ImageFile):
@@ -101,9 +113,9 @@ def with_parts(value: Any, image_part: Callable[[ImageFile], Part] = path_part) 
     if type(value) in (list, tuple):
         return [with_parts(x, image_part) for x in value]
     if not isinstance(value, dict):
-        return MARK.sub(SHOWN, value) if isinstance(value, str) and OPENING in value else value
-    if isinstance(prompt := value.get("prompt"), str) and files_in(prompt):
+        return MARK.sub(SHOWN, value) if has_marks(value) else value
+    if has_marks(prompt := value.get("prompt")):
         value = value | {"prompt": [{"role": "user", "content": prompt}]}
-    if isinstance(content := value.get("content"), str) and files_in(content):
+    if has_marks(content := value.get("content")):
         value = value | {"content": parts_of(content, image_part)}
     return {key: with_parts(x, image_part) for key, x in value.items()}

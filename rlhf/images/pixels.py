@@ -1,5 +1,6 @@
 """Open an image as a person sees it, and check one with as little decoding as possible."""
 
+import base64
 import io
 import warnings
 from collections.abc import Iterator
@@ -59,6 +60,15 @@ def as_seen(image: Image.Image) -> Image.Image:
     image = image.convert("RGB")
     image.info.clear()
     return image
+
+
+def as_png(image: Image.Image) -> bytes:
+    image.save(file := io.BytesIO(), "PNG", compress_level=1)
+    return file.getvalue()
+
+
+def data_uri(image: Image.Image) -> str:
+    return f"data:image/png;base64,{base64.b64encode(as_png(image)).decode()}"
 
 
 def require_size(image: Image.Image) -> None:

@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import transformers
@@ -16,7 +17,7 @@ from torch import Tensor
 from rlhf.errors import BadRow, RLHFError, first_line
 from rlhf.images.families import FAMILIES
 from rlhf.images.files import ImageFile
-from rlhf.images.table import MAX_TOKENS, ModelImage, remember, remember_processor
+from rlhf.images.table import MAX_TOKENS, ModelImage, remember_processor
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,6 @@ class ImageProcessor:
         tokens = self.family.tokens(self.stock, grid)
         if not 0 < tokens <= MAX_TOKENS:
             raise BadRow(f"{about} would have {tokens:,} tokens: see data.image_args")
-        remember([file])
         return ModelImage(file, self, tokens, grid)
 
     def check(self) -> None:
@@ -75,6 +75,18 @@ class ImageProcessor:
         self.family.check(
             self.stock, self.stock([[Image.new("RGB", (96, 64))]], return_tensors="pt")
         )
+
+    def save(self, folder: Path) -> None:
+        """Put these settings into the processor's files, which `folder` has from the base model."""
+        whole, own = folder / "processor_config.json", folder / "preprocessor_config.json"
+        settings = json.loads(whole.read_bytes()) if whole.exists() else {}
+        settings |= self.family.processor_settings(self.stock)
+        if "image_processor" in settings:
+            settings["image_processor"] = self.settings
+        if settings:
+            whole.write_text(json.dumps(settings, indent=2))
+        if own.exists() or "image_processor" not in settings:
+            own.write_text(json.dumps(self.settings, indent=2))
 
     def tensors(self, image: ModelImage) -> dict[str, Tensor]:
         try:

@@ -6,28 +6,26 @@ bit, the image's key, and the token's place in the image. A key is a digest of t
 processing, so it is the same in every process.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from rlhf.errors import RLHFError
-from rlhf.images.files import ImageFile
+from rlhf.images.files import KEY_BITS, ImageFile, known_files, short
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from rlhf.images.processor import ImageProcessor
 
-FIRST_IMAGE_ID = 2**62
 PLACE_BITS = 16
+FIRST_IMAGE_ID = 2 ** (KEY_BITS + PLACE_BITS)
 MAX_TOKENS = 2**PLACE_BITS  # of one image
-_KEY_MASK = (FIRST_IMAGE_ID >> PLACE_BITS) - 1
+_KEY_MASK = 2**KEY_BITS - 1
 
-# Both only say what a digest means, so all the runs of a process can share them.
-_files: dict[int, ImageFile] = {}
-_processors: dict[int, "ImageProcessor"] = {}
+_processors: dict[int, "ImageProcessor"] = {}  # as `known_files`
 
 
 @dataclass(frozen=True)
@@ -47,7 +45,7 @@ class ModelImage:
 
     @property
     def key(self) -> int:
-        return _short(self.file.digest) ^ _short(self.processor.digest)
+        return short(self.file.digest) ^ short(self.processor.digest)
 
     @property
     def ids(self) -> range:
@@ -74,22 +72,13 @@ def place_of(ids: Any) -> Any:
     return ids & MAX_TOKENS - 1
 
 
-def remember(files: Iterable[ImageFile]) -> None:
-    _files.update((_short(file.digest), file) for file in files)
-
-
 def remember_processor(processor: "ImageProcessor") -> None:
-    _processors[_short(processor.digest)] = processor
-
-
-def file_of(digest: str) -> ImageFile | None:
-    file = _files.get(_short(digest))
-    return file if file and file.digest == digest else None
+    _processors[short(processor.digest)] = processor
 
 
 def image_of(key: int) -> ModelImage:
     for salt, processor in list(_processors.items()):
-        if file := _files.get(key ^ salt):
+        if file := known_files.get(key ^ salt):
             return processor.image(file)
     raise RLHFError("A row has the token ids of an image that this process has not read.")
 
@@ -116,7 +105,3 @@ def stock_ids(ids: Sequence[int]) -> list[int]:
     keys = {key_of(x) for x in ids if is_image(x)}
     placeholders = {key: image_of(key).processor.placeholder_id for key in keys}
     return [placeholders[key_of(x)] if is_image(x) else x for x in ids]
-
-
-def _short(digest: str) -> int:
-    return int(digest[:12], 16) & _KEY_MASK

@@ -94,8 +94,8 @@ class Body:
         """
         if self.vision is None:
             raise RLHFError(
-                f"{self._config.name_or_path} is given an image, but is a {self._config.model_type} "
-                f"model. Images are supported in {', '.join(FAMILIES)}."
+                f"{self._config.name_or_path} is given an image, but is a "
+                f"{self._config.model_type} model. Images are supported in {', '.join(FAMILIES)}."
             )
         return self.vision.inputs(rows, tokens, layout)
 

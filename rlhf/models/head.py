@@ -28,7 +28,9 @@ class LogitTransform:
     banned: tuple[int, ...] = ()
 
     def with_temperature(self, temperature: float) -> "LogitTransform":
-        return replace(self, scale=self.scale / temperature, cap=self.cap and self.cap / temperature)
+        return replace(
+            self, scale=self.scale / temperature, cap=self.cap and self.cap / temperature
+        )
 
     def apply_(self, x: Tensor, backend: Backend) -> Tensor:
         """`x` is overwritten."""

@@ -3,17 +3,21 @@
 import json
 import os
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
 from rlhf.config.sweep import run_names
-from rlhf.errors import RLHFError
+from rlhf.errors import BadRow, RLHFError
+from rlhf.images.files import read_image
+from rlhf.images.pixels import data_uri
 from rlhf.reporting.charts import COLOURS, SECTIONS, figure
 from rlhf.reporting.runs import RunLog
 
 _MARK = b'<meta name="generator" content="rlhf report">'
+_THUMBNAIL_EDGE = 160
 _HEADLINES = (
     *("eval/reward", "reward/mean", "eval/cost", "cost/mean", "eval/kl", "kl"),
     *("grpo/flat_groups", "response/cut_off"),
@@ -52,6 +56,7 @@ def write_page(folders: Sequence[Path], path: Path) -> None:
         settings=settings,
         differing=differing,
         plotly=get_plotlyjs(),
+        thumbnail=cache(_thumbnail),
     )
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
@@ -67,6 +72,16 @@ def require_report_or_nothing(path: Path) -> None:
         with path.open("rb") as file:
             if _MARK not in file.read(1000):
                 raise RLHFError(f"{path} exists, and is not a report. Move it, or write elsewhere.")
+
+
+def _thumbnail(path: str) -> str | None:
+    """As a data: URI. None if the file has gone, or is no image."""
+    try:
+        image = read_image(Path(path)).open()
+    except (BadRow, RLHFError):
+        return None
+    image.thumbnail((_THUMBNAIL_EDGE, _THUMBNAIL_EDGE))
+    return data_uri(image)
 
 
 def _labels(runs: Sequence[RunLog], differing: dict[str, list[str]]) -> list[str]:

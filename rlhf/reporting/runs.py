@@ -4,17 +4,28 @@ import itertools
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
 from rlhf.errors import RLHFError
+from rlhf.images.marks import MARK, SHOWN, with_parts
 
 PROMPTS_SHOWN, STEPS_SHOWN = 6, 4
 
-Histories = dict[str, list[dict[str, Any]]]  # by prompt, its logged samples at a few steps
 
 _SAFE_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # the first is ten times as fast
+
+
+class Shown(NamedTuple):
+    """A message or a whole prompt, for display."""
+
+    role: str
+    text: str
+    images: tuple[str, ...]  # their paths
+
+
+Histories = dict[Shown, list[dict[str, Any]]]  # by prompt, its logged samples at a few steps
 
 
 class RunLog:
@@ -63,13 +74,16 @@ def read_log(path: Path) -> Iterator[dict[str, Any]]:
 def prompt_text(prompt: str | list[dict[str, Any]]) -> str:
     """A prompt as text for display, with a `role: content` line for each message."""
     if isinstance(prompt, str):
-        return prompt
+        return MARK.sub(SHOWN, prompt)
     return "".join(f"{message['role']}: {message_text(message)}\n" for message in prompt)
 
 
 def message_text(message: Mapping[str, Any]) -> str:
     """All that a message says, for display: its reasoning, its content and its tool calls."""
-    said = (message.get(key) for key in ("reasoning_content", "thinking", "content"))
+    content = with_parts(message).get("content")
+    if isinstance(content, list):
+        content = "".join(part.get("text", SHOWN) for part in content)
+    said = (message.get("reasoning_content"), message.get("thinking"), content)
     parts = [text for text in said if text and isinstance(text, str)]
     for call in message.get("tool_calls") or ():
         function = call.get("function", call) if isinstance(call, dict) else {"name": call}
@@ -78,18 +92,23 @@ def message_text(message: Mapping[str, Any]) -> str:
     return "\n".join(parts)
 
 
-def _by_role(messages: list[dict[str, Any]]) -> list[tuple[str, str]]:
-    return [(message["role"], message_text(message)) for message in messages]
+def _image_paths(prompt: str | list[dict[str, Any]]) -> tuple[str, ...]:
+    contents = [] if isinstance(prompt, str) else [message.get("content") for message in prompt]
+    return tuple(y["image"] for x in contents if isinstance(x, list) for y in x if "image" in y)
+
+
+def _by_role(messages: list[dict[str, Any]]) -> list[Shown]:
+    return [Shown(x["role"], message_text(x), _image_paths([x])) for x in messages]
 
 
 def _histories(path: Path) -> Histories:
     """The first few prompts in a log of samples, with their responses at evenly spaced steps."""
-    by_prompt: dict[str, dict[int, dict[str, Any]]] = {}
+    by_prompt: dict[Shown, dict[int, dict[str, Any]]] = {}
     for sample in read_log(path):
         if not {"prompt", "response", "reward"} <= set(sample):
             return {}  # a file of the user's that has this name
         asked = sample.pop("prompt")
-        prompt = prompt_text(asked)
+        prompt = Shown("", prompt_text(asked), _image_paths(asked))
         following = sample.pop("messages", [])[1 if isinstance(asked, str) else len(asked) :]
         sample["conversation"] = _by_role(following)
         sample["calls"] = [

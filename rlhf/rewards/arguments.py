@@ -12,6 +12,7 @@ from rlhf.chat.messages import LIST_RESULT, Message
 from rlhf.data.rules import TODAY, Rule, Rules
 from rlhf.data.truth import GroundTruth
 from rlhf.errors import RLHFError, did_you_mean
+from rlhf.images.marks import for_users_code
 from rlhf.rewards.parsing import CallLog
 from rlhf.rewards.scores import RewardInput, query_text
 from rlhf.user_code.signatures import Signature, reads_parameter, without_partial
@@ -80,7 +81,7 @@ class Arguments:
         has_ids = bool(asked & {"response_ids", "completion_ids"})
         self._retokenizes = bool(asked & {"samples", "outputs", "tokenizer"}) and not has_ids
 
-        offered = self._built_in | self._columns | named.intersection(_SOURCE)
+        offered = self._built_in | self._columns | named & {*_SOURCE, "images"}
         if is_verl:  # verl passes no columns, so a default such as `score=1.0` has to stay
             offered -= named - set(signature.required) - self._built_in
         answer = "labels"
@@ -106,7 +107,7 @@ class Arguments:
                 raise RLHFError(
                     f"The reward {name} takes {key!r}, which is neither built in, nor a data "
                     f"column, nor in its args.{did_you_mean(key, sorted(offered))} It can take: "
-                    f"{', '.join([*_OURS, *_READINGS, *sorted({'source', *columns})])}."
+                    f"{', '.join([*_OURS, *_READINGS, *sorted({'source', 'images', *columns})])}."
                 )
         require_known_arguments(name, signature, fixed)
         unfixed = offered - fixed.keys() - signature.fixed
@@ -133,7 +134,7 @@ class Arguments:
                     values = [self._value(name, item) for item in inputs]
                     # Lists of ids are new ones, and copying them would take longer than a reward.
                     if name not in self._built_in & {"response_ids", "completion_ids"}:
-                        values = copy.deepcopy(values)
+                        values = for_users_code(copy.deepcopy(values))
                     arguments[name] = values[0] if self.is_per_row else values
         return self._signature.bind(self._function, arguments | self._fixed)
 
@@ -235,6 +236,8 @@ class Arguments:
             return columns[name]
         if name == "source" and name not in self._columns:
             return item.source
+        if name == "images":
+            return list(item.images)
         if name in ("extra_info", "extra_infos"):
             return columns.get("extra_info", dict(item.columns))
         return columns.get(canonical(name))

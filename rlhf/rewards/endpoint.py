@@ -2,11 +2,13 @@
 
 import logging
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 from rlhf.chat.encoder import Chat
 from rlhf.config.rewards import RewardTermConfig
 from rlhf.config.secrets import resolve
+from rlhf.images.marks import inline_part, prompt_with_parts
 from rlhf.rewards.scores import RewardInput, Score, query_text
 from rlhf.rewards.server import BadRequest, Server, TextRefused
 
@@ -55,7 +57,9 @@ class Endpoint:
         return rewards
 
     async def _post(self, batch: Sequence[RewardInput]) -> tuple[Any, bytes]:
-        request = {"prompts": [x.prompt for x in batch], "responses": [x.response for x in batch]}
+        part = cache(inline_part)
+        prompts = [prompt_with_parts(x.prompt, part) for x in batch]
+        request = {"prompts": prompts, "responses": [x.response for x in batch]}
         if not (chat := self.chat):
             return await self._server.post(request)
         try:

@@ -9,8 +9,11 @@ import numpy as np
 from rlhf.batch import Messages, Prompt
 from rlhf.chat.calls.parts import answer_in
 from rlhf.chat.encoder import Chat
+from rlhf.chat.messages import read_prompt
 from rlhf.episodes import Episode, Rollout
-from rlhf.errors import RLHFError
+from rlhf.errors import BadRow, RLHFError
+from rlhf.images.files import ImageFile
+from rlhf.images.marks import files_in
 from rlhf.values import canonical
 
 
@@ -39,6 +42,7 @@ class RewardInput:
         prompt_ids: The tokens that the response was sampled after. None if it was not sampled.
         progress: The current step, and how many steps the run has.
         interaction: None for a response that had neither tools nor an environment.
+        images: Those of the prompt and the interaction, in order.
     """
 
     prompt: Prompt
@@ -54,6 +58,12 @@ class RewardInput:
     answer: str | None = None
     finished: bool = True
     source: str = ""
+    images: Sequence[ImageFile] = field(init=False)
+
+    def __post_init__(self) -> None:
+        """As a field, the images are also known to a process that unpickles this."""
+        later = self.interaction.messages if self.interaction else []
+        object.__setattr__(self, "images", files_in(self.prompt) + files_in(later))
 
     @property
     def final_answer(self) -> str:
@@ -122,6 +132,10 @@ def typed_inputs(
     lists = [prompts, responses, *columns.values()]
     if any(isinstance(x, str) or len(x) != len(responses) for x in lists):
         raise RLHFError("A reward takes lists of equal length: prompts, responses and any columns.")
+    try:
+        lists[0] = list(map(read_prompt, prompts))
+    except BadRow as fault:
+        raise RLHFError(f"A prompt can't be read: {fault}.") from None
     return [
         RewardInput(prompt, response, np.array([0]), dict(zip(columns, row, strict=True)), "")
         for prompt, response, *row in zip(*lists, strict=True)

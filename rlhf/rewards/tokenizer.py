@@ -8,6 +8,8 @@ from rlhf.chat.history import ids_with_history, transcript
 from rlhf.chat.messages import as_messages, well_formed
 from rlhf.chat.templates import choose_template
 from rlhf.errors import RLHFError
+from rlhf.images.marks import files_in
+from rlhf.models.loading.image_processor import image_processor, processor_template
 from rlhf.models.loading.source import Source
 
 # sentence-transformers writes one of these into the config of a cross-encoder that it trains.
@@ -25,8 +27,9 @@ class RewardTokenizer:
 
     def __init__(self, source: Source, pair: bool | None) -> None:
         """`pair` is the setting of that name. With None, cross-encoders get a pair."""
-        self._source, self._chat = source, Chat(source.tokenizer())
-        tokenizer, config = self._chat.tokenizer, source.config
+        self._source, tokenizer, config = source, source.tokenizer(), source.config
+        tokenizer.chat_template = processor_template(source) or tokenizer.chat_template
+        self._chat = Chat(tokenizer, processor=image_processor(source))
         if source.is_safe_rlhf and not tokenizer.chat_template:
             tokenizer.chat_template = choose_template(tokenizer, "safe_rlhf")
         self.limit = source.context or tokenizer.model_max_length
@@ -60,6 +63,8 @@ class RewardTokenizer:
         turns. In a pair, it joins the prompt.
         """
         chat, rows = self._chat, list(zip(prompts, responses, histories, strict=True))
+        if chat.why_no_images and any(files_in(x) or files_in(y) for x, _, y in rows):
+            raise RLHFError(f"A reward model is given an image, but {chat.why_no_images}.")
         if self._is_pair:
             return [
                 self._encode_pair(_as_text(prompt) + _as_lines(history), response)

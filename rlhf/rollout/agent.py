@@ -19,6 +19,7 @@ from rlhf.environments.agent import AgentSession, Ending
 from rlhf.environments.interface import Task
 from rlhf.episodes import EndReason, Episode, FailedEpisode, Rollout, Turn
 from rlhf.errors import BadRow, RLHFError, first_line
+from rlhf.images.marks import files_in
 from rlhf.rollout.calls import Call, CallTree, Context
 from rlhf.rollout.play import Play, Start, make_task
 from rlhf.rollout.transcript import token_fields
@@ -248,6 +249,7 @@ class AgentPlayer:
             problem=ending.problem,
             calls=tree.log(),
             root_messages=len(context.root.messages),
+            images=list({x: None for call in tree.calls for x in files_in(call.context.messages)}),
         )
 
 

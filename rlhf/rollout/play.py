@@ -26,6 +26,7 @@ from rlhf.environments.session import Session
 from rlhf.environments.spec import EnvironmentSpec
 from rlhf.episodes import EndReason, Episode, FailedEpisode
 from rlhf.errors import BadRow, RLHFError
+from rlhf.images.marks import files_in
 from rlhf.rollout.transcript import Transcript, token_fields
 from rlhf.sampler.interface import Completion, Request
 from rlhf.user_code.deadline import TimedOut
@@ -249,6 +250,7 @@ class Player:
             tools=transcript.inputs.tools,
             problem=transcript.problem,
             environment=session and session.environment,
+            images=files_in(transcript.messages),
         )
 
 

@@ -76,7 +76,11 @@ class CachedDecoder:
     def keep(self, rows: list[int]) -> None:
         """Drop all other rows."""
         index = to_device(torch.tensor(rows), self._body.device)
-        self._ids, self._mask, self._shifts = self._ids[index], self._mask[index], self._shifts[index]
+        self._ids, self._mask, self._shifts = (
+            self._ids[index],
+            self._mask[index],
+            self._shifts[index],
+        )
         for cache in self._cache.values():
             cache.reorder_cache(index)
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from rlhf.errors import RLHFError, did_you_mean, is_out_of_memory
+from rlhf.images.marks import for_users_code
 from rlhf.user_code.loading import user_traceback
 from rlhf.user_code.signatures import Signature, name_of
 from rlhf.values import canonical
@@ -59,7 +60,7 @@ class FunctionByName:
         """Call it with its inputs among `values` and `row`. An exception becomes an `RLHFError`."""
         arguments = {name: x for name, x in values.items() if name in self.inputs}
         if row is not None:
-            arguments |= self._columns_of(row)
+            arguments |= for_users_code(self._columns_of(row))
         return self.blaming(self._signature.bind(self._function, arguments))
 
     def blaming(self, call: Callable[[], Any]) -> Any:

@@ -38,6 +38,25 @@ ARCHITECTURES = {
     "mixtral": _LLAMA | {"num_local_experts": 4, "num_experts_per_tok": 2},
     "cohere": _LLAMA | {"logit_scale": 0.25},
 }
+_DELTA = {"linear_key_head_dim": 8, "linear_value_head_dim": 6, "linear_num_key_heads": 2}
+_DELTA |= _LLAMA | {"linear_num_value_heads": 4, "head_dim": 8}
+_DELTA |= {"layer_types": ["linear_attention", "full_attention"]}
+_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 8, "mamba_d_state": 4, "mamba_n_groups": 2}
+_MAMBA |= _LLAMA | {"mamba_chunk_size": 16}
+# With recurrent layers, or with attention sinks.
+HYBRIDS = {
+    "qwen3_5_text": _DELTA,
+    "qwen3_next": _DELTA | _EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 16},
+    "lfm2": _LLAMA | {"layer_types": ["conv", "full_attention"], "conv_bias": True},
+    "bamba": _MAMBA | {"attn_layer_indices": [1]},
+    "falcon_h1": _MAMBA | {"mamba_d_ssm": 64, "head_dim": 8},
+    "granitemoehybrid": _MAMBA
+    | {"layer_types": ["mamba", "attention"], "num_local_experts": 4}
+    | {"shared_intermediate_size": 16},
+    "gpt_oss": _LLAMA
+    | {"head_dim": 8, "sliding_window": 5, "num_local_experts": 4, "num_experts_per_tok": 2},
+}
 
 
 def word_tokenizer(words=WORDS):
@@ -82,7 +101,7 @@ def make_model(family="llama", classifier=False, seed=0, **changes):
         **({"num_labels": 1} if classifier else {}),
     }
     config = transformers.AutoConfig.for_model(
-        family, **settings | ARCHITECTURES.get(family, {}) | changes
+        family, **settings | (ARCHITECTURES | HYBRIDS).get(family, {}) | changes
     )
     torch.manual_seed(seed)
     kind = "AutoModelForSequenceClassification" if classifier else "AutoModelForCausalLM"

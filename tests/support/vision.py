@@ -174,7 +174,9 @@ def image_ids(model, *pictures):
         image = processor.image(read_image(picture))
         text = processor.family.expanded(tokenizer.convert_ids_to_tokens, image.grid, image.tokens)
         own = iter(image.ids)
-        found.append([next(own) if x == processor.placeholder_id else x for x in tokenizer.encode(text)])
+        found.append(
+            [next(own) if x == processor.placeholder_id else x for x in tokenizer.encode(text)]
+        )
     return found
 
 

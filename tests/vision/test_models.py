@@ -127,7 +127,9 @@ def test_the_cache_drops_what_was_used_longest_ago():
 def test_a_placeholder_is_never_sampled_and_the_trainer_agrees():
     model, prompts = case("qwen3_vl")
     model, banned = copy.deepcopy(model), [model.config.image_token_id, model.config.video_token_id]
-    model.lm_head.bias = torch.nn.Parameter(torch.zeros(320).index_fill(0, torch.tensor(banned), 20))
+    model.lm_head.bias = torch.nn.Parameter(
+        torch.zeros(320).index_fill(0, torch.tensor(banned), 20)
+    )
     policy = wrap(model, 0.7)
     rows, sampled = as_rows(complete(sampler_of(policy), prompts, 4))
     assert not np.isin(rows.targets, banned).any()

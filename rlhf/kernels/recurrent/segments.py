@@ -117,7 +117,7 @@ class Waves:
 def _cut(
     segments: Segments, size: int
 ) -> tuple[list[list[tuple[int, int, int]]], dict[int, tuple[int, int]]]:
-    """Each wave's chunks: a start, a length and a source. And each segment's last wave and chunk."""
+    """Each wave's chunks (start, length, source), and each segment's last wave and chunk."""
     waves: list[list[tuple[int, int, int]]] = []
     last: dict[int, tuple[int, int]] = {}
     roots = {segment: number for number, segment in enumerate(segments.roots)}

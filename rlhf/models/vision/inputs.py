@@ -81,7 +81,11 @@ class Vision:
         return image
 
     def _forward(
-        self, stock: Callable[..., Any], *args: Any, rlhf_images: _Images | None = None, **inputs: Any
+        self,
+        stock: Callable[..., Any],
+        *args: Any,
+        rlhf_images: _Images | None = None,
+        **inputs: Any,
     ) -> Any:
         """Ranks with and without images call the same modules in the same order."""
         if inputs.get("input_ids") is None or not (rlhf_images or self._encoder.is_trained):

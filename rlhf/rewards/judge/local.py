@@ -12,6 +12,7 @@ from rlhf.chat.calls.parts import ResponseReader
 from rlhf.chat.encoder import Chat
 from rlhf.chat.templates import set_template
 from rlhf.errors import RLHFError
+from rlhf.images.marks import has_marks
 from rlhf.models.loading.source import Source, find_model
 from rlhf.models.positions import longest_short_row, widest_shifted_row
 from rlhf.rewards.judge.rubric import CUT_OFF, MAX_NEW_TOKENS, Verdict
@@ -54,6 +55,8 @@ class LocalJudge:
         self._longest_batched = widest - max_new_tokens
 
     def verdicts(self, questions: Sequence[str]) -> list[Verdict]:
+        if any(map(has_marks, questions)):
+            raise RLHFError("A local judge reads only text. For images, give it a server's url.")
         # Special tokens' names stay text, so a response can't end the turn and forge a verdict.
         literal = self._chat.strictly_literal
         prompts = [literal.ids(self._chat.prompt_text(literal.disguise(x))) for x in questions]

@@ -9,6 +9,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from rlhf.errors import RLHFError
+from rlhf.images.marks import inline_part, with_parts
 from rlhf.redaction import remember_secret
 from rlhf.rewards.judge.rubric import CUT_OFF, MAX_NEW_TOKENS, Verdict
 from rlhf.rewards.server import BadRequest, Server, TextRefused
@@ -79,8 +80,9 @@ class RemoteJudge:
         """Each further request follows a change of the defaults, which is never taken back."""
         defaults = dict(self._defaults)
         fields = {key: x for key, x in (defaults | self._fields).items() if x is not None}
+        messages = [with_parts(message, inline_part)]
         try:
-            answer, body = await self._server.post(fields | {"messages": [message]})
+            answer, body = await self._server.post(fields | {"messages": messages})
         except BadRequest as error:
             if "max_tokens" in defaults and "max_completion_tokens" in error.reason:
                 self._replace_default("max_tokens", "max_completion_tokens")

@@ -18,6 +18,7 @@ from rlhf.config.schema import Config, flatten
 from rlhf.engine.recovery import explaining_out_of_memory
 from rlhf.episodes import Rollout
 from rlhf.errors import RLHFError
+from rlhf.images.marks import prompt_with_parts, with_parts
 from rlhf.loop import Loop, RunResult
 from rlhf.metrics import Clock
 from rlhf.rewards.parsing import parse_scores
@@ -372,11 +373,11 @@ def _own_inputs(rollout: Responses, scores: BatchScores) -> list[str]:
 def _sampled_lists(rollout: Rollout) -> dict[str, Any]:
     """The fields of `Responses` that a program must not change."""
     return {
-        "prompts": copy.deepcopy([episode.prompt for episode in rollout]),
+        "prompts": copy.deepcopy([prompt_with_parts(episode.prompt) for episode in rollout]),
         "responses": rollout.responses,
         "response_ids": [episode.response_ids.tolist() for episode in rollout],
         "finished": rollout.finished.tolist(),
-        "messages": copy.deepcopy([episode.messages for episode in rollout]),
+        "messages": copy.deepcopy([with_parts(episode.messages) for episode in rollout]),
         "groups": rollout.groups.tolist(),
         "rows": [episode.row for episode in rollout],
         "sources": [episode.source for episode in rollout],

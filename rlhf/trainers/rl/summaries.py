@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from rlhf.episodes import EndReason, Episode, FailedEpisode, Rollout
+from rlhf.images.marks import prompt_with_parts, with_parts
 from rlhf.metrics import distribution, measure, repetition
 from rlhf.results import Sample
 from rlhf.rewards.totals import SignalScores, unscored_rows
@@ -90,14 +91,14 @@ def samples_to_log(
 def sample_of(episode: Episode) -> Sample:
     """What is logged of an episode, besides its scores."""
     return Sample(
-        episode.prompt,
+        prompt_with_parts(episode.prompt),
         episode.response,
         reward=None,
-        messages=episode.messages if episode.is_interactive else None,
+        messages=with_parts(episode.messages) if episode.is_interactive else None,
         end_reason=episode.end_reason.value,
         length=len(episode.logprobs),
         group=episode.group,
         row=episode.row,
         source=episode.source or None,
-        calls=episode.calls,
+        calls=with_parts(episode.calls),
     )
