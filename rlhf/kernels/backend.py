@@ -28,7 +28,6 @@ from rlhf.kernels.sizes import CPU_SIZES
 from rlhf.precision.dtypes import at_least_fp32, to_device
 
 Recurrence = Convolution | LinearAttention
-State = tuple[Tensor, ...]  # of one layer. Each tensor has a line of fixed size for each row
 _SECTION_KEYS = 1.5  # a section's keys, as a multiple of its tree's distinct tokens
 
 
@@ -157,6 +156,7 @@ class Backend:
         formulas: Runs the norm, the rotary embedding and the gate, eagerly or compiled.
         has_own_linear: Whether `linear` should take the place of torch's in a model's layers.
         has_graphs: Whether a decode step can be captured as a CUDA graph.
+        has_fp32_results: Whether a 16-bit matmul gives its result in fp32 at no cost.
         joins_layers: Whether a rollout may multiply by the weights of several layers at once.
         fuses_add_and_norm: Whether `add_and_norm` is faster than its two parts, in `sampling`.
     """
@@ -166,6 +166,7 @@ class Backend:
     is_exact = False
     has_own_linear = False
     has_graphs = False
+    has_fp32_results = False
     joins_layers = True
     fuses_add_and_norm = False
     is_sampling = False
@@ -328,8 +329,8 @@ class Backend:
         spec: Recurrence,
         inputs: tuple[Tensor, ...],
         segments: Segments,
-        initial: State | None = None,
-    ) -> tuple[Tensor, State]:
+        initial: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
         """A recurrent layer's results for all tokens, and each segment's final state.
 
         `initial` has a line for each of `segments.roots`. Zeros, or None, start a row.
@@ -337,23 +338,15 @@ class Backend:
         return self._differentiable_scan(spec, inputs, segments, initial)
 
     def step(
-        self,
-        spec: Recurrence,
-        inputs: tuple[Tensor, ...],
-        state: State,
-        slots: Tensor | None = None,
+        self, spec: Recurrence, inputs: tuple[Tensor, ...], state: Tensor, slots: Tensor
     ) -> Tensor:
-        """`scan` for one more token of B rows. It updates `state` in place.
-
-        `slots` [B] are the rows' lines in `state`. Without them it has B lines, in order.
-        """
-        own = state[0] if slots is None else state[0].index_select(0, slots)
+        """`scan` for one more token of B rows. It updates their lines `slots` [B] of `state`."""
+        own = state.index_select(0, slots)
         if isinstance(spec, Convolution):
             out = convolution.step(spec, inputs[0], own, self.elementwise)
         else:
             out = linear_attention.step(spec, inputs, own, self._advance)
-        if slots is not None:
-            state[0].index_copy_(0, slots, own)
+        state.index_copy_(0, slots, own)
         return out
 
     def log_probs(
@@ -438,15 +431,12 @@ class Backend:
         spec: Recurrence,
         inputs: tuple[Tensor, ...],
         segments: Segments,
-        initial: State | None = None,
-    ) -> tuple[Tensor, State]:
-        state = initial[0] if initial else None
-        if isinstance(spec, Convolution):
-            steps = self._convolve_row, self.elementwise
-            out, final = convolution.scan(spec, inputs[0], segments, state, *steps)
-        else:
-            out, final = self._scan_in_chunks(spec, inputs, segments, state)
-        return out, (final,)
+        initial: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        if isinstance(spec, LinearAttention):
+            return self._scan_in_chunks(spec, inputs, segments, initial)
+        steps = self._convolve_row, self.elementwise
+        return convolution.scan(spec, inputs[0], segments, initial, *steps)
 
     def _convolve_row(self, spec: Convolution, x: Tensor) -> Tensor:
         return convolution.convolve_row(spec, x, self.elementwise)

@@ -14,13 +14,24 @@ import torch
 from torch import Tensor
 
 from rlhf.errors import first_line, is_out_of_memory
-from rlhf.kernels.backend import AttentionSpec, Backend, BlockTables, RowLengths, RowTree, Spans
+from rlhf.kernels.backend import (
+    AttentionSpec,
+    Backend,
+    BlockTables,
+    Convolution,
+    LinearAttention,
+    RowLengths,
+    RowTree,
+    Segments,
+    Spans,
+)
 from rlhf.kernels.formulas import ACTIVATIONS
 from rlhf.kernels.logits import Candidates
 
 _CPU, _FP32 = torch.device("cpu"), torch.float32
 _VOCABULARY = 8208  # more than one tile of a kernel
-_HEADS, _KEY_HEADS, _HEAD_SIZE = 4, 2, 16
+_HEADS, _KEY_HEADS, _HEAD_SIZE, _VALUE_SIZE = 4, 2, 16, 24
+_DELTA_RULE, _MAMBA = LinearAttention(0.25, normalizes=True), LinearAttention()
 _FULL, _SLIDING = AttentionSpec(0.25), AttentionSpec(0.25, window=9)
 _CAPPED = AttentionSpec(0.25, window=9, softcap=2.0)
 
@@ -125,6 +136,25 @@ class Trial:
             yield self.backend.decode_attention(q, k, v, cache, tables, spec)
             yield from cache
 
+    def convolution(self) -> Iterator[Tensor]:
+        def convolve(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+            return self.backend.recur(Convolution(weight, bias, "silu"), (x,), self.forks())
+
+        inputs = self.random(81, 24), self.random(24, 1, 4), self.random(24)
+        yield from self.with_gradients(convolve, *inputs)
+
+    def delta_rule(self) -> Iterator[Tensor]:
+        yield from self.recurrence(_DELTA_RULE)
+
+    def linear_attention(self) -> Iterator[Tensor]:
+        yield from self.recurrence(_MAMBA)
+
+    def step(self) -> Iterator[Tensor]:
+        for spec in (_DELTA_RULE, _MAMBA):
+            state = self.random(5, _HEADS, _HEAD_SIZE, _VALUE_SIZE, dtype=_FP32)
+            yield self.backend.step(spec, self.gated_vectors(spec, 2), state, self.place([3, 1]))
+            yield state
+
     def log_probs(self) -> Iterator[Tensor]:
         targets = self.place([_VOCABULARY - 1, 0, 7])
         for count, cap in [(None, None), (40, 20.0)]:
@@ -145,6 +175,24 @@ class Trial:
         shapes = [(queries, _HEADS), (keys, _KEY_HEADS), (keys, _KEY_HEADS)]
         return [self.random(*shape, _HEAD_SIZE) for shape in shapes]
 
+    def gated_vectors(self, spec: LinearAttention, tokens: int) -> tuple[Tensor, ...]:
+        q, k = (self.random(tokens, _KEY_HEADS, _HEAD_SIZE) for _ in range(2))
+        v, g = self.random(tokens, _HEADS, _VALUE_SIZE), self.random(tokens, _HEADS, dtype=_FP32)
+        beta = [self.random(tokens, _HEADS).abs().clamp(max=1)] * spec.normalizes
+        return q, k, v, g.abs() / -8, *beta
+
+    def forks(self) -> Segments:
+        """81 tokens: a root of more than one chunk, with children, and a short root."""
+        return Segments([70, 1, 2, 5, 3], self.backend.device, [-1, 0, -1, 1, 0])
+
+    def recurrence(self, spec: LinearAttention) -> list[Tensor]:
+        def recur(*inputs: Tensor) -> Tensor:
+            return self.backend.recur(spec, inputs, self.forks())
+
+        out, *gradients = self.with_gradients(recur, *self.gated_vectors(spec, 81))
+        # The decay's gradient is fp32, but only as accurate as the matmuls' operands.
+        return [out, *(x.to(out.dtype) for x in gradients)]
+
     def logits(self) -> Tensor:
         """With many ties."""
         return self.random(3, _VOCABULARY, dtype=_FP32).mul_(12).round_().div_(4)
@@ -153,6 +201,7 @@ class Trial:
 OPERATIONS = (
     *("linear", "rms_norm", "add_and_norm", "rotate", "rotate_both", "gated_activation"),
     *("attention", "span_attention", "decode_attention", "log_probs", "sample"),
+    *("convolution", "delta_rule", "linear_attention", "step"),
 )
 
 
@@ -173,7 +222,7 @@ def error_of(operation: str, backend: Backend, dtype: torch.dtype) -> float:
     found = getattr(Trial(backend, dtype), operation)()
     expected = getattr(Trial(Backend(_CPU), dtype, in_fp64=True), operation)()
     # Attention also rounds its weights, and their gradients.
-    errors, roundings = [0.0], 4 if "attention" in operation else 2
+    errors, roundings = [0.0], 4 if operation.endswith(("attention", "delta_rule")) else 2
     for ours, exact in zip(found, expected, strict=True):
         error = (ours.cpu().double() - exact).abs().max() / exact.abs().max()
         errors.append(error.item() / _tolerance(ours.dtype, roundings))
@@ -208,6 +257,19 @@ def why_not_exact(backend: Backend, dtype: torch.dtype, length: int) -> str | No
         alone = backend.decode_attention(q[last], k[last], v[last], cache, tables, spec)
         if not alone.equal(whole[last]):
             return "this device's attention rounds differently in decoding and in whole rows"
+    return None
+
+
+@torch.no_grad()
+def why_recurrence_differs(backend: Backend, dtype: torch.dtype) -> str | None:
+    """Look for a token of linear attention that a decode step rounds otherwise than a scan."""
+    trial = Trial(backend, dtype)
+    for spec in (_DELTA_RULE, _MAMBA):
+        inputs = trial.gated_vectors(spec, 4)
+        whole, states = backend.scan(spec, inputs, Segments([3, 1], backend.device, [-1, 0]))
+        alone = backend.step(spec, tuple(x[3:] for x in inputs), states, trial.place([0]))
+        if not (alone.equal(whole[3:]) and states[0].equal(states[1])):
+            return "this device's linear attention rounds differently in decoding and in whole rows"
     return None
 
 

@@ -10,15 +10,13 @@ beside the blocks, and a request has the same slot of that pool in every layer.
 """
 
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import count
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-
-from rlhf.kernels.backend import State
 
 # No request owns it. It fills up block tables, and takes the writes of a batch's padding rows.
 SCRATCH_BLOCK = 0
@@ -124,32 +122,26 @@ NO_STATE = StateAt(0, SCRATCH_SLOT)
 
 
 class StatePool:
-    """Each recurrent layer's states, as tensors of [slots, ...]."""
+    """Each recurrent layer's states, as a tensor of [slots, ...], once it has written any."""
 
     def __init__(self) -> None:
         self.total_slots = 1
-        self._layers: dict[nn.Module, list[Tensor]] = {}
+        self.layers: dict[nn.Module, Tensor] = {}
 
     def grow_to(self, total_slots: int) -> None:
         """Add slots. As with blocks, the tensors move."""
-        _lengthen(self._layers.values(), total_slots)
+        for layer, stored in self.layers.items():
+            self.layers[layer] = _lengthened(stored, total_slots)
         self.total_slots = total_slots
 
     def clear_scratch(self) -> None:
-        for stored in self._layers.values():
-            for x in stored:
-                x[SCRATCH_SLOT].zero_()
+        for stored in self.layers.values():
+            stored[SCRATCH_SLOT].zero_()
 
-    def write(self, layer: nn.Module, slots: Tensor, states: State) -> None:
-        """Replace all that `slots` [B] hold."""
-        if layer not in self._layers:
-            self._layers[layer] = [x.new_zeros((self.total_slots, *x.shape[1:])) for x in states]
-        for stored, new in zip(self._layers[layer], states, strict=True):
-            stored.index_copy_(0, slots, new)
-
-    def read(self, layer: nn.Module) -> State:
-        """Empty until the layer has written."""
-        return tuple(self._layers.get(layer, ()))
+    def write(self, layer: nn.Module, slots: Tensor, states: Tensor) -> None:
+        if layer not in self.layers:
+            self.layers[layer] = states.new_zeros((self.total_slots, *states.shape[1:]))
+        self.layers[layer].index_copy_(0, slots, states)
 
 
 class PagedCache:
@@ -162,7 +154,8 @@ class PagedCache:
 
     def grow_to(self, total_blocks: int) -> None:
         """Add blocks. The tensors move, so CUDA graphs that read them are no longer valid."""
-        _lengthen(self._layers.values(), total_blocks)
+        for stored in self._layers.values():
+            stored[:] = [_lengthened(x, total_blocks) for x in stored]
         self.total_blocks = total_blocks
 
     def clear(self) -> None:
@@ -192,6 +185,5 @@ class PagedCache:
         return (np.array(blocks)[:, None] * self.block_size + np.arange(self.block_size)).ravel()
 
 
-def _lengthen(layers: Iterable[list[Tensor]], length: int) -> None:
-    for stored in layers:
-        stored[:] = [torch.cat([x, x.new_zeros((length - len(x), *x.shape[1:]))]) for x in stored]
+def _lengthened(x: Tensor, length: int) -> Tensor:
+    return torch.cat([x, x.new_zeros((length - len(x), *x.shape[1:]))])

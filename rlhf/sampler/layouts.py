@@ -106,9 +106,9 @@ class PrefillLayout:
         self._visit(layer)
         pool, paths = self._cache.states, self._paths
         assert paths is not None
-        initial = tuple(x.index_select(0, paths.root_slots) for x in pool.read(layer))
-        out, finals = self._backend.scan(spec, inputs, paths.segments, initial or None)
-        pool.write(layer, paths.kept_slots, tuple(x.index_select(0, paths.kept) for x in finals))
+        initial = pool.layers[layer][paths.root_slots] if layer in pool.layers else None
+        out, finals = self._backend.scan(spec, inputs, paths.segments, initial)
+        pool.write(layer, paths.kept_slots, finals[paths.kept])
         return out
 
     def _visit(self, layer: nn.Module) -> None:
@@ -180,4 +180,4 @@ class DecodeLayout:
         return self._backend.decode_attention(q, k, v, self._cache.read(layer), self._tables, spec)
 
     def recur(self, layer: nn.Module, spec: Recurrence, *inputs: Tensor) -> Tensor:
-        return self._backend.step(spec, inputs, self._cache.states.read(layer), self._slots)
+        return self._backend.step(spec, inputs, self._cache.states.layers[layer], self._slots)

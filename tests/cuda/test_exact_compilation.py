@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from rlhf.kernels.backend import AttentionSpec, BlockTables, RowLengths
+from rlhf.kernels.backend import AttentionSpec, BlockTables, LinearAttention, RowLengths, Segments
 from tests.support.cuda import on_virtual_gpus
 
 triton_kernels = pytest.importorskip("tests.support.cuda.triton_kernels")
@@ -16,7 +16,7 @@ SHARED_MEMORY = 99 * 1024  # what sm_86 and sm_89 give a program; sm_80 and sm_9
 
 
 def launch_all(rows, is_aligned, is_paged):
-    from rlhf.kernels.cuda import attention
+    from rlhf.kernels.cuda import attention, recurrence
     from rlhf.kernels.exact import cuda_matmul, cuda_sums
 
     def zeros(dtype, *shape):
@@ -31,6 +31,15 @@ def launch_all(rows, is_aligned, is_paged):
     cuda_sums.rms_norm(zeros(BF16, rows, 128), zeros(BF16, 128), 1e-5)
     cuda_sums.layer_norm(zeros(FP32, rows, 576), zeros(BF16, 576), zeros(BF16, 576), 1e-5)
     cuda_sums.softmax(zeros(FP32, rows, 4099))
+
+    gates = zeros(FP32, rows, 4), zeros(BF16, rows, 4)
+    vectors = zeros(BF16, rows, 2, 128), zeros(BF16, rows, 2, 128), zeros(BF16, rows, 4, 128)
+    for spec, own in [(LinearAttention(0.1, True), gates), (LinearAttention(), gates[:1])]:
+        if is_paged:
+            states, slots = zeros(FP32, 2, 4, 128, 128).clone(), zeros(torch.long, rows)
+            recurrence.step(spec, (*vectors, *own), states, slots)
+        else:
+            recurrence.scan(spec, (*vectors, *own), Segments([rows], GPU), None)
 
     if is_paged:
         tables = BlockTables(zeros(torch.long, rows, 1), zeros(torch.long, rows), 16)

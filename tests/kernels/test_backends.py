@@ -10,7 +10,7 @@ from rlhf.kernels.check import OPERATIONS, error_of, problem_with
 from rlhf.kernels.choose import choose_backend
 from rlhf.kernels.cpu import processor
 from rlhf.kernels.cpu.backend import CpuBackend
-from rlhf.kernels.cuda.backend import KERNELS, CudaBackend
+from rlhf.kernels.cuda.backend import KERNELS, RECURRENT_KERNELS, CudaBackend
 from tests.support.cuda import counters, on_virtual_gpus
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
@@ -46,13 +46,13 @@ BACKENDS = {
     "cpu-compiled": compiled_cpu,
     "cpu-exact": lambda dtype: choose_backend(CPU, dtype, exact=True),
     "gpu-plain": lambda _: CudaBackend(GPU),
-    "gpu": lambda _: CudaBackend(GPU, KERNELS),
+    "gpu": lambda _: CudaBackend(GPU, KERNELS | RECURRENT_KERNELS),
     "gpu-exact": exact_gpu,
 }
 TRITON_KERNELS = {
     "gpu-plain": set(),
     "gpu": {"_decode", "_merge", "_summarize", "_logit_gradient", "_sample"}
-    | {"_add_and_norm", "_rotate_both", "_gated_silu"},
+    | {"_add_and_norm", "_rotate_both", "_gated_silu", "_recur", "fla"},
     "gpu-exact": {
         "_matmul",
         "_attention",
@@ -60,6 +60,7 @@ TRITON_KERNELS = {
         "_logit_gradient",
         "_sample",
         "_candidates",
+        "_recur",
     },
 }
 
@@ -70,9 +71,10 @@ def _errors(name, dtype):
 
 
 def _errors_on_gpu(name, dtype):
-    from tests.support.cuda import triton_kernels
+    from tests.support.cuda import fla, triton_kernels
 
     triton_kernels.use_real_kernels()
+    fla.install()
     errors = _errors(name, dtype)
     has_fp32 = name != "gpu-plain" and dtype == FP32
     for_fp32 = {"_attention", "_attention_gradients"} if has_fp32 else set()
@@ -109,7 +111,8 @@ def test_every_operation_and_its_gradients_agree_with_fp64(name, dtype, notes):
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_the_comparison_finds_a_small_fault(operation, factor):
     backend = Backend(CPU)
-    right = getattr(backend, operation)
+    method = operation if hasattr(backend, operation) else "recur"
+    right = getattr(backend, method)
 
     def wrong(x, *args, **options):
         return right(x * factor, *args, **options)
@@ -117,5 +120,5 @@ def test_the_comparison_finds_a_small_fault(operation, factor):
     def wrong_norm(*args, **options):  # the norm would undo a factor on its input
         return right(*args, **options) * factor
 
-    setattr(backend, operation, wrong_norm if operation == "rms_norm" else wrong)
+    setattr(backend, method, wrong_norm if method in ("rms_norm", "recur", "step") else wrong)
     assert "times what rounding can explain" in problem_with(operation, backend, FP32)

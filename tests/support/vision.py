@@ -203,3 +203,66 @@ def stock_logits(model, rows):
 def stock_likelihoods(model, rows):
     """[N]"""
     return stock_logits(model, rows).log_softmax(-1).gather(1, rows.targets[:, None])[:, 0]
+
+
+class Gallery:
+    """Models, pictures and data for each trainer. All rows with an image have the same text."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        for number in range(4):
+            noise(number, 16 + 8 * number).save(folder / f"{number}.png")
+        asked = [{"prompt": "What?", "image": f"{number}.png"} for number in range(4)]
+        asked += [{"prompt": f"And {number}?"} for number in range(4)]
+        rows = {
+            "sft": [x | {"response": "ab"} for x in asked],
+            "reward": [x | {"chosen": "ab", "rejected": "c"} for x in asked],
+            "kto": [
+                x | {"completion": "abcd"[i % 4], "label": i % 2 == 0} for i, x in enumerate(asked)
+            ],
+        }
+        rows |= {"dpo": rows["reward"], "ppo": asked, "grpo": asked}
+        # On two ranks, each step of two rows leaves one without an image.
+        order = [0, 4, 1, 5, 6, 7, 2, 3]
+        self.data = {
+            name: tiny.write_rows(folder / f"{name}.jsonl", [own[x] for x in order])
+            for name, own in rows.items()
+        }
+
+    def model(self, family):
+        if not (self.folder / family).exists():
+            save_vlm(self.folder / family, family)
+        return self.folder / family
+
+    def settings(self, trainer, run, *more, family="idefics3"):
+        own = [f"model.path={self.model(family)}", f"data.train={self.data[trainer]}"]
+        own += [f"output_dir={run}", "precision=fp32", "train.batch_size=2", "train.steps=3"]
+        own += [
+            "optimizer.lr=1e-3",
+            "optimizer.eps=1e-3",
+            "optimizer.warmup=0",
+            "data.shuffle=false",
+        ]
+        own += ["checkpoint.every=null"] + ["grpo.samples=2"] * (trainer == "grpo")
+        if trainer in tiny.RL:
+            own.append("rollout.max_new_tokens=4")
+            if not any(x.startswith(("reward.", "env.")) for x in more):
+                own.append("reward.fn=tests.support.vision:by_image")
+        return trainer, [*own, *more]
+
+
+def by_image(response_ids, images):
+    widths = [sum(image.width for image in own) for own in images]
+    return [(sum(ids) + width) % 5 - 2 for ids, width in zip(response_ids, widths, strict=True)]
+
+
+class Slides:
+    """Answers each turn with a new image, which depends on the turn's text."""
+
+    def reset(self, seed):
+        self.turns = 0
+        return noise(seed)
+
+    def step(self, text):
+        self.turns += 1
+        return ["Next:", noise(len(text), 16, 24)], float(len(text) % 3), self.turns == 2

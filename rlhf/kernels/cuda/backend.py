@@ -8,14 +8,26 @@ import torch
 from torch import Tensor
 
 from rlhf.errors import first_line
-from rlhf.kernels.backend import AttentionSpec, Backend, BlockTables, RowLengths, RowTree
+from rlhf.kernels import formulas
+from rlhf.kernels.backend import (
+    AttentionSpec,
+    Backend,
+    BlockTables,
+    Convolution,
+    LinearAttention,
+    Recurrence,
+    RowLengths,
+    RowTree,
+    Segments,
+)
+from rlhf.kernels.cuda import chunked
 from rlhf.kernels.cuda.fused_attention import FLASH, AttentionKernel
 from rlhf.kernels.logits import Candidates, Distribution, Drawn
 from rlhf.kernels.sizes import GPU_SIZES
 
 log = logging.getLogger(__name__)
 
-_LAYERS = "Triton layers for sampling"
+_LAYERS = "Triton layers"
 # The operations that have a kernel, with its name in messages. Attention has another one for fp32.
 KERNELS = {
     "attention": "flash attention",
@@ -27,11 +39,17 @@ KERNELS = {
     "rotate_both": _LAYERS,
     "gated_activation": _LAYERS,
 }
+# Only a model with such layers tries these.
+FLA_KERNELS = dict.fromkeys(
+    ("convolution", "delta_rule", "linear_attention"), "flash-linear-attention"
+)
+RECURRENT_KERNELS = {"step": "Triton linear attention", **FLA_KERNELS}
 _LARGEST_HEAD = 256
 
 
 def names_of(kernels: Collection[str]) -> str:
-    return ", ".join(dict.fromkeys(name for x, name in KERNELS.items() if x in kernels))
+    names = KERNELS | RECURRENT_KERNELS
+    return ", ".join(dict.fromkeys(name for x, name in names.items() if x in kernels))
 
 
 def why_no_flash(device: torch.device) -> str | None:
@@ -50,6 +68,7 @@ def why_no_triton(device: torch.device) -> str | None:
 class CudaBackend(Backend):
     sizes = GPU_SIZES
     has_graphs = True
+    has_fp32_results = True
 
     def __init__(self, device: torch.device, kernels: Collection[str] = ()) -> None:
         """Only the operations in `kernels`, which are keys of `KERNELS`, use their kernel."""
@@ -97,11 +116,14 @@ class CudaBackend(Backend):
         return rotate_both(q, k, cos, sin, dtype)
 
     def gated_activation(self, gate: Tensor, up: Tensor, kind: str) -> Tensor:
-        if kind != "silu" or not self._samples_with("gated_activation"):
+        """Also in training, since the eager formula would round twice."""
+        if kind != "silu" or "gated_activation" not in self._kernels:
             return super().gated_activation(gate, up, kind)
         from rlhf.kernels.cuda.layers import gated_silu
 
-        return gated_silu(gate, up)
+        rows = gate.reshape(-1, gate.shape[-1]), up.reshape(-1, up.shape[-1])
+        out = self.formulas.by_kernel(gated_silu, formulas.gated_activation, *rows, kind=kind)
+        return out.view(gate.shape)
 
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, rows: RowLengths, spec: AttentionSpec
@@ -135,6 +157,15 @@ class CudaBackend(Backend):
 
         return store_and_attend(q, k, v, cache, tables, spec)
 
+    def step(
+        self, spec: Recurrence, inputs: tuple[Tensor, ...], state: Tensor, slots: Tensor
+    ) -> Tensor:
+        if isinstance(spec, Convolution) or "step" not in self._kernels:
+            return super().step(spec, inputs, state, slots)
+        from rlhf.kernels.cuda.recurrence import step
+
+        return step(spec, inputs, state, slots)
+
     def log_probs(
         self, x: Tensor, targets: Tensor, candidates: Candidates | None = None
     ) -> Distribution:
@@ -150,6 +181,23 @@ class CudaBackend(Backend):
         from rlhf.kernels.cuda.sampling import sample
 
         return sample(x, uniforms, top_k, top_p)
+
+    def _convolve_row(self, spec: Convolution, x: Tensor) -> Tensor:
+        if "convolution" not in self._kernels:
+            return super()._convolve_row(spec, x)
+        return chunked.convolve_row(spec, x)
+
+    def _scan_in_chunks(
+        self,
+        spec: LinearAttention,
+        inputs: tuple[Tensor, ...],
+        segments: Segments,
+        state: Tensor | None,
+    ) -> tuple[Tensor, Tensor]:
+        kernel = "delta_rule" if len(inputs) == 5 else "linear_attention"
+        if kernel not in self._kernels or inputs[0].dtype == torch.float32:  # it would use TF32
+            return super()._scan_in_chunks(spec, inputs, segments, state)
+        return chunked.scan(spec, inputs, segments, state)
 
     def _attention_operands(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """torch's kernels for 16 bits keep the scores in fp32."""

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from rlhf.kernels.backend import AttentionSpec, BlockTables, RowLengths
-from rlhf.kernels.cuda import sampling
+from rlhf.kernels.cuda import recurrence, sampling
 from rlhf.kernels.cuda.attention import Rows, attend
 from rlhf.kernels.cuda.attention_gradients import TRITON
 from rlhf.kernels.cuda.backend import CudaBackend
@@ -27,11 +27,12 @@ from rlhf.kernels.padding import attend_with_gradients_of
 
 class ExactCudaBackend(ExactBackend, CudaBackend):
     linear_forward = staticmethod(cuda_matmul.matmul)
+    _scan_by_token = staticmethod(recurrence.scan)
     grouped_matmul = staticmethod(cuda_matmul.grouped_matmul)
 
     def __init__(self, device: torch.device, kernels: Collection[str]) -> None:
-        """With "attention" among `kernels`, flash attention computes attention's gradients."""
-        super().__init__(device, {*kernels, "log_probs"})
+        """`kernels` compute only gradients: flash attention, and flash-linear-attention."""
+        super().__init__(device, {*kernels, "log_probs", "step"})
         self.name = "the exact kernels, in Triton"
 
     def attention(

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from rlhf.kernels.backend import Backend, Convolution, LinearAttention, Recurrence, Segments, State
+from rlhf.kernels.backend import Backend, LinearAttention, Recurrence, Segments
 from rlhf.kernels.recurrent import convolution
 
 _T = TypeVar("_T")
@@ -77,19 +77,13 @@ class ExactBackend(Backend, ABC):
         spec: Recurrence,
         inputs: tuple[Tensor, ...],
         segments: Segments,
-        initial: State | None = None,
-    ) -> tuple[Tensor, State]:
+        initial: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
         """Linear attention goes token by token, as in decoding. Only its gradients use chunks."""
-        state = initial[0] if initial else None
-        if isinstance(spec, Convolution):
-            steps = (
-                partial(convolution.convolve_row, elementwise=self.elementwise),
-                self.elementwise,
-            )
-            out, final = in_kernel(convolution.scan, spec, inputs[0], segments, state, *steps)
-        else:
-            out, final = in_kernel(self._scan_by_token, spec, inputs, segments, state)
-        return out, (final,)
+        if isinstance(spec, LinearAttention):
+            return in_kernel(self._scan_by_token, spec, inputs, segments, initial)
+        steps = partial(Backend._convolve_row, self), self.elementwise
+        return in_kernel(convolution.scan, spec, inputs[0], segments, initial, *steps)
 
     def step(self, *args: Any, **options: Any) -> Tensor:
         return in_kernel(super().step, *args, **options)

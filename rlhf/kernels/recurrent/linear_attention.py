@@ -44,6 +44,11 @@ def operands(spec: LinearAttention, inputs: Sequence[Tensor]) -> list[Tensor]:
     return [q, k, v, *(x[..., None] for x in gates)]
 
 
+def zero_states(inputs: Sequence[Tensor], rows: int) -> Tensor:
+    _, k, v, *_ = inputs
+    return v.new_zeros((rows, v.shape[1], k.shape[2], v.shape[2]), dtype=at_least_fp32(v.dtype))
+
+
 def step(
     spec: LinearAttention, inputs: Sequence[Tensor], state: Tensor, advance: Callable[..., Tensor]
 ) -> Tensor:
@@ -74,12 +79,9 @@ def scan(
 ) -> tuple[Tensor, Tensor]:
     """Runs `chunk` on each wave of chunks, which have up to `size` tokens."""
     q, k, v, *gates = operands(spec, inputs)
-    waves, shape = (
-        segments.derive(Waves, size, v.shape[1], _WIDTH_MULTIPLE),
-        (v.shape[1], k.shape[2], v.shape[2]),
-    )
-    if state is None:
-        state = v.new_zeros(len(segments.roots), *shape)
+    waves = segments.derive(Waves, size, v.shape[1], _WIDTH_MULTIPLE)
+    state = zero_states(inputs, len(segments.roots)) if state is None else state
+    shape = state.shape[1:]
     # Padding leaves the state as it is: it has no decay, and a key or a beta of 0.
     split = [waves.split(q), waves.split(k, zeros=len(gates) == 1), waves.split(v)]
     split += [waves.split(x, zeros=True) for x in gates]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from rlhf.batch import Sequences
-from rlhf.kernels.backend import AttentionSpec, Backend, BlockTables, Recurrence, Segments, State
+from rlhf.kernels.backend import AttentionSpec, Backend, BlockTables, Recurrence, Segments
 from rlhf.kernels.exact import NotExactError
 from rlhf.kernels.exact.audit import audit
 from rlhf.models.install.changes import Changes
@@ -51,7 +51,7 @@ class _LastToken:
         block = torch.zeros((1, 1), dtype=torch.long, device=device)
         self._tables = BlockTables(block, self.positions + 1, self._length)
         self._earlier: dict[nn.Module, list[Tensor]] = {}
-        self._states: dict[nn.Module, State] = {}
+        self._states: dict[nn.Module, Tensor] = {}
 
     def remember(self, layer: nn.Module, k: Tensor, v: Tensor, _: AttentionSpec) -> None:
         self._earlier[layer] = [x[None, -self._length :].clone() for x in (k, v)]
@@ -64,7 +64,7 @@ class _LastToken:
         self._states[layer] = self._backend.scan(spec, earlier, row)[1]
 
     def recur(self, layer: nn.Module, spec: Recurrence, *inputs: Tensor) -> Tensor:
-        return self._backend.step(spec, inputs, self._states[layer])
+        return self._backend.step(spec, inputs, self._states[layer], self._tables.blocks[0])
 
     def attend(
         self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec

@@ -32,7 +32,7 @@ def mixers(body: nn.Module) -> list[nn.Module]:
 def operations_of(body: nn.Module) -> frozenset[str]:
     """Those that the mixers need, by their names in `kernels/check.py`."""
     used = {name for mixer in mixers(body) for name in globals_used(type(mixer).forward)}
-    return frozenset(_OPERATIONS[name] for name in used & _OPERATIONS.keys())
+    return frozenset(x for name in used for x in _OPERATIONS.get(name, ()))
 
 
 def replace_mixers(body: nn.Module, changes: Changes) -> None:
@@ -140,12 +140,11 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "causal_conv1d_forward": _convolve,
     "torch_chunk_gated_delta_rule": _delta_rule,
     "mamba2_scan_forward": _mamba2,
-    "mamba2_split_conv1d_scan_combined": lambda *_, **__: (
-        None
-    ),  # the mixer then takes the two steps
+    # Without a result of this, the mixer takes the two steps.
+    "mamba2_split_conv1d_scan_combined": lambda *_, **__: None,
 }
 _OPERATIONS = {
-    "causal_conv1d_forward": "convolution",
-    "torch_chunk_gated_delta_rule": "delta_rule",
-    "mamba2_scan_forward": "linear_attention",
+    "causal_conv1d_forward": ("convolution",),
+    "torch_chunk_gated_delta_rule": ("delta_rule", "step"),
+    "mamba2_scan_forward": ("linear_attention", "step"),
 }

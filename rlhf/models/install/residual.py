@@ -13,8 +13,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from rlhf.kernels.backend import Backend
 from rlhf.models.classes import blocks
-from rlhf.models.install.layers import cast_hidden, layer_norm_in_fp32
+from rlhf.models.install.changes import Changes
+from rlhf.models.install.layers import Linear, cast_hidden, is_linear, layer_norm_in_fp32
+from rlhf.models.install.merged_lora import base_of
+
+_LAST_LAYERS = ("o_proj", "out_proj", "down_proj", "c_proj", "dense", "dense_4h_to_h", "w2")
 
 
 def keep_residual_in_fp32(body: nn.Module, dtype: torch.dtype) -> None:
@@ -31,6 +36,14 @@ def keep_residual_in_fp32(body: nn.Module, dtype: torch.dtype) -> None:
     for module in body.modules():
         if isinstance(module, nn.LayerNorm):
             module.forward = partial(layer_norm_in_fp32, module)  # type: ignore[method-assign]
+
+
+def add_branches_in_fp32(body: nn.Module, backend: Backend, changes: Changes) -> None:
+    """Where that is free, the last matmuls of attention and the MLP don't round their results."""
+    for block in blocks(body) if backend.has_fp32_results else ():
+        for name, child in (x for part in _parts(block) for x in part.named_children()):
+            if name in _LAST_LAYERS and is_linear(layer := base_of(child)):
+                changes.set(layer, "forward", Linear(layer, backend, fp32_result=True))
 
 
 def cast_input(module: nn.Module, dtype: torch.dtype) -> RemovableHandle:

@@ -30,7 +30,7 @@ from rlhf.models.install.probe import (
     why_it_differs,
 )
 from rlhf.models.install.recognize import replace_formulas, replace_linear_layers
-from rlhf.models.install.residual import keep_residual_in_fp32
+from rlhf.models.install.residual import add_branches_in_fp32, keep_residual_in_fp32
 from rlhf.models.packing import IMPLEMENTATION, PackedLayout, run_layout
 from rlhf.models.positions import widest_shifted_row
 from rlhf.models.tuning.experts import use_grouped_matmuls
@@ -75,7 +75,8 @@ def install(body: Any, options: BodyOptions) -> Installed:
         expected = padded_states(body, device)
     installed = _install_exact(body, options, expected) if options.exact else None
     if installed is None:
-        backend = choose_backend(device, dtype, fast=options.fast_paths, fp32_attention=in_fp32)
+        fast, needs = options.fast_paths, recurrent.operations_of(body)
+        backend = choose_backend(device, dtype, fast=fast, fp32_attention=in_fp32, recurrent=needs)
         installed = _install_backend(body, backend, options, expected, Changes())
     if options.fast_paths and installed.why_padded:
         kind = body.config.model_type
@@ -100,7 +101,8 @@ def install_in_encoder(module: Any, options: BodyOptions) -> Installed:
 def _install_exact(body: Any, options: BodyOptions, expected: Tensor) -> Installed | None:
     """With `auto`, None if the model or the device can't be exact. The model is then as it was."""
     try:
-        backend = choose_backend(options.device, dtype_of(body), exact=True)
+        needs = recurrent.operations_of(body)
+        backend = choose_backend(options.device, dtype_of(body), exact=True, recurrent=needs)
         with Changes() as changes:
             installed = _install_backend(body, backend, options, expected, changes)
             if reason := installed.why_padded:
@@ -128,6 +130,8 @@ def _install_backend(
     if not options.fast_paths:
         return Installed(backend)
     formulas = replace_formulas(body, backend, fusing)
+    if options.fp32_residual and dtype_of(body) != torch.float32:
+        add_branches_in_fp32(body, backend, fusing)
     states = cache(partial(padded_states, body, backend.device))
     # A model that overflows has no results to compare. The run goes on to say in which layer.
     if expected.isfinite().all() and (problem := why_it_differs(states, expected, body)):
@@ -191,7 +195,7 @@ def _start_packing(
 
     def observe_state(layer: nn.Module, spec: Recurrence, inputs: tuple[Tensor, ...]) -> None:
         _, state = backend.scan(spec, tuple(x[:1] for x in inputs), Segments([1], backend.device))
-        states[layer] = sum(x.nbytes for x in state)
+        states[layer] = state.nbytes
 
     probe = probe_rows(body, count_probes(body))
     layout = PackedLayout(probe, backend, observe, on_inputs=observe_state)
