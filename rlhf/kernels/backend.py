@@ -341,13 +341,9 @@ class Backend:
         self, spec: Recurrence, inputs: tuple[Tensor, ...], state: Tensor, slots: Tensor
     ) -> Tensor:
         """`scan` for one more token of B rows. It updates their lines `slots` [B] of `state`."""
-        own = state.index_select(0, slots)
-        if isinstance(spec, Convolution):
-            out = convolution.step(spec, inputs[0], own, self.elementwise)
-        else:
-            out = linear_attention.step(spec, inputs, own, self._advance)
-        state.index_copy_(0, slots, own)
-        return out
+        if isinstance(spec, LinearAttention):
+            return linear_attention.step(spec, inputs, partial(self._advance_slots, state, slots))
+        return convolution.step(spec, inputs[0], state, slots, self.elementwise)
 
     def log_probs(
         self, x: Tensor, targets: Tensor, candidates: Candidates | None = None
@@ -439,7 +435,7 @@ class Backend:
         return convolution.scan(spec, inputs[0], segments, initial, *steps)
 
     def _convolve_row(self, spec: Convolution, x: Tensor) -> Tensor:
-        return convolution.convolve_row(spec, x, self.elementwise)
+        return convolution.convolve_row_in_place(spec, x)
 
     def _scan_in_chunks(
         self,
@@ -450,6 +446,12 @@ class Backend:
     ) -> tuple[Tensor, Tensor]:
         size = self.sizes.recurrent_chunk
         return linear_attention.scan(spec, inputs, segments, state, size, self._chunk)
+
+    def _advance_slots(self, state: Tensor, slots: Tensor, *operands: Tensor) -> Tensor:
+        own = state.index_select(0, slots)
+        out = self._advance(own, *operands)
+        state.index_copy_(0, slots, own)
+        return out
 
     _chunk = staticmethod(linear_attention.chunk)
     _advance = staticmethod(linear_attention.advance)

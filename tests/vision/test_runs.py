@@ -122,7 +122,7 @@ def test_the_commands_read_images_and_what_generate_writes_is_data(
     capsys.readouterr()
     run("eval", reward_model, "--data", gallery.data["reward"], "--json")
     trained = tiny.metrics_of(reward_model.parent)[-1]["eval/accuracy"]
-    assert f'"mean": {trained}' in capsys.readouterr().out
+    assert json.loads(capsys.readouterr().out)["models"][0]["accuracy"]["value"] == trained
     assert main(["score", str(world.model(classifier=True)), "--data", str(made)]) == 1
     assert "A reward model is given an image" in capsys.readouterr().err
 

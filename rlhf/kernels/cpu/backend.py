@@ -24,6 +24,7 @@ _SMALLEST_FOR_ONEDNN = 2**15
 _SHARE_OF_MEMORY = 1 / 6
 # For attention by oneDNN's matmuls. The backward pass keeps the scores, which limits the keys.
 _FEWEST_SCORES, _MOST_KEYS = 2**17, 384
+_STATE_ELEMENTS_A_RUN = 2**17  # copying fewer takes less time than one more run of operators
 _TOP_P_TRIES = (128, 2048, 16384)  # how many of the largest logits to sort, until they are enough
 
 
@@ -97,6 +98,21 @@ class CpuBackend(Backend):
         if self._has_bmm and is_large and k.shape[2] <= _MOST_KEYS and not spec.softcap:
             return padding.attend_by_matmuls(q, k, v, bias, spec, _OneDnnBmm.apply)
         return super()._attend_padded(q, k, v, bias, spec)
+
+    def _advance_slots(self, state: Tensor, slots: Tensor, *operands: Tensor) -> Tensor:
+        """Each run of neighbouring slots is updated where it lies, since copies take longer."""
+        if (own := slots.tolist()) == list(range(own[0], own[0] + len(own))):
+            return self._advance(state[own[0] : own[-1] + 1], *operands)
+        ascending, order = slots.sort(stable=True)
+        starts = [0, *((ascending.diff() != 1).nonzero()[:, 0] + 1).tolist()]
+        if state[0].numel() * len(slots) < _STATE_ELEMENTS_A_RUN * len(starts):
+            return super()._advance_slots(state, slots, *operands)
+        runs = (x[order].tensor_split(starts[1:]) for x in operands)
+        outputs = [
+            self._advance(state[first : first + len(run[0])], *run)
+            for first, *run in zip(ascending[starts].tolist(), *runs, strict=True)
+        ]
+        return torch.cat(outputs)[order.argsort()]
 
     def _chunk(self, *tensors: Tensor) -> tuple[Tensor, Tensor]:
         matmul = _OneDnnBmm.apply if self._has_bmm else torch.bmm

@@ -12,7 +12,8 @@ _CACHED_ELEMENTS = 2**17  # of the states: these stay in the processor's cache f
 
 def advance(state: Tensor, *inputs: Tensor) -> Tensor:
     """As `linear_attention.advance`."""
-    return _run(state, *(x[:, None] for x in inputs))[:, 0]
+    out = _run(state.flatten(0, 1), *(x.flatten(0, 1)[:, None] for x in inputs))
+    return out.view(*state.shape[:2], -1)
 
 
 def chunk(state: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:

@@ -82,7 +82,7 @@ class ExactBackend(Backend, ABC):
         """Linear attention goes token by token, as in decoding. Only its gradients use chunks."""
         if isinstance(spec, LinearAttention):
             return in_kernel(self._scan_by_token, spec, inputs, segments, initial)
-        steps = partial(Backend._convolve_row, self), self.elementwise
+        steps = partial(convolution.convolve_row, elementwise=self.elementwise), self.elementwise
         return in_kernel(convolution.scan, spec, inputs[0], segments, initial, *steps)
 
     def step(self, *args: Any, **options: Any) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -55,7 +56,7 @@ class Windows:
 
 def convolve(spec: Convolution, taps: Sequence[Tensor], elementwise: Elementwise) -> Tensor:
     """From the K inputs [tokens, channels] that each token sees. The result is at least fp32."""
-    weights = spec.weight[:, 0].T.to(at_least_fp32(spec.weight.dtype)).contiguous()
+    weights = _weights_by_tap(spec)
     total = taps[0] * weights[0]
     for x, weight in zip(taps[1:], weights[1:], strict=True):
         total += x * weight
@@ -65,10 +66,43 @@ def convolve(spec: Convolution, taps: Sequence[Tensor], elementwise: Elementwise
 
 
 def convolve_row(spec: Convolution, x: Tensor, elementwise: Elementwise) -> Tensor:
-    """As if all tokens were one row."""
+    """As if all tokens were one row. It rounds as `step` does."""
     padded = pad(x.to(at_least_fp32(x.dtype)), (0, 0, spec.history, 0))
     taps = [padded[start : start + len(x)] for start in range(spec.history + 1)]
     return convolve(spec, taps, elementwise).to(x.dtype)
+
+
+def convolve_row_in_place(spec: Convolution, x: Tensor) -> Tensor:
+    """The same in a fifth of the passes over memory, forward and backward together."""
+    total = _ShiftedSum.apply(x, _weights_by_tap(spec))
+    total = total if spec.bias is None else total + spec.bias
+    return (ACTIVATIONS[spec.activation](total) if spec.activation else total).to(x.dtype)
+
+
+class _ShiftedSum(torch.autograd.Function):
+    """Autograd would make a tensor of zeros for each shifted view."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weights: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weights)
+        total = x * weights[-1]
+        for shift in range(1, len(weights)):
+            total[shift:].addcmul_(x[:-shift], weights[-1 - shift])
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor]:
+        x, weights = ctx.saved_tensors
+        of_x, of_weights = upstream * weights[-1], [(upstream * x).sum(0)]
+        for shift in range(1, len(weights)):
+            of_x[:-shift].addcmul_(upstream[shift:], weights[-1 - shift])
+            of_weights.insert(0, (upstream[shift:] * x[:-shift]).sum(0))
+        return of_x, torch.stack(of_weights)
+
+
+def _weights_by_tap(spec: Convolution) -> Tensor:
+    """[K, channels], at least in fp32."""
+    return spec.weight[:, 0].T.to(at_least_fp32(spec.weight.dtype)).contiguous()
 
 
 def scan(
@@ -90,7 +124,9 @@ def scan(
     return out, seen[windows.finals]
 
 
-def step(spec: Convolution, x: Tensor, state: Tensor, elementwise: Elementwise) -> Tensor:
-    both = torch.cat([state, x[:, None]], 1)
-    state.copy_(both[:, 1:])
+def step(
+    spec: Convolution, x: Tensor, state: Tensor, slots: Tensor, elementwise: Elementwise
+) -> Tensor:
+    both = torch.cat([state.index_select(0, slots), x[:, None]], 1)
+    state.index_copy_(0, slots, both[:, 1:])
     return convolve(spec, both.unbind(1), elementwise).to(x.dtype)

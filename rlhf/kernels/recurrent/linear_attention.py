@@ -4,7 +4,7 @@
     S = S + k uᵀ, where u = beta (v - Sᵀ k) with the delta rule, and else v
     out = Sᵀ q
 
-`advance` is just that. `chunk` takes many tokens at a time, in matmuls: see Yang, Kautz and
+`advance` does that for one token. `chunk` takes many at a time, in matmuls: see Yang, Kautz and
 Hatamizadeh, "Gated Delta Networks" (2025), section 3.3.
 """
 
@@ -49,24 +49,26 @@ def zero_states(inputs: Sequence[Tensor], rows: int) -> Tensor:
     return v.new_zeros((rows, v.shape[1], k.shape[2], v.shape[2]), dtype=at_least_fp32(v.dtype))
 
 
-def step(
-    spec: LinearAttention, inputs: Sequence[Tensor], state: Tensor, advance: Callable[..., Tensor]
-) -> Tensor:
+def step(spec: LinearAttention, inputs: Sequence[Tensor], advance: Callable[..., Tensor]) -> Tensor:
     q, k, v, *gates = operands(spec, inputs)
     if (repeats := v.shape[1] // k.shape[1]) > 1:
         q, k = (x.repeat_interleave(repeats, 1) for x in (q, k))
-    out = advance(state.view(-1, *state.shape[2:]), *(x.flatten(0, 1) for x in (q, k, v, *gates)))
-    return out.view(v.shape).to(inputs[2].dtype)
+    return advance(q, k, v, *gates).to(inputs[2].dtype)
 
 
 def advance(
     state: Tensor, q: Tensor, k: Tensor, u: Tensor, g: Tensor, beta: Tensor | None = None
 ) -> Tensor:
-    """One token of n heads. It updates `state` [n, Dk, Dv]. The others are [n, D or 1]."""
-    state.mul_(g.exp()[..., None])
+    """One token. It updates `state` [B, heads, Dk, Dv]. The others are [B, heads, D or 1].
+
+    One matmul reads the old state for both the query and the key.
+    """
+    decay = g.exp()[..., None]
+    by_query, by_key = (torch.stack([q, k], 2) @ state).mul_(decay).unbind(2)
     if beta is not None:
-        u = beta * (u - (k[:, None] @ state)[:, 0])
-    return (q[:, None] @ state.addcmul_(k[..., None], u[:, None]))[:, 0]
+        u = beta * (u - by_key)
+    state.mul_(decay).addcmul_(k[..., None], u[:, :, None])
+    return by_query.addcmul((q * k).sum(2, keepdim=True), u)
 
 
 def scan(

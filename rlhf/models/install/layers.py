@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
 
 from rlhf.kernels.backend import Backend
+from rlhf.precision.dtypes import at_least_fp32
 
 Gate = Callable[[Tensor, Tensor], Tensor]
 
@@ -42,6 +43,7 @@ def has_fp32_result(layer: nn.Module) -> bool:
 class RMSNorm:
     norm: Any
     backend: Backend
+    adds_one: bool = False  # to its weight, as in Gemma and Qwen3.5
     rounds: bool = False  # whether the result has the weight's dtype, and not the input's
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -52,7 +54,15 @@ class RMSNorm:
     def arguments(self, input_dtype: torch.dtype) -> tuple[Tensor, float, torch.dtype]:
         """What the backend takes after the input: the weight, eps and the result's dtype."""
         weight = self.norm.weight
-        return weight, self.norm.variance_epsilon, weight.dtype if self.rounds else input_dtype
+        dtype = weight.dtype if self.rounds else input_dtype
+        if self.adds_one:
+            return weight.to(at_least_fp32(weight.dtype)) + 1, self.norm.eps, dtype
+        return weight, self.norm.variance_epsilon, dtype
+
+
+def gated_norm(norm: RMSNorm, hidden_states: Tensor, gate: Tensor) -> Tensor:
+    normed = norm(hidden_states)
+    return norm.backend.gated_activation(gate, normed, "silu").to(normed.dtype)
 
 
 def layer_norm_in_fp32(norm: nn.LayerNorm, x: Tensor) -> Tensor:

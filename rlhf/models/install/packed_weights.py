@@ -22,7 +22,12 @@ from rlhf.models.install.layers import has_fp32_result, is_linear
 from rlhf.models.install.merged_lora import Merger, base_of, has_adapter, matrix_of
 from rlhf.models.tuning.experts import adapted_stacks
 
-_SAME_INPUT = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+_SAME_INPUT = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("gate_proj", "up_proj"),
+    ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"),  # Qwen3.5's Gated DeltaNet
+    ("w1", "w3"),  # LFM2's MLP
+)
 _SMALLEST_WEIGHT = 2**15  # elements: packing a smaller one doesn't pay
 _FEWEST_STEPS = 32  # of decoding: fewer would not save the time that packing copies takes
 

@@ -46,13 +46,18 @@ def replace_formulas(body: nn.Module, backend: Backend, changes: Changes) -> lis
 
 
 def _norm(module: nn.Module, backend: Backend) -> tuple[str, Any] | None:
-    if not type(module).__name__.endswith("RMSNorm"):
+    if not (name := type(module).__name__).endswith(("RMSNorm", "RMSNormGated")):
         return None
     stand_in = _stand_in(module, weight=torch.linspace(0.5, 2, 16))
     stock, x = partial(type(module).forward, stand_in), torch.linspace(-4, 5, 32).view(2, 16)
-    if not _agree(stock, layers.RMSNorm(stand_in, _PLAIN), x):
-        return None
-    return "forward", layers.RMSNorm(module, backend)
+    if name.endswith("Gated"):
+        plain = partial(layers.gated_norm, layers.RMSNorm(stand_in, _PLAIN))
+        ours = partial(layers.gated_norm, layers.RMSNorm(module, backend))
+        return ("forward", ours) if _agree(stock, plain, x, x.flip(1)) else None
+    for adds_one in (False, True):
+        if _agree(stock, layers.RMSNorm(stand_in, _PLAIN, adds_one), x):
+            return "forward", layers.RMSNorm(module, backend, adds_one)
+    return None
 
 
 def _activation(module: nn.Module) -> tuple[str, Any] | None:

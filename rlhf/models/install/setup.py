@@ -157,9 +157,10 @@ def _takes_views(body: nn.Module, device: torch.device, expected: Tensor) -> boo
 
 
 def _widen_own_matmuls(body: nn.Module, backend: Backend, changes: Changes) -> None:
-    """On a CPU that lacks the dtype. In each block, since checkpointing reruns one by itself."""
+    """On a CPU that lacks the dtype. In each part that checkpointing may rerun by itself."""
     if not backend.is_exact and (mode := backend.function_mode()):
-        for module in blocks(body) or [body]:
+        adapted_experts = [x for x in body.modules() if hasattr(x, "lora_scale")]
+        for module in [*(blocks(body) or [body]), *adapted_experts]:
             changes.set(module, "forward", partial(layers.in_mode, mode, module.forward))
 
 
