@@ -26,6 +26,7 @@ class Job:
         self.config, self.cleanup = without_secrets(config), cleanup
         self.user_files: UserFiles = {}
         self.rules = TODAY  # by which rewards get a row's columns
+        self.image_tokens = 0  # the most in a row of the data that it has read
         self._saved: dict[str, Any] = {}  # the state in the checkpoint that is resumed, by part
         self.ranks = join(config.train.timeout)
         show_notes(self.ranks.is_main, keep_stdout_clear)
@@ -57,5 +58,7 @@ class Job:
         saved = self._saved.get("numerics")
         numerics = NumericsChoices(self.config.numerics, dtype, models, self.ranks, saved)
         saved = self._saved.get("plan")
-        plan = plan_run(self.config, numerics.models, self.ranks, longest_row, saved)
+        plan = plan_run(
+            self.config, numerics.models, self.ranks, longest_row, saved, self.image_tokens
+        )
         return Runtime(self.config, self.ranks, plan, numerics, self.cleanup)

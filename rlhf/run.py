@@ -127,6 +127,7 @@ class Run(Job):
                 "The ranks read different training rows. Give each of them all the data."
             )
         log.info("%s", data.summary)
+        self.image_tokens = max(self.image_tokens, data.image_tokens)
         return data
 
     def order(self, data: Data, batch_size: int | None = None) -> Order:

@@ -16,6 +16,7 @@ from benchmarks.gpu.__main__ import main
 from benchmarks.gpu.inputs import Scale, Shape
 from benchmarks.speed.workload import Workload
 from tests.support import cuda
+from tests.support.cuda import fla
 from tests.support.cuda.stand_ins import STAND_INS
 from tests.support.launching import ROOT, finish, start
 
@@ -33,6 +34,7 @@ def with_a_memory_limit(gpus, function, *args):
         cuda.install(gpus=gpus, memory=int(fraction * MEMORY))
 
     torch.cuda.set_per_process_memory_fraction = limit
+    fla.install()
     return function(*args)
 
 

@@ -19,7 +19,7 @@ from unittest import mock
 import torch
 import transformers
 
-from benchmarks.gpu import exact, fast_paths, main_job, memory, precision, resume, speed
+from benchmarks.gpu import exact, fast_paths, main_job, memory, models, precision, resume, speed
 from benchmarks.gpu.inputs import FULL, Scale
 from benchmarks.gpu.session import Failed, Session, Skipped
 from tests.support.jobs import Job
@@ -33,6 +33,7 @@ PARTS: dict[str, Part] = {
     "fast-paths": fast_paths.check,
     "precision": precision.check,
     "exact": exact.check,
+    "models": models.check,
     "resume": resume.check,
     "out-of-memory": memory.check_running_out,
     "plan": memory.check_plan,

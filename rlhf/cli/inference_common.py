@@ -33,7 +33,7 @@ SAMPLING = (
     *(f"rollout.{x}" for x in RolloutConfig.__annotations__ if x not in ("ahead", "partial")),
     *("env.", "numerics.exact"),
     *("seed", "train.batch_size", "model.tokenizer"),
-    *("data.template", "data.max_length", "data.truncate_prompt"),
+    *("data.template", "data.image_args", "data.max_length", "data.truncate_prompt"),
 )
 
 # Endings with which a reader, ours included, would take a file for something else than JSONL.

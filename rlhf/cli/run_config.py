@@ -20,7 +20,7 @@ REWARD_KEYS = ("reward.model", "reward.fn", "reward.url", "reward.mix")  # those
 _ALWAYS = (
     *("seed", "model.tokenizer", "model.trust_remote_code", "data.template", "data.system", "env."),
     *("rollout.max_new_tokens", "rollout.temperature", "rollout.top_", "rollout.stop_"),
-    "rollout.keep_special_tokens",
+    *("rollout.keep_special_tokens", "data.image_args"),
 )
 _OF_FILES = (
     *("data.columns", "data.prompt_template", "data.winners", "data.ignore_columns"),

@@ -74,8 +74,8 @@ def by_key(settings: Mapping[Any, Any], schema: type[Config], prefix: str = "") 
 
 def _is_free_form(key: str, schema: type[Config]) -> bool:
     """Whether the key is a name of the user's own, inside a setting that holds a mapping."""
-    is_inside = key.startswith(("reward.args.", "cost.args.", "data.template_args."))
-    return is_inside and _knows(schema, key.partition(".")[0])
+    mappings = ("reward.args.", "cost.args.", "data.template_args.", "data.image_args.")
+    return key.startswith(mappings) and _knows(schema, key.partition(".")[0])
 
 
 def _as_text(value: str) -> str:

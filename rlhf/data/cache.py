@@ -70,6 +70,7 @@ class TableStats:
 
     read: int = 0
     truncated: int = 0
+    image_tokens: int = 0  # the most that a row has
     dropped: Counter[str] = field(default_factory=Counter)  # by reason
     notes: Counter[str] = field(default_factory=Counter)  # on kept rows, for the user to know
     columns: Counter[str] = field(default_factory=Counter)  # of the kept rows
@@ -94,6 +95,7 @@ class TableStats:
         """Add the counts of the next chunk."""
         self.read += chunk.read
         self.truncated += chunk.truncated
+        self.image_tokens = max(self.image_tokens, chunk.image_tokens)
         self.dropped.update(chunk.dropped)
         self.notes.update(chunk.notes)
         self.columns.update(chunk.columns)
@@ -145,10 +147,9 @@ class ChunkEncoder:
             stats.columns.update(row.fields.keys())
             images, hashed = [], row.fields
             if read is not clean:
-                row, images = (
-                    read,
-                    [x for y in (record.prompt, *record.responses) for x in files_in(y)],
-                )
+                row = read
+                images = [x for y in (record.prompt, *record.responses) for x in files_in(y)]
+                stats.image_tokens = max(stats.image_tokens, result.image_tokens)
                 stats.image_columns.update(reader.columns_in(row))
                 hashed = with_digests({"images": images, "row": row.fields})
             digest_inputs[index] = f"{len(result.examples)}{to_json(hashed)}".encode()
@@ -166,9 +167,8 @@ class ChunkEncoder:
             for example in result.examples:
                 length = max(len(example["ids"]), len(example.get("rejected", ())))
                 examples.append(example | shared | {"length": length})
-        return _EncodedChunk(
-            pa.RecordBatch.from_pylist(examples, self.schema), stats, digest_inputs
-        )
+        batch = pa.RecordBatch.from_pylist(examples, self.schema)
+        return _EncodedChunk(batch, stats, digest_inputs)
 
 
 def no_examples() -> pa.Table:

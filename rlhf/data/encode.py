@@ -51,7 +51,7 @@ class EncodedRecord:
         self._chat, self._kind, self._limit, self._config = chat, spec.kind, spec.limit, config
         # Only truncating a prompt needs to know by how much a text is too long.
         self._max_tokens = None if config.truncate_prompt else spec.limit
-        self.is_truncated = False
+        self.is_truncated, self.image_tokens = False, 0
         self.notes: set[str] = set()
 
         prompt = as_messages(record.prompt)
@@ -76,6 +76,7 @@ class EncodedRecord:
         highest = max(itertools.chain([0], *ids))
         if is_image(highest):
             self.notes.add("with images")
+            self.image_tokens = max(sum(map(is_image, side)) for side in ids)
             highest = max(x for side in ids for x in side if not is_image(x))
         if highest >= spec.vocab_size:
             token = chat.tokenizer.convert_ids_to_tokens(highest)

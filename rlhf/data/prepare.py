@@ -37,6 +37,7 @@ class Data:
         spec: What the rows were tokenized for.
         is_base_model: The model came without a chat template, so it has probably never been taught
             to end a response.
+        image_tokens: The most that a row has.
     """
 
     chat: Chat
@@ -46,6 +47,7 @@ class Data:
     digest: str
     spec: DataSpec
     is_base_model: bool
+    image_tokens: int
 
     @property
     def limit(self) -> int:
@@ -113,6 +115,7 @@ def prepare(config: DataConfig, chat: Chat, spec: DataSpec, given: dict[str, Any
         digest=digest.hexdigest(),
         spec=spec,
         is_base_model=is_base_model,
+        image_tokens=max(source.stats.image_tokens for source in sources),
     )
 
 

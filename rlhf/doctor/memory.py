@@ -47,13 +47,17 @@ def examine_memory(
     models = _Models(source, config)
     dtype = DTYPES.get(config.precision, torch.bfloat16)  # on a GPU, auto is always 16 bits
     row = _longest_row(source, config)
+    images = 0
+    if config.model.train_vision or config.data.image_args or config.data.columns.images:
+        images = row // 2
+        models.assumptions.append(f"A row is taken to have {images:,} tokens of images.")
     setting = config.numerics.fp32_attention
     uses = [replace(use, fp32_attention=setting is True) for use in models.uses]
-    workload = Workload.of(config, uses, dtype, hardware.ranks, row, hardware.device)
+    workload = Workload.of(config, uses, dtype, hardware.ranks, row, hardware.device, images)
     choices = choose(workload, hardware)
     if setting == "auto" and needs_fp32_attention:  # a run finds that out after its first plan
         uses = [replace(use, fp32_attention=use.source.path == source.path) for use in uses]
-        workload = Workload.of(config, uses, dtype, hardware.ranks, row, hardware.device)
+        workload = Workload.of(config, uses, dtype, hardware.ranks, row, hardware.device, images)
         choices = choose_budgets(workload, hardware, choices)
     plan = assess(workload, hardware, choices)
     lines = [*advice.summary(workload, hardware, plan), *models.assumptions]

@@ -39,6 +39,7 @@ class GeneratorSpec:
             data = load_data(
                 config, source, {"train": rows}, setting="--data", **data_options(environments)
             )
+        job.image_tokens = max(job.image_tokens, data.image_tokens)
         self.summary, self.chat = data.summary, data.chat
         self.examples: Examples = data.eval or data.train
         if held_out := job.held_out(source, data.chat.tools):

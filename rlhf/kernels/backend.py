@@ -340,7 +340,10 @@ class Backend:
     def step(
         self, spec: Recurrence, inputs: tuple[Tensor, ...], state: Tensor, slots: Tensor
     ) -> Tensor:
-        """`scan` for one more token of B rows. It updates their lines `slots` [B] of `state`."""
+        """`scan` for one more token of B rows. It updates their lines `slots` [B] of `state`.
+
+        Line 0 is for padding: several rows may name it, and it may hold anything afterwards.
+        """
         if isinstance(spec, LinearAttention):
             return linear_attention.step(spec, inputs, partial(self._advance_slots, state, slots))
         return convolution.step(spec, inputs[0], state, slots, self.elementwise)

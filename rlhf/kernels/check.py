@@ -267,8 +267,9 @@ def why_recurrence_differs(backend: Backend, dtype: torch.dtype) -> str | None:
     for spec in (_DELTA_RULE, _MAMBA):
         inputs = trial.gated_vectors(spec, 4)
         whole, states = backend.scan(spec, inputs, Segments([3, 1], backend.device, [-1, 0]))
-        alone = backend.step(spec, tuple(x[3:] for x in inputs), states, trial.place([0]))
-        if not (alone.equal(whole[3:]) and states[0].equal(states[1])):
+        pool = states.flip(0)
+        alone = backend.step(spec, tuple(x[3:] for x in inputs), pool, trial.place([1]))
+        if not (alone.equal(whole[3:]) and pool[1].equal(states[1])):
             return "this device's linear attention rounds differently in decoding and in whole rows"
     return None
 

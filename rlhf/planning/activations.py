@@ -7,8 +7,9 @@ the model's own code: experts, linear attention and adapters need no formulas of
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -17,18 +18,21 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from rlhf.config.schema import Config
+from rlhf.kernels.backend import AttentionSpec, Backend, Recurrence, Segments
 from rlhf.kernels.choose import choose_backend
 from rlhf.models.classes import blocks, text_body
 from rlhf.models.install.changes import Changes
 from rlhf.models.install.fp32_attention import keep_attention_in_fp32
 from rlhf.models.install.recognize import replace_formulas
-from rlhf.models.install.residual import keep_residual_in_fp32
+from rlhf.models.install.recurrent import replace_mixers
+from rlhf.models.install.residual import add_branches_in_fp32, keep_residual_in_fp32
+from rlhf.models.install.setup import why_config_pads
+from rlhf.models.packing import IMPLEMENTATION
 from rlhf.planning.models import ModelUse
 from rlhf.planning.tracing import ByteCounter, FusedKernels
 
 # The trace is of one row. Up to this length it also shows attention that is quadratic in memory.
 _LONGEST_TRACE = 2048
-_ATTENTION = "rlhf_planning"
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,8 @@ class Activations:
     kept_checkpointed: float  # the same two with gradient checkpointing
     backward_checkpointed: float
     inference: float  # the peak of a pass without gradients
-    cache: float  # what generation keeps: keys, values and recurrent states
+    cache: float  # what generation keeps: keys, values, and a padded model's recurrent states
+    state: float = 0  # of a packed model's recurrent layers, for a whole row
     notes: tuple[str, ...] = ()  # what transformers said about kernels that are not installed
 
 
@@ -52,6 +57,35 @@ class _Block:
     backward: float
     inference: float
     cache: float
+    state: float = 0  # for a whole row
+
+
+class _Layout:
+    """One row of a packed model. It holds what the sampler's cache would, if the model samples."""
+
+    def __init__(self, backend: Backend, row: int, samples: bool, pads: bool) -> None:
+        self._backend, self._segments = backend, Segments([row], backend.device)
+        self._samples, self._pads = samples, pads
+        self.cache: list[Tensor] = []
+        self.state_bytes = 0
+
+    def attend(self, _: nn.Module, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec) -> Tensor:
+        """Holds what `Backend.attention` does."""
+        if self._samples and not torch.is_grad_enabled():
+            self.cache += [k.clone(), v.clone()]
+        is_fused = not self._pads and (q.dtype == torch.float32 or not spec.softcap)
+        if not is_fused:
+            k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+        q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
+        out = functional.scaled_dot_product_attention(q, k, v)[0].transpose(0, 1)
+        return out if is_fused else out.clone()
+
+    def recur(self, _: nn.Module, spec: Recurrence, *inputs: Tensor) -> Tensor:
+        if torch.is_grad_enabled():
+            return self._backend.recur(spec, inputs, self._segments)
+        out, state = self._backend.scan(spec, inputs, self._segments)
+        self.state_bytes += state.nbytes
+        return out
 
 
 def measure_activations(
@@ -67,8 +101,12 @@ def measure_activations(
     in_fp32 = config.numerics.fp32_residual
     with _kernel_notes() as notes:
         try:
-            _set_up(body, use, config, dtype, pads_attention)
-            traced = _trace(body, row, use.samples)
+            backend = _set_up(body, use, config, dtype)
+            inputs: dict[str, Any] = {"use_cache": use.samples}
+            if is_likely_packed(body, config):
+                layout = _Layout(backend, row, use.samples, pads_attention)
+                inputs = {"use_cache": False, "rlhf_layout": layout}
+            traced = _trace(body, row, inputs)
         except Exception:  # as from code whose shapes depend on values, which meta tensors lack
             traced = []
     measured = traced or [_typical_block(text, config, dtype)] * text.num_hidden_layers
@@ -77,15 +115,16 @@ def measure_activations(
     is_trained = [any(p.requires_grad for p in block.parameters()) for block in blocks(body)]
     above = measured[is_trained.index(True) :] if any(is_trained) else measured
     stream = text.hidden_size * (4 if in_fp32 else dtype.itemsize)  # one copy of the residual
-    kept = sum(block.kept for block in above) + stream
+    *below, kept = accumulate((block.kept for block in above), initial=stream)
     inputs = (len(above) + 1) * stream
     return Activations(
         kept=kept,
-        backward=kept + max(block.backward - block.kept for block in above),
+        backward=max(held + block.backward for held, block in zip(below, above, strict=True)),
         kept_checkpointed=inputs,
         backward_checkpointed=inputs + max(block.backward for block in above) - stream,
         inference=max(block.inference for block in measured) + 2 * stream,
         cache=sum(block.cache for block in measured),
+        state=sum(block.state for block in measured),
         notes=tuple(notes),
     )
 
@@ -100,16 +139,12 @@ def typical_bytes(module: Any, config: Config, dtype: torch.dtype, is_trained: b
     return len(blocks(module)) * kept + block.backward
 
 
-def takes_our_attention(module: Any, config: Config) -> bool:
-    """Whether a run replaces the model's attention with ours, which has no attention sinks."""
-    has_sinks = any(name.endswith(".sinks") for name, _ in module.named_parameters())
-    is_replaceable = getattr(text_body(module), "_supports_attention_backend", False)
-    return config.model.fast_paths and is_replaceable and not has_sinks
+def is_likely_packed(body: Any, config: Config) -> bool:
+    """Whether it runs packed, and so uses the fast sampler, as far as that shows without a pass."""
+    return config.model.fast_paths and not why_config_pads(body)
 
 
-def _set_up(
-    body: Any, use: ModelUse, config: Config, dtype: torch.dtype, pads_attention: bool
-) -> None:
+def _set_up(body: Any, use: ModelUse, config: Config, dtype: torch.dtype) -> Backend:
     """The formulas are traced as they run before they are compiled, which takes more memory."""
     backend = choose_backend(torch.device("meta"), dtype)
     for parameter in body.parameters():
@@ -121,12 +156,15 @@ def _set_up(
         keep_attention_in_fp32(body, config.numerics.fp32_residual, backend)
     if config.model.fast_paths:
         replace_formulas(body, backend, Changes())
-    if takes_our_attention(body, config):
-        transformers.AttentionInterface.register(_ATTENTION, partial(_attention, pads_attention))
-        body.config._attn_implementation = _ATTENTION
+    if config.model.fast_paths and config.numerics.fp32_residual and dtype != torch.float32:
+        add_branches_in_fp32(body, backend, Changes())
+    if is_likely_packed(body, config):
+        body.config._attn_implementation = IMPLEMENTATION
+        replace_mixers(body, Changes())
+    return backend
 
 
-def _trace(body: Any, row: int, with_cache: bool) -> list[_Block]:
+def _trace(body: Any, row: int, inputs: dict[str, Any]) -> list[_Block]:
     """The figures of every block. The model itself supplies their arguments."""
     found: dict[Any, tuple[_Block, Any]] = {}  # by kind: the figures, and the block's output
     in_order: list[_Block] = []
@@ -142,7 +180,7 @@ def _trace(body: Any, row: int, with_cache: bool) -> list[_Block]:
         block.forward = partial(intercept, kind, block.forward)
     ids = torch.zeros((1, row), dtype=torch.long, device="meta")
     with torch.no_grad(), FusedKernels(), ByteCounter():
-        body(input_ids=ids, use_cache=with_cache)
+        body(input_ids=ids, **inputs)
     return in_order
 
 
@@ -157,11 +195,14 @@ def _run_block(
     def without_cache(argument: Any) -> Any:
         return None if isinstance(argument, transformers.Cache) else argument
 
+    layout = kwargs.get("rlhf_layout")
+    if layout:
+        layout.cache, layout.state_bytes = [], 0
     with ByteCounter() as inference:
         output = forward(hidden, *args, **kwargs)
     extra_outputs = () if isinstance(output, Tensor) else output[1:]
     returned = sum(x.nbytes for x in (first(output), *extra_outputs) if isinstance(x, Tensor))
-    cache = max(inference.held - returned, 0)
+    cache = sum(x.nbytes for x in layout.cache) if layout else max(inference.held - returned, 0)
 
     hidden = hidden.detach().requires_grad_()
     kwargs = {name: without_cache(argument) for name, argument in kwargs.items()}
@@ -172,7 +213,8 @@ def _run_block(
         torch.autograd.grad(result, hidden, torch.empty_like(result))
     tokens = hidden.shape[:-1].numel()
     sizes = (kept, training.peak, inference.peak - cache, cache)
-    return _Block(*(size / tokens for size in sizes)), output
+    state = layout.state_bytes if layout else 0
+    return replace(_Block(*(size / tokens for size in sizes)), state=state), output
 
 
 def _typical_block(text: Any, config: Config, dtype: torch.dtype) -> _Block:
@@ -186,16 +228,6 @@ def _typical_block(text: Any, config: Config, dtype: torch.dtype) -> _Block:
     heads = getattr(text, "num_attention_heads", None) or 1
     key_heads = getattr(text, "num_key_value_heads", None) or heads
     return _Block(kept, 1.5 * kept, 0.75 * kept, 2 * dtype.itemsize * width * key_heads / heads)
-
-
-def _attention(
-    pads: bool, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, _mask: None, **kwargs: Any
-) -> tuple[Tensor, None]:
-    """Holds what `Backend.attention` does. Inputs are [1, heads, tokens, D]."""
-    if not pads and (q.dtype == torch.float32 or not kwargs.get("softcap")):
-        return functional.scaled_dot_product_attention(q, k, v).transpose(1, 2), None
-    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
-    return functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).clone(), None
 
 
 @contextmanager

@@ -89,6 +89,8 @@ class _Model:
         if stage < 3:
             return size.weight_bytes + masters
         persistent = size.parameters_below(self.zero.persistence_threshold)
+        if self.workload.image_tokens and not size.trains_encoder:  # it has a whole copy
+            persistent += size.encoder.parameters
         return (
             self.itemsize * (self.shard + persistent)
             + masters
@@ -110,9 +112,9 @@ class _Model:
             return 0
         workload, size, budget = self.workload, self.size, self.choices.cache_bytes
         cache = workload.cache_tokens(budget) * size.activations.cache
-        logits = workload.responses_at_once(budget) * workload.logit_bytes(size)
+        each = workload.logit_bytes(size) + workload.state_bytes(size)
         gathered = self.itemsize * size.parameters if self.zero.stage == 3 else 0
-        return cache + logits + self.merged + gathered
+        return cache + workload.responses_at_once(budget) * each + self.merged + gathered
 
     def while_loading(self) -> float:
         size = self.size
@@ -137,11 +139,11 @@ class _Model:
             prefill = min(prefill, GPU_SIZES.prefill_tokens + prompt)
         if self.choices.keep_graphs:  # the kept weights are refreshed one tensor at a time
             refresh = self.itemsize * size.largest if self.zero.stage == 3 else 0
-            return max(refresh, prefill * size.activations.inference)
+            return max(refresh, self._forward(prefill))
         weights = self._gathered(training=False)
         if self.choices.gather_for_rollout:
             weights = self.itemsize * size.parameters
-        return weights + self.merged + at_once * per_response + prefill * size.activations.inference
+        return weights + self.merged + at_once * per_response + self._forward(prefill)
 
     def while_inferring(self) -> float:
         budget = self.choices.inference_tokens or self.choices.micro_batch_tokens
@@ -150,12 +152,12 @@ class _Model:
         if isinstance(self.workload.config, DistillConfig):  # only the student's pass has logits
             logits = self._divergence(tokens, training=False) if self.size.use.trained else 0
         head = logits + 2 * FP32 * tokens * self.size.width
-        return self._gathered(training=False) + max(tokens * self.size.activations.inference, head)
+        return self._gathered(training=False) + max(self._forward(tokens), head)
 
     def while_teaching(self) -> float:
         """A teacher's pass, which comes before each of the student's training passes."""
         tokens = self.workload.pass_tokens(self.choices.micro_batch_tokens, training=True)
-        return self._gathered(training=False) + tokens * self.size.activations.inference
+        return self._gathered(training=False) + self._forward(tokens)
 
     def while_training(self) -> float:
         """The largest of three moments: in the head, in the top block, and at the embedding."""
@@ -164,18 +166,23 @@ class _Model:
         kept, backward = activations.kept, activations.backward
         if self.choices.gradient_checkpointing:
             kept, backward = activations.kept_checkpointed, activations.backward_checkpointed
+        of_images = self._kept_of_images()
+        kept, backward = kept + of_images, backward + of_images
         # The head's input and its gradient, in the body's dtype and in fp32.
         at_head = tokens * (kept + (FP32 + self.itemsize) * size.width) + self._head(tokens)
         # A head that is tied to the embedding keeps its gradient until the embedding has one too.
         tied = self.itemsize * size.trained_head if size.is_tied else 0
         in_block = tokens * backward + tied + self._gradient_of(size.largest_trained_in_block)
+        if size.trains_encoder:  # its backward pass also takes one image at a time
+            in_block += self.workload.image_tokens * size.encoder.inference
         # LoRA on experts makes a merged copy of one block's, and a gradient of that copy.
         in_block += 2 * self.itemsize * size.adapted_experts
         at_end = max(3 * tied, self._gradient_of(size.largest_trained))
         reduces_at_stage_2 = self.zero.stage == 2 and not self.sums_locally
         # One bucket fills while the other is sent.
         bucket = 2 * self.itemsize * self.bucket if reduces_at_stage_2 else 0
-        return self._gathered(training=True) + bucket + max(at_head, in_block, at_end)
+        moments = at_head, in_block, at_end, self._forward(tokens)
+        return self._gathered(training=True) + bucket + max(moments)
 
     def while_stepping(self) -> float:
         size, ranks = self.size, self.workload.ranks
@@ -192,6 +199,18 @@ class _Model:
             return FP32 * (self.stepped + self.bucket) + max(norm, FP32 * size.largest_trained)
         return norm if self.is_16_bit else max(norm, FP32 * self.stepped)
 
+    def _forward(self, tokens: float) -> float:
+        """The peak of a pass that keeps nothing. The encoder takes one image at a time."""
+        encoder = self.workload.image_tokens * self.size.encoder.inference
+        return max(tokens * self.size.activations.inference, encoder)
+
+    def _kept_of_images(self) -> float:
+        """What a trained encoder keeps for the backward pass, for each token of a row."""
+        encoder, workload = self.size.encoder, self.workload
+        kept = encoder.kept_checkpointed if self.choices.gradient_checkpointing else encoder.kept
+        share = min(workload.image_tokens / workload.longest_row, 1)
+        return kept * share if self.size.trains_encoder else 0
+
     def _gathered(self, training: bool) -> float:
         """The whole weights that a pass holds: gathered by stage 3, or dequantized."""
         zero, size = self.zero, self.size
@@ -205,6 +224,8 @@ class _Model:
             experts = size.experts_by_block or [0]
             is_recomputed = self.choices.gradient_checkpointing or size.adapted_experts
             kept = max(kept, max(experts) if is_recomputed else sum(experts))
+        if size.trains_encoder:  # it is gathered all at once
+            in_use += size.encoder.parameters
         sharded = size.parameters - size.parameters_below(zero.persistence_threshold)
         return self.itemsize * min(in_use + kept, sharded)
 

@@ -65,6 +65,7 @@ def plan_run(
     ranks: Ranks,
     longest_row: int,
     saved: dict[str, Any] | None = None,
+    image_tokens: int = 0,
 ) -> MemoryPlan:
     """Plan a job for the devices that it runs on. Collective: every rank gets the same plan.
 
@@ -76,7 +77,9 @@ def plan_run(
     hardware, on_gpu = Hardware.measure(ranks), ranks.device.type == "cuda"
     dtype = body_dtype(config.precision, ranks.device)
     with ranks.together():
-        workload = Workload.of(config, models, dtype, ranks.size, longest_row, ranks.device)
+        workload = Workload.of(
+            config, models, dtype, ranks.size, longest_row, ranks.device, image_tokens
+        )
     made_for = _made_for(workload, hardware, ranks.device.type)
     rollout_rows = None
     if saved is not None and saved.get("made_for") == made_for:
@@ -105,9 +108,8 @@ def replan(
     if plan.hardware is None:  # a CPU's budgets are fixed
         return replace(plan, made_for=plan.made_for | {"fp32_attention": in_fp32})
     dtype = body_dtype(config.precision, ranks.device)
-    workload = Workload.of(
-        config, models, dtype, ranks.size, plan.made_for["longest_row"], ranks.device
-    )
+    row, image_tokens = plan.made_for["longest_row"], plan.made_for.get("image_tokens", 0)
+    workload = Workload.of(config, models, dtype, ranks.size, row, ranks.device, image_tokens)
     choices = choose_budgets(workload, plan.hardware, plan)
     if plan.fits and not fits(workload, plan.hardware, choices):
         log.warning("Set numerics.fp32_attention=true, so that the plan allows for it in advance.")
@@ -139,13 +141,12 @@ def assess(workload: Workload, hardware: Hardware, choices: Choices) -> MemoryPl
         rollout_rows = at_once if at_once < workload.rows else None
     seconds = seconds_by_phase(workload, hardware, choices)
     sizes = bytes_by_phase(workload, with_whole_groups(workload, choices))
+    kept_rows = workload.responses_at_once(choices.cache_bytes) if choices.keep_graphs else 0
     return MemoryPlan(
         **vars(choices),
         rollout_rows=rollout_rows,
         kept_cache_tokens=workload.cache_tokens(choices.cache_bytes) if choices.keep_graphs else 0,
-        kept_cache_rows=workload.responses_at_once(choices.cache_bytes)
-        if choices.keep_graphs
-        else 0,
+        kept_cache_rows=kept_rows,
         fits=fits(workload, hardware, choices),
         gib={phase: _in_gib(size) for phase, size in sizes.items()},
         seconds={phase: float(f"{x:.4g}") for phase, x in seconds.items()},
@@ -165,6 +166,7 @@ def _made_for(workload: Workload, hardware: Hardware, device: str) -> dict[str, 
         "device_gib": float(f"{hardware.total / GIB:.2g}"),
         "dtype": NAMES[workload.dtype],
         "longest_row": workload.longest_row,
+        **({"image_tokens": workload.image_tokens} if workload.image_tokens else {}),
         "models": [model.use.name for model in workload.models],
         "fp32_attention": _with_fp32_attention([model.use for model in workload.models]),
         **{key: x for key, x in flatten(workload.config).items() if key.startswith(_SETTINGS)},

@@ -23,7 +23,8 @@ from rlhf.models.nf4 import BYTES_PER_WEIGHT
 from rlhf.models.tuning.experts import DOWN
 from rlhf.models.tuning.parts import Tuning, top_blocks, tune
 from rlhf.models.tuning.quantize import layers_to_quantize, why_not_quantizable
-from rlhf.planning.activations import Activations, measure_activations, takes_our_attention
+from rlhf.planning.activations import Activations, is_likely_packed, measure_activations
+from rlhf.planning.images import encoder_size
 from rlhf.planning.models import ModelUse
 
 
@@ -100,16 +101,16 @@ class ModelSize:
         tables = (x.weight for x in body.modules() if isinstance(x, nn.Embedding))
         self.frozen_embedding = _count(p for p in tables if not p.requires_grad)
 
+        self.encoder = encoder_size(module, dtype)
+        self.trains_encoder = use.trained and config.model.train_vision
+
     def parameters_below(self, elements: int) -> int:
         """In the tensors that have at most this many elements."""
         return sum(size * count for size, count in self._tensors.items() if size <= elements)
 
     @cached_property
     def is_packed(self) -> bool:
-        """Whether it is likely to run packed, and so to use the fast sampler. A run tests this."""
-        kinds = set(getattr(self.module.config.get_text_config(), "layer_types", None) or ())
-        is_plain = kinds <= {"full_attention", "sliding_attention"}
-        return is_plain and takes_our_attention(self.module, self._config)
+        return is_likely_packed(text_body(self.module), self._config)
 
     @cached_property
     def merged(self) -> int:

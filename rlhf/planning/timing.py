@@ -225,6 +225,7 @@ class _Model:
         steps, tokens = waves * (self.response - 1), workload.rows * (self.response - 1)
         decode = self.inference(_Passes(steps, tokens, tokens))
         cache = tokens * (self.prompt + self.response / 2) * size.activations.cache
+        cache += 2 * tokens * size.activations.state  # each step reads and writes all of it
         decode = replace(decode, attention=0, memory=decode.memory + cache)
         if not is_sharded:
             prefill, decode = (replace(x, sent=0, copied=0, idle=0) for x in (prefill, decode))

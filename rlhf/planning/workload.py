@@ -10,7 +10,7 @@ import torch
 from rlhf.config.schema import Config, RLConfig, SamplingConfig
 from rlhf.config.sections import DeepSpeedConfig
 from rlhf.kernels.choose import pads_attention
-from rlhf.kernels.sizes import GPU_SIZES
+from rlhf.kernels.sizes import GPU_SIZES, state_slots
 from rlhf.planning.models import ModelUse
 from rlhf.planning.sizes import ModelSize
 
@@ -51,6 +51,7 @@ class Workload:
     dtype: torch.dtype
     ranks: int
     longest_row: int
+    image_tokens: int = 0  # the most that a row has
 
     @classmethod
     def of(
@@ -61,11 +62,12 @@ class Workload:
         ranks: int,
         longest_row: int,
         device: torch.device | None = None,
+        image_tokens: int = 0,
     ) -> "Workload":
         """`device` is the GPU, if it is at hand. Any other is taken to have all fast paths."""
         pads = device is not None and pads_attention(device)
         sizes = [ModelSize(x, config, dtype, longest_row, pads) for x in uses]
-        return cls(config, sizes, dtype, ranks, longest_row)
+        return cls(config, sizes, dtype, ranks, longest_row, image_tokens)
 
     @property
     def trained(self) -> list[ModelSize]:
@@ -114,8 +116,14 @@ class Workload:
         return int(min(max(budget, self.longest_row), rows * self.longest_row))
 
     def bytes_per_response(self, model: ModelSize) -> int:
-        """What one response takes of the sampler's budget: its cache, and its logits' copies."""
-        return int(self.longest_row * model.activations.cache) + self.logit_bytes(model)
+        """What one response takes of the sampler's budget: its cache, states and logits."""
+        cache = self.longest_row * model.activations.cache + self.state_bytes(model)
+        return int(cache) + self.logit_bytes(model)
+
+    def state_bytes(self, model: ModelSize) -> float:
+        """One response's recurrent states, with its share of the snapshots."""
+        slots = state_slots(self.rows, model.use.has_turns)
+        return model.activations.state * slots / self.rows
 
     def logit_bytes(self, model: ModelSize) -> int:
         return 16 * model.use.source.vocab_size

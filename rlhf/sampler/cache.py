@@ -135,8 +135,8 @@ class StatePool:
         self.total_slots = total_slots
 
     def clear_scratch(self) -> None:
-        for stored in self.layers.values():
-            stored[SCRATCH_SLOT].zero_()
+        if self.layers:
+            torch._foreach_zero_([stored[SCRATCH_SLOT] for stored in self.layers.values()])
 
     def write(self, layer: nn.Module, slots: Tensor, states: Tensor) -> None:
         if layer not in self.layers:

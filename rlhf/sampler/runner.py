@@ -239,6 +239,7 @@ class ModelRunner:
             has_ended = (state.tokens[:, None] == self._stop_ids).any(1)
             has_ended |= state.positions == state.last_positions
             slots = slots.masked_fill(has_ended, SCRATCH_SLOT)
+            self.cache.states.clear_scratch()  # so that a graph's trial steps all come out alike
         inputs = (state.tokens, state.positions, state.block_tables, slots)
         layout = DecodeLayout(self.cache, *inputs, self._backend)
         vision, shifted = self.policy.body.vision, {}

@@ -15,7 +15,7 @@ from rlhf.kernels.sizes import GPU_SIZES
 from rlhf.planning import plan as planning
 from rlhf.planning.timing import work_by_phase
 from rlhf.trainers.api import AnyTrainer
-from tests.support import tiny
+from tests.support import tiny, vision
 from tests.support.cuda import counters, install, on_virtual_gpus
 
 pytestmark = pytest.mark.slow
@@ -225,12 +225,34 @@ def test_shared_prompts_and_a_reference_at_another_stage_than_the_policy(folder,
 
 def test_one_rank_with_a_head_in_chunks_and_with_the_plain_sampler(folder, tmp_path):
     offloaded = ["deepspeed=zero2", "deepspeed.offload_optimizer=true"]
+    top = ["model.top_layers=1", "critic.shared=true"]
     cases = {
         "head": settings(folder, "sft", "vocabulary", "train.batch_size=6"),
         "offload": settings(folder, "sft", "dense", *offloaded, "train.batch_size=6"),
-        "rollout": settings(folder, "ppo", "hybrid", "model.top_layers=1", "critic.shared=true"),
+        "rollout": settings(folder, "ppo", "hybrid", *top, "model.fast_paths=false"),
+        "states": settings(folder, "ppo", "hybrid", *top),
     }
     check(cases, on_virtual_gpus(1, run_all, cases, tmp_path, 2**21))
+
+
+def test_a_frozen_and_a_trained_vision_encoder(tmp_path):
+    """The encoder takes most of the memory here, and none of the counted work."""
+    tower = {"hidden_size": 64, "intermediate_size": 512, "num_hidden_layers": 3}
+    model = vision.save_vlm(tmp_path / "model", "idefics3", **tower, image_size=64)
+    rows = [{"prompt": "a", "response": "b", "image": f"{x}.png"} for x in range(4)]
+    for number, row in enumerate(rows):
+        vision.noise(number, 32, 32).save(tmp_path / row["image"])
+    common = [f"model.path={model}", f"data.train={tiny.write_rows(tmp_path / 'd.jsonl', rows)}"]
+    common += ["train.steps=2", "train.batch_size=4", "numerics.fp32_attention=false", UNSAVED]
+    common.append("data.image_args={size:{longest_edge:128},max_image_size:{longest_edge:64}}")
+    trained = [*common, "model.train_vision=true"]
+    cases = {
+        "frozen": ("sft", [*common, *ZERO3, "train.micro_batch_size=1"]),
+        "trained": ("sft", [*trained, *ZERO3, "model.gradient_checkpointing=false"]),
+        "checkpointing": ("sft", [*trained, "model.gradient_checkpointing=true"]),
+    }
+    plans = on_virtual_gpus(1, run_all, cases, tmp_path, fake_ranks=2)
+    check(cases, plans, unchecked=list(itertools.product(cases, ["matmul", "sent"])))
 
 
 def _on_a_t4(cases, output):

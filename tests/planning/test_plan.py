@@ -24,6 +24,7 @@ from rlhf.planning.workload import Workload
 from tests.planning.shapes import config_folder
 from tests.support import tiny
 from tests.support.cuda import counters, install, on_virtual_gpus
+from tests.support.policies import wrap
 
 ALONE = Ranks(0, 1, torch.device("cpu"), None)
 
@@ -194,10 +195,10 @@ def _size_of(config, **use):
 
 def test_the_advice_on_kernels_is_passed_on_as_one_note():
     logging.Logger.warning_once.cache_clear()  # an earlier test may have run such a model
-    workload = _size_of(transformers.AutoConfig.for_model("qwen3_5_text"), samples=True)
+    workload = _size_of(transformers.AutoConfig.for_model("jamba"), samples=True)
     with mock.patch("importlib.metadata.distributions", return_value=[]):
         note = advice.missing_kernels(workload)
-    assert note.endswith("pip install causal_conv1d flash-linear-attention")
+    assert "pip install " in note and "causal_conv1d" in note
     assert advice.missing_kernels(_size_of(tiny.make_model().config)) is None
     # Its sampler has no budget of bytes, so the plan limits its rows.
     small_cache = replace(
@@ -215,6 +216,17 @@ def test_each_family_is_traced_and_its_cache_is_the_real_one(family):
         cache = model(torch.zeros((1, 1), dtype=torch.long), use_cache=True).past_key_values
     real = sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)
     assert measured.cache == pytest.approx(real, rel=0.01)
+
+
+@pytest.mark.parametrize("family", tiny.HYBRIDS)
+def test_a_hybrids_cache_and_states_are_the_samplers(family):
+    model = tiny.make_model(family)
+    with mock.patch("rlhf.planning.activations._typical_block", side_effect=AssertionError):
+        size = _size_of(model.config, samples=True).models[0]
+        found = size.activations.cache, size.activations.state
+    real = wrap(model, dtype=torch.bfloat16).installed
+    assert size.is_packed
+    assert found == pytest.approx((real.cache_bytes_per_token, real.state_bytes_per_row), rel=0.02)
 
 
 def test_a_model_that_cannot_be_traced_gets_a_typical_figure(source):

@@ -131,12 +131,12 @@ def vlm_tokenizer(family):
     return tokenizer
 
 
-def make_vlm(family, seed=0):
+def make_vlm(family, seed=0, **tower):
     about, vocabulary = _FAMILIES[family], vlm_tokenizer(family).get_vocab()
     ids = {name: vocabulary[token] for name, token in about["ids"].items()}
-    config = transformers.AutoConfig.for_model(
-        family, **json.loads(json.dumps(about["config"])), **ids
-    )
+    settings = json.loads(json.dumps(about["config"]))
+    settings["vision_config"] |= tower
+    config = transformers.AutoConfig.for_model(family, **settings, **ids)
     torch.manual_seed(seed)
     model = transformers.AutoModelForImageTextToText.from_config(config).eval()
     with torch.no_grad():
@@ -145,10 +145,10 @@ def make_vlm(family, seed=0):
     return model
 
 
-def save_vlm(folder, family, seed=0):
+def save_vlm(folder, family, seed=0, **tower):
     """As published: the weights, the tokenizer and the processor's two files."""
     about = _FAMILIES[family]
-    tiny.save_model(folder, make_vlm(family, seed), vlm_tokenizer(family))
+    tiny.save_model(folder, make_vlm(family, seed, **tower), vlm_tokenizer(family))
     processor, images = about["classes"]
     files = {
         "processor_config.json": about["processor"],
@@ -210,6 +210,7 @@ class Gallery:
 
     def __init__(self, folder):
         self.folder = folder
+        folder.mkdir(exist_ok=True)
         for number in range(4):
             noise(number, 16 + 8 * number).save(folder / f"{number}.png")
         asked = [{"prompt": "What?", "image": f"{number}.png"} for number in range(4)]

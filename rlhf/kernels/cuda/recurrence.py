@@ -19,10 +19,10 @@ _COLUMNS = 32
 
 
 def step(spec: LinearAttention, inputs: Sequence[Tensor], state: Tensor, slots: Tensor) -> Tensor:
-    """As `Backend.step`."""
+    """As `Backend.step`. Line 0 is not written, since its rows would race."""
     out = inputs[2].new_empty(inputs[2].shape)
     bounds = torch.arange(1, 2 * len(slots) + 1, device=slots.device) // 2
-    _launch(spec, inputs, out, state, dense(slots), bounds)
+    _launch(spec, inputs, out, state, dense(slots), bounds, first_written=1)
     return out
 
 
@@ -37,7 +37,7 @@ def scan(
             states[own] = states[parents]
         elif initial is not None:
             states[own] = initial
-        _launch(spec, inputs, out, states, own, bounds)
+        _launch(spec, inputs, out, states, own, bounds, first_written=0)
     return out, states
 
 
@@ -61,6 +61,7 @@ def _launch(
     states: Tensor,
     slots: Tensor,
     bounds: Tensor,
+    first_written: int,
 ) -> None:
     """`bounds` has the start and the end of each row's tokens."""
     q, k, v, g, *beta = map(dense, inputs)
@@ -68,7 +69,8 @@ def _launch(
     launch(
         _recur,
         (len(slots), heads, triton.cdiv(value_size, _COLUMNS)),
-        *(q, k, v, g, beta[0] if beta else None, out, states, slots, bounds, float(spec.scale)),
+        *(q, k, v, g, beta[0] if beta else None, out, states, slots, bounds),
+        *(first_written, float(spec.scale)),
         EPS=NORM_EPS if spec.normalizes else None,
         HEADS=heads,
         KEY_HEADS=k.shape[1],
@@ -79,7 +81,7 @@ def _launch(
     )
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["first_written"])
 def _recur(
     q: tl.tensor,
     k: tl.tensor,
@@ -90,6 +92,7 @@ def _recur(
     states: tl.tensor,
     slots: tl.tensor,
     bounds: tl.tensor,
+    first_written: tl.tensor,
     scale: tl.tensor,
     EPS: tl.constexpr,
     HEADS: tl.constexpr,
@@ -102,7 +105,8 @@ def _recur(
     number, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     row, column = tl.arange(0, ROWS), tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
     is_row, is_column = row < KEY_SIZE, column < VALUE_SIZE
-    first_row = (tl.load(slots + number) * HEADS + head) * KEY_SIZE
+    slot = tl.load(slots + number)
+    first_row = (slot * HEADS + head) * KEY_SIZE
     places = states + (first_row + row[:, None]) * VALUE_SIZE + column[None, :]
     state = tl.load(places, is_row[:, None] & is_column[None, :], 0.0)
     for token in range(tl.load(bounds + 2 * number), tl.load(bounds + 2 * number + 1)):
@@ -121,4 +125,4 @@ def _recur(
             update = rate * (update - tl.sum(state * key[:, None], 0))
         state += key[:, None] * update[None, :]
         tl.store(out + values, tl.sum(state * query[:, None], 0) * scale, is_column)
-    tl.store(places, state, is_row[:, None] & is_column[None, :])
+    tl.store(places, state, is_row[:, None] & is_column[None, :] & (slot >= first_written))

@@ -35,6 +35,15 @@ def operations_of(body: nn.Module) -> frozenset[str]:
     return frozenset(x for name in used for x in _OPERATIONS.get(name, ()))
 
 
+def unknown_mixer(body: nn.Module) -> str | None:
+    """The class of one that has a decay, but none of the recurrences here, as Mamba-1's does."""
+    for mixer in mixers(body):
+        has_decay = any(name.endswith("A_log") for name, _ in mixer.named_parameters())
+        if has_decay and "step" not in operations_of(mixer):
+            return type(mixer).__name__
+    return None
+
+
 def replace_mixers(body: nn.Module, changes: Changes) -> None:
     for mixer in mixers(body):
         stock = globals_used(type(mixer).forward)

@@ -229,6 +229,8 @@ def why_config_pads(body: Any) -> str | None:
     # Hybrids that call transformers' attention function don't all say so.
     if not getattr(body, "_supports_attention_backend", False) and not recurrent.mixers(body):
         return "it has attention code of its own"
+    if mixer := recurrent.unknown_mixer(body):
+        return f"its {mixer} has a recurrence that rlhf can't keep apart by row"
     if others := _attention_types(body) - {"full_attention", "sliding_attention"}:
         return f"it has layers of type {min(others)}"
     if "dynamic" in str(getattr(config, "rope_parameters", None)):

@@ -95,17 +95,18 @@ def _gated_silu(gate, up, out, *_, **__):
     out.copy_(_formulas().gated_activation(gate.double(), up, kind="silu").view(out.shape))
 
 
-def _recur(q, k, v, g, beta, out, states, slots, bounds, scale, *, EPS, **_):
+def _recur(q, k, v, g, beta, out, states, slots, bounds, first_written, scale, *, EPS, **_):
     q, k = (x.double().repeat_interleave(v.shape[1] // x.shape[1], 1)[..., None] for x in (q, k))
     if EPS is not None:
         q, k = (x / (x.square().sum(2, keepdim=True) + EPS).sqrt() for x in (q, k))
     for slot, own in zip(slots.tolist(), bounds.view(-1, 2).tolist(), strict=True):
+        kept = states[slot] if slot >= first_written else states[slot].clone()
         for t in range(*own):
-            state, update = states[slot] * g[t, :, None, None].double().exp(), v[t].double()
+            state, update = kept * g[t, :, None, None].double().exp(), v[t].double()
             if beta is not None:
                 update = beta[t, :, None] * (update - (state * k[t]).sum(1))
-            states[slot] = state + k[t] * update[:, None]
-            out[t] = scale * (states[slot] * q[t]).sum(1)
+            kept.copy_(state + k[t] * update[:, None])
+            out[t] = scale * (kept * q[t]).sum(1)
 
 
 def _kept(logits, floors):
