@@ -36,7 +36,7 @@ from tests.support import preload  # noqa: F401
 from tests.support.families import STAGES, Family, stage_config
 
 SECONDS, EXTRA_BYTES = 120, 4 * 2**30
-ACCEPTABLE = ("passed", "refused", "not built")
+ACCEPTABLE = ("passed", "passed, padded", "refused", "not built")
 
 
 def check(name: str, folder: Path) -> tuple[str, str]:
@@ -55,7 +55,10 @@ def check(name: str, folder: Path) -> tuple[str, str]:
             return "wrong", f"{stage}: {first_line(error)}"
         except Exception:
             return "traceback", f"{stage}: {traceback.format_exc(limit=-3)}"
-    return "passed", f"{len(idle)} adapters got no gradient, such as {idle[0]}" if idle else ""
+    note = f"{len(idle)} adapters got no gradient, such as {idle[0]}" if idle else ""
+    if family.why_padded:
+        return "passed, padded", f"{family.why_padded}. {note}"
+    return "passed", note
 
 
 def check_with_caps(name: str) -> tuple[str, str]:

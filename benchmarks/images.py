@@ -10,8 +10,6 @@ The held-out pictures are scored greedily: as they are, and shuffled too.
 """
 
 import argparse
-import contextlib
-import io
 import itertools
 import json
 import os
@@ -34,15 +32,13 @@ from rlhf.trainers.api import AnyTrainer
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 TEAMS = {"A": (30, 160, 50), "B": (220, 40, 40), "C": (235, 210, 40), "D": (40, 70, 220)}
 QUESTION = "Which team does this shape belong to? Answer with one letter: A, B, C or D."
-EDGE, IMAGE_TOKENS, NEW_TOKENS = 256, 16, 4
-PROCESSING = {"do_image_splitting": False, "max_image_size": {"longest_edge": EDGE}}
-IMAGE_ARGS = f"data.image_args={{do_image_splitting:false,max_image_size:{{longest_edge:{EDGE}}}}}"
-COMMON = [IMAGE_ARGS, "precision=fp32"]
+EDGE, NEW_TOKENS = 256, 4
+COMMON = ["data.image_args={do_image_splitting:false}", "precision=fp32"]
 SETTINGS = {
-    "sft": ["train.steps=24", "train.batch_size=8", "optimizer.lr=5e-5"],
+    "sft": ["train.steps=24", "train.batch_size=8", "optimizer.lr=3e-5"],
     "grpo": ["train.steps=36", "train.batch_size=8", "optimizer.lr=1e-5", "grpo.samples=8"],
 }
-TIMED_STEPS, TIMED_PROMPTS, KL_COEF = 3, 2, 0.04
+TIMED_STEPS, TIMED_PROMPTS, KL_COEF = 2, 1, 0.04
 
 
 def is_right(completions: list[Any], team: list[str], **_: Any) -> list[float]:
@@ -69,17 +65,12 @@ def shuffled(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return [row | {"image": other["image"]} for row, other in zip(rows, others, strict=True)]
 
 
-def accuracy(model: str, held_out: Path) -> str:
-    words = [model, "--data", str(held_out), "--reward", "benchmarks.images:is_right", *COMMON]
-    words += ["rollout.temperature=0", f"rollout.max_new_tokens={NEW_TOKENS}"]
-    with contextlib.redirect_stdout(io.StringIO()) as printed:
-        command(["generate", *words])
-    rows = list(map(json.loads, printed.getvalue().splitlines()))
-    means = {
-        source: statistics.fmean(x["reward"] for x in rows if x["data_source"] == source)
-        for source in ("held out", "shuffled")
-    }
-    return ", ".join(f"{source} {mean:.0%}" for source, mean in means.items())
+def evaluate(trained: Path, held_out: Path) -> None:
+    """It prints the first and the trained model's accuracy, for each of the two sources."""
+    words = [MODEL, str(trained), "--data", str(held_out), "--reward", "benchmarks.images:is_right"]
+    command(
+        ["eval", *words, *COMMON, "rollout.temperature=0", f"rollout.max_new_tokens={NEW_TOKENS}"]
+    )
 
 
 def train(trainer: str, rows: list[dict[str, Any]], run: Path, *more: str) -> None:
@@ -91,14 +82,14 @@ def train(trainer: str, rows: list[dict[str, Any]], run: Path, *more: str) -> No
 
 
 def learn(trainer: str, folder: Path, shuffles: bool, settings: list[str]) -> None:
-    rows, held_out = draw(folder, "train", 96), draw(folder, "held-out", 80)
+    rows, held_out = draw(folder, "train", 32), draw(folder, "held-out", 48)
     both = [x | {"data_source": "held out"} for x in held_out]
     both += [x | {"data_source": "shuffled"} for x in shuffled(held_out)]
     (file := folder / "held-out.jsonl").write_text("".join(json.dumps(x) + "\n" for x in both))
-    before, start = "" if shuffles else f"{accuracy(MODEL, file)} before; ", time.monotonic()
+    start = time.monotonic()
     train(trainer, shuffled(rows) if shuffles else rows, folder / "run", *settings)
-    seconds = time.monotonic() - start
-    print(f"{trainer}: {before}{accuracy(str(folder / 'run' / 'hf'), file)} after {seconds:.0f} s")
+    print(f"Training took {time.monotonic() - start:.0f} s.")
+    evaluate(folder / "run" / "hf", file)
 
 
 def time_ours(folder: Path) -> float:
@@ -121,8 +112,9 @@ def time_trl(folder: Path, rows_a_pass: int) -> float:
     model = transformers.AutoModelForImageTextToText.from_pretrained(MODEL, dtype=torch.float32)
     for part in (model.model.vision_model, model.model.connector):
         part.requires_grad_(False)
-    processor = transformers.AutoProcessor.from_pretrained(MODEL, padding_side="left", **PROCESSING)
-    processor.image_seq_len = IMAGE_TOKENS
+    processor = transformers.AutoProcessor.from_pretrained(
+        MODEL, padding_side="left", do_image_splitting=False
+    )
     rows = [
         {"prompt": [{"role": "user", "content": QUESTION}], "team": x["team"]}
         | {"image": Image.open(x["image"])}
@@ -153,7 +145,7 @@ def speed(folder: Path) -> None:
     path = os.pathsep.join([str(trl_folder("1.21.0", folder)), str(Path.cwd())])
     environment = os.environ | {"PYTHONPATH": path, "HF_HUB_DISABLE_TELEMETRY": "1"}
     peers = []
-    for rows in (16, 8):
+    for rows in (8, 4):
         run = [sys.executable, "-m", "benchmarks.images", "trl", str(rows)]
         done = subprocess.run(run, env=environment, stdout=subprocess.PIPE, text=True, check=True)
         peers.append(float(done.stdout.splitlines()[-1]))

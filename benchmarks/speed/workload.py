@@ -169,6 +169,22 @@ class HybridWorkload(Workload):
         return self.layers * (3 * state + 2 * keys * tokens) / 4
 
 
+class ConvolutionWorkload(Workload):
+    """As in LFM2, most layers have a short convolution in place of attention."""
+
+    def config(self, **more: Any) -> Any:
+        kinds = ["conv", "conv", "full_attention"] * (self.layers // 3)
+        return super().config(layer_types=kinds, block_auto_adjust_ff_dim=False, **more)
+
+
+class ExpertsWorkload(Workload):
+    """A token takes two of eight experts."""
+
+    def config(self, **more: Any) -> Any:
+        size = self.width // self.heads
+        return super().config(num_local_experts=8, num_experts_per_tok=2, head_dim=size, **more)
+
+
 class RealWorkload(Workload):
     """SmolLM2-135M-Instruct, asked the questions in folder/questions.jsonl."""
 
@@ -200,12 +216,17 @@ def _make_stop_likely(model: Any, probability: float) -> None:
 
 _CPU = Workload("llama", 256, 6, 8, 4, 768, 49152, 16, 16, 96, 32)
 _MANY = replace(_CPU, batch=256, shortest=8, longest=24, new_tokens=8, trainers=("ppo",))
+_GRPO_ON_CPU = (49152, 16, 16, 96, 32, ("grpo",))
 WORKLOADS = {
     "cpu": _CPU,
     "real": RealWorkload("llama", 576, 30, 9, 3, 1536, 49152, 16, 0, 0, 128, ("grpo",)),
     "hybrid": HybridWorkload(
         "qwen3_5_text", 512, 16, 4, 1, 1792, 49152, 16, 64, 128, 128, ("grpo",)
     ),
+    "small-hybrid": HybridWorkload("qwen3_5_text", 256, 4, 2, 1, 768, *_GRPO_ON_CPU),
+    "lfm2": ConvolutionWorkload("lfm2", 256, 6, 8, 4, 768, *_GRPO_ON_CPU),
+    "gpt-oss": ExpertsWorkload("gpt_oss", 256, 6, 8, 4, 384, *_GRPO_ON_CPU),
+    "experts": ExpertsWorkload("mixtral", 256, 6, 8, 4, 384, *_GRPO_ON_CPU),
     "uneven": replace(
         _CPU, batch=32, new_tokens=128, trainers=("grpo",), mean_response=24, outlier=512
     ),

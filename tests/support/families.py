@@ -166,6 +166,7 @@ class Family:
     def __init__(self, family, folder):
         self.folder, self.start = folder, folder / "start"
         self._fast_paths = {}  # by precision
+        self.why_padded = None  # in either precision
         model = tiny_model(family)
         self.cls = type(model)
         model.save_pretrained(self.start)
@@ -255,6 +256,7 @@ class Family:
             rollout = trainer.actor.rollout(trainer.data.train.prompts(range(4)), 1)
             trained = engine.infer_tokens(rollout.sequences, Policy.logprobs)
             compare("the sampler's log-probs on long rows", rollout.logprobs, trained)
+            self.why_padded = self.why_padded or engine.model.installed.why_padded
             self._fast_paths[precision] = _fast_paths_of(engine.model.body)
 
     @functools.cached_property
