@@ -13,6 +13,7 @@ import numpy as np
 
 from rlhf.agents.request import MODEL, ChatRequest, Refusal
 from rlhf.chat.messages import Message
+from rlhf.images.table import stock_ids
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,11 @@ class Reply:
         return {"id": f"chatcmpl-{self.id}", "object": kind, "created": created, "model": MODEL}
 
     def _prompt(self, request: ChatRequest) -> dict[str, Any]:
-        return {"prompt_token_ids": self.prompt_ids.tolist()} if request.return_token_ids else {}
+        return (
+            {"prompt_token_ids": stock_ids(self.prompt_ids.tolist())}
+            if request.return_token_ids
+            else {}
+        )
 
     def _usage(self) -> dict[str, int]:
         prompt, written = len(self.prompt_ids), sum(len(x.ids) for x in self.choices)

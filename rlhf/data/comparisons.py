@@ -50,7 +50,8 @@ def wrong_pairs(pairs: Sequence[Comparison], scores: Iterable[Sequence[float]]) 
     return [
         WrongPair(
             prompt_with_parts(x.prompt),
-            *with_parts([_plain(x.chosen), _plain(x.rejected)]),
+            with_parts(_plain(x.chosen)),
+            with_parts(_plain(x.rejected)),
             *(high, low, x.origin, x.source, x.subset),
         )
         for x, (high, low) in zip(pairs, scores, strict=True)

@@ -55,8 +55,8 @@ def as_seen(image: Image.Image) -> Image.Image:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
     if profile:
         with suppress(ImageCms.PyCMSError):  # a viewer ignores a profile that doesn't fit, too
-            srgb = ImageCms.createProfile("sRGB")
-            image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, 0, "RGB") or image
+            profiles = io.BytesIO(profile), ImageCms.createProfile("sRGB")
+            image = ImageCms.profileToProfile(image, *profiles, outputMode="RGB") or image
     image = image.convert("RGB")
     image.info.clear()
     return image

@@ -42,7 +42,9 @@ def choose_backend(
     """
     if exact:
         reason = _why_no_exact_backend(device, dtype)
-        if reason := reason or (recurrent and _why_no_exact_recurrence(device, dtype)):
+        if "step" in recurrent:
+            reason = reason or _why_no_exact_recurrence(device, dtype)
+        if reason:
             raise NotExactError(reason)
         return _exact_backend(device, dtype, recurrent)
     if device.type == "cpu":

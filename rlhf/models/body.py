@@ -13,8 +13,9 @@ from rlhf.batch import Sequences
 from rlhf.errors import RLHFError
 from rlhf.images.families import FAMILIES
 from rlhf.images.table import is_image
-from rlhf.kernels.backend import Backend, select_tokens
+from rlhf.kernels.backend import Backend
 from rlhf.kernels.choose import choose_backend
+from rlhf.kernels.rows import select_tokens
 from rlhf.models.classes import blocks, sees_images, text_body
 from rlhf.models.install.changes import Changes
 from rlhf.models.install.options import BodyOptions

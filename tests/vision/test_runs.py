@@ -210,7 +210,7 @@ def test_two_sharded_ranks_give_the_one_rank_result_though_one_has_no_image(gall
         ("reward", "idefics3"),
         ("dpo", "gemma3", "model.train_vision=true"),
         ("kto", "llava", "lora.rank=2"),
-        ("ppo", "smolvlm"),
+        ("ppo", "smolvlm", "model.train_vision=true", "model.gradient_checkpointing=true"),
         ("grpo", "qwen3_5", *SLIDES, "numerics.exact=true", "kl.coef=0.1"),
     ]
 

@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from rlhf.kernels import logits, padding
-from rlhf.kernels.backend import AttentionSpec, Backend
+from rlhf.kernels.backend import Backend
 from rlhf.kernels.cpu import decoding, processor
 from rlhf.kernels.cpu.widening import WidenedMatmuls
 from rlhf.kernels.logits import Candidates
-from rlhf.kernels.recurrent import linear_attention
+from rlhf.kernels.rows import AttentionSpec
 
 _FEW_ROWS = 32  # such a matmul spends most of its time reading the weight
 _THIN = 128  # see `prefers_onednn`
@@ -114,9 +114,8 @@ class CpuBackend(Backend):
         ]
         return torch.cat(outputs)[order.argsort()]
 
-    def _chunk(self, *tensors: Tensor) -> tuple[Tensor, Tensor]:
-        matmul = _OneDnnBmm.apply if self._has_bmm else torch.bmm
-        return linear_attention.chunk(*tensors, matmul=matmul)
+    def _bmm(self, left: Tensor, right: Tensor) -> Tensor:
+        return _OneDnnBmm.apply(left, right) if self._has_bmm else super()._bmm(left, right)
 
     def _fp32_matmul(self, left: Tensor, right: Tensor) -> Tensor:
         if len(left) <= _FEW_ROWS < right.shape[1] and right.T.is_contiguous():

@@ -11,7 +11,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rlhf.kernels.backend import AttentionSpec, RowLengths
 from rlhf.kernels.cuda.attention import (
     Rows,
     attend,
@@ -25,6 +24,7 @@ from rlhf.kernels.cuda.attention import (
 from rlhf.kernels.cuda.fused_attention import AttentionKernel
 from rlhf.kernels.cuda.launch import dense, launch
 from rlhf.kernels.cuda.tiles import dot, padded, scores_of
+from rlhf.kernels.rows import AttentionSpec, RowLengths
 
 
 def _forward(

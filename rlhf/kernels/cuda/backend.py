@@ -9,20 +9,14 @@ from torch import Tensor
 
 from rlhf.errors import first_line
 from rlhf.kernels import formulas
-from rlhf.kernels.backend import (
-    AttentionSpec,
-    Backend,
-    BlockTables,
-    Convolution,
-    LinearAttention,
-    Recurrence,
-    RowLengths,
-    RowTree,
-    Segments,
-)
+from rlhf.kernels.backend import Backend, Recurrence
 from rlhf.kernels.cuda import chunked
 from rlhf.kernels.cuda.fused_attention import FLASH, AttentionKernel
 from rlhf.kernels.logits import Candidates, Distribution, Drawn
+from rlhf.kernels.recurrent.convolution import Convolution
+from rlhf.kernels.recurrent.linear_attention import LinearAttention
+from rlhf.kernels.recurrent.segments import Segments
+from rlhf.kernels.rows import AttentionSpec, BlockTables, RowLengths, RowTree
 from rlhf.kernels.sizes import GPU_SIZES
 
 log = logging.getLogger(__name__)

@@ -42,7 +42,7 @@ def scan(
         kernel, options = fla.chunk_simple_gla, {}
         q, k = (x.repeat_interleave(v.shape[1] // k.shape[1], 1) for x in (q, k))
     parts = (x[None].split(order.sizes, 1) for x in (q, k, v.to(q.dtype), *gates))
-    outputs, finals = [], []
+    outputs, finals = list[Tensor](), list[Tensor]()
     for level, *own in zip(order.levels, *parts, strict=True):
         out, state = kernel(
             *own,

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rlhf.kernels.backend import AttentionSpec, RowLengths, RowTree
+from rlhf.kernels.rows import AttentionSpec, RowLengths, RowTree
 from rlhf.kernels.tree import gradients_by_section
 
 

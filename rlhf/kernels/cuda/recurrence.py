@@ -27,7 +27,7 @@ def step(spec: LinearAttention, inputs: Sequence[Tensor], state: Tensor, slots: 
 
 
 def scan(
-    spec: LinearAttention, inputs: Sequence[Tensor], segments: Segments, initial: Tensor | None
+    spec: LinearAttention, inputs: Sequence[Tensor], segments: Segments, state: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """As `Backend.scan`, with no backward pass."""
     out, states = inputs[2].new_empty(inputs[2].shape), zero_states(inputs, len(segments.lengths))
@@ -35,8 +35,8 @@ def scan(
     for own, parents, bounds in segments.derive(_levels):
         if parents is not None:
             states[own] = states[parents]
-        elif initial is not None:
-            states[own] = initial
+        elif state is not None:
+            states[own] = state
         _launch(spec, inputs, out, states, own, bounds, first_written=0)
     return out, states
 

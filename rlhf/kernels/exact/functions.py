@@ -14,8 +14,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from rlhf.kernels.backend import Backend, LinearAttention, Recurrence, Segments
+from rlhf.kernels.backend import Backend, Recurrence
 from rlhf.kernels.recurrent import convolution
+from rlhf.kernels.recurrent.linear_attention import LinearAttention
+from rlhf.kernels.recurrent.segments import Segments
 
 _T = TypeVar("_T")
 Call = Callable[[], Tensor]

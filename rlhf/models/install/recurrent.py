@@ -14,7 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
-from rlhf.kernels.backend import Convolution, LinearAttention
+from rlhf.kernels.recurrent.convolution import Convolution
+from rlhf.kernels.recurrent.linear_attention import LinearAttention
 from rlhf.models.install.changes import Changes, globals_used, with_globals
 from rlhf.models.packing import AttentionLayout, refuse_tensors
 from rlhf.precision.dtypes import at_least_fp32
