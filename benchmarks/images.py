@@ -4,8 +4,8 @@
     python -m benchmarks.images grpo [--shuffled] [SETTING ...]
     python -m benchmarks.images speed
 
-A picture has one shape in one of four colours, and each colour belongs to a team. The question
-doesn't say which, so chance is 25%. With `--shuffled`, the training rows get each other's pictures.
+A picture has a shape on a background, in two of four colours. The question doesn't say that the
+background's is wanted. With `--shuffled`, the training rows get each other's pictures.
 The held-out pictures are scored greedily: as they are, and shuffled too.
 """
 
@@ -30,33 +30,37 @@ from rlhf.cli import main as command
 from rlhf.trainers.api import AnyTrainer
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-TEAMS = {"A": (30, 160, 50), "B": (220, 40, 40), "C": (235, 210, 40), "D": (40, 70, 220)}
-QUESTION = "Which team does this shape belong to? Answer with one letter: A, B, C or D."
+COLOURS = {"green": (0, 150, 0), "red": (210, 0, 0), "yellow": (225, 225, 0), "blue": (0, 0, 210)}
+QUESTION = "Name the colour."
 EDGE, NEW_TOKENS = 256, 4
 COMMON = ["data.image_args={do_image_splitting:false}", "precision=fp32"]
 SETTINGS = {
-    "sft": ["train.steps=24", "train.batch_size=8", "optimizer.lr=3e-5"],
-    "grpo": ["train.steps=36", "train.batch_size=8", "optimizer.lr=1e-5", "grpo.samples=8"],
+    "sft": ["train.steps=16", "train.batch_size=8", "optimizer.lr=2e-5"],
+    "grpo": ["train.steps=24", "train.batch_size=8", "optimizer.lr=1e-5", "grpo.samples=8"],
 }
 TIMED_STEPS, TIMED_PROMPTS, KL_COEF = 2, 1, 0.04
 
 
-def is_right(completions: list[Any], team: list[str], **_: Any) -> list[float]:
+def is_right(completions: list[Any], colour: list[str], **_: Any) -> list[float]:
     texts = (x if isinstance(x, str) else x[-1]["content"] for x in completions)
-    return [float(x.strip().rstrip(".") == own) for x, own in zip(texts, team, strict=True)]
+    return [float(x.strip(" .").lower() == own) for x, own in zip(texts, colour, strict=True)]
 
 
 def draw(folder: Path, name: str, count: int) -> list[dict[str, Any]]:
-    chance, rows = random.Random(name), []
+    chance, rows, names = random.Random(name), [], list(COLOURS)
     for number in range(count):
-        team = "ABCD"[number % 4]
-        picture = Image.new("RGB", (EDGE, EDGE), (chance.randint(200, 255),) * 3)
-        size, pen = chance.randint(90, 170), ImageDraw.Draw(picture)
-        left, top = (chance.randint(0, EDGE - size) for _ in range(2))
-        colour = tuple(x + chance.randint(-20, 20) for x in TEAMS[team])
-        chance.choice([pen.ellipse, pen.rectangle])((left, top, left + size, top + size), colour)
+        colour = names[number % len(names)]
+        other = chance.choice([x for x in names if x != colour])
+        behind, fill = (
+            tuple(x + chance.randint(0, 30) for x in COLOURS[y]) for y in (colour, other)
+        )
+        picture = Image.new("RGB", (EDGE, EDGE), behind)
+        size, pen = chance.randint(90, 150), ImageDraw.Draw(picture)
+        left, top = (chance.randint(10, EDGE - size - 10) for _ in range(2))
+        chance.choice([pen.ellipse, pen.rectangle])((left, top, left + size, top + size), fill)
         picture.save(path := folder / f"{name}-{number}.png")
-        rows.append({"prompt": QUESTION, "response": f"{team}.", "team": team, "image": str(path)})
+        row = {"prompt": QUESTION, "response": f"{colour.title()}.", "colour": colour}
+        rows.append(row | {"image": str(path)})
     return rows
 
 
@@ -116,7 +120,7 @@ def time_trl(folder: Path, rows_a_pass: int) -> float:
         MODEL, padding_side="left", do_image_splitting=False
     )
     rows = [
-        {"prompt": [{"role": "user", "content": QUESTION}], "team": x["team"]}
+        {"prompt": [{"role": "user", "content": QUESTION}], "colour": x["colour"]}
         | {"image": Image.open(x["image"])}
         for x in draw(folder, "timed", TIMED_STEPS * TIMED_PROMPTS)
     ]
