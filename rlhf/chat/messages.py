@@ -134,8 +134,6 @@ def with_images(message: Message, read: Callable[[Any], ImageFile]) -> Message:
     """A message of `to_messages` with the marks of its images. `read` is given each source."""
     if IMAGE_SOURCES not in message:
         return message
-    if message["role"] == "assistant":
-        raise BadRow("a message of the assistant has an image, and the model writes only text")
     marks = [mark_of(read(source)) for source in message[IMAGE_SOURCES]]
     rest = {key: value for key, value in message.items() if key != IMAGE_SOURCES}
     require_count(len(pieces := message["content"].split(SLOT)) - 1, len(marks))
@@ -241,6 +239,8 @@ def _with_parts(message: Message, content: Any, field: str) -> Messages:
         where = f"{field}[{index}]"
         kind = part.get("type") if isinstance(part, dict) else None
         if is_image_part(part):
+            if message["role"] == "assistant":
+                raise BadRow(f"field {where!r} is an image, and the assistant writes only text")
             source = source_in(part)
             message["content"] += SLOT
             sources = message.setdefault(IMAGE_SOURCES, [])

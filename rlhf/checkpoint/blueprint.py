@@ -56,7 +56,7 @@ def write_blueprint(
         tokenizer.pad_token = tokenizer.eos_token  # a padded batch would crash the model
     for file in getattr(module, "processor_files", ()):
         shutil.copyfile(file, folder / file.name)
-    if isinstance(chat.processor, ImageProcessor):
+    if isinstance(chat.processor, ImageProcessor) and chat.processor.is_changed:
         chat.processor.save(folder)
     if module.is_remote_code():
         setattr(config, FP32_WEIGHTS, {x: _fp32_names(module, x) for x in ("bf16", "fp16")})

@@ -115,7 +115,7 @@ def prepare(config: DataConfig, chat: Chat, spec: DataSpec, given: dict[str, Any
         digest=digest.hexdigest(),
         spec=spec,
         is_base_model=is_base_model,
-        image_tokens=max(source.stats.image_tokens for source in sources),
+        image_tokens=max((source.stats.image_tokens for source in sources), default=0),
     )
 
 

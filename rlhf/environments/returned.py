@@ -65,7 +65,7 @@ def read_observation(name: str, value: Any) -> Prompt:
     given = [value] if isinstance(value, Mapping) else value
     messages = [_message(name, x) for x in given] if isinstance(given, list | tuple) else [{}]
     if not all(messages):
-        raise unexpected(name, f"as its observation text, an image, or {_MESSAGES}", value)
+        raise unexpected(name, f"as its observation text, or {_MESSAGES}", value)
     return messages
 
 

@@ -33,8 +33,11 @@ class ImageProcessor:
     Attributes:
         settings: Those of preprocessor_config.json.
         placeholder_id: The id that every token of an image has in stock transformers.
+        is_changed: Whether they differ from the model's own.
         digest: A hash of all that an image's tokens and tensors depend on, but for the image.
     """
+
+    is_changed = False
 
     def __init__(self, config: Any, settings: Mapping[str, Any]) -> None:
         """`config` is that of a whole model, of one of the `FAMILIES`."""

@@ -14,13 +14,12 @@ import torch
 from torch import Tensor
 
 from rlhf.errors import first_line, is_out_of_memory
-from rlhf.kernels.backend import Backend
+from rlhf.kernels.backend import AttentionSpec, Backend, BlockTables, RowLengths, RowTree, Spans
 from rlhf.kernels.formulas import ACTIVATIONS
 from rlhf.kernels.logits import Candidates
 from rlhf.kernels.recurrent.convolution import Convolution
 from rlhf.kernels.recurrent.linear_attention import LinearAttention
 from rlhf.kernels.recurrent.segments import Segments
-from rlhf.kernels.rows import AttentionSpec, BlockTables, RowLengths, RowTree, Spans
 
 _CPU, _FP32 = torch.device("cpu"), torch.float32
 _VOCABULARY = 8208  # more than one tile of a kernel

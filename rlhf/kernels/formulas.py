@@ -56,15 +56,10 @@ class Runner:
         self.compiles_from: int | None = None
 
     def __call__(self, formula: Formula, *tensors: Tensor, **options: Any) -> Tensor:
-        return self.by_kernel(partial(self._run, formula, **options), formula, *tensors, **options)
-
-    def by_kernel(
-        self, kernel: Formula, formula: Formula, *tensors: Tensor, **options: Any
-    ) -> Tensor:
-        """`kernel(*tensors)`, with the gradients of `formula`."""
         if not torch.is_grad_enabled():
-            return kernel(*tensors)
-        return Recomputed.apply(kernel, partial(self._gradients, formula, options), *tensors)
+            return self._run(formula, *tensors, **options)
+        forward = partial(self._run, formula, **options)
+        return Recomputed.apply(forward, partial(self._gradients, formula, options), *tensors)
 
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor, dtype: torch.dtype) -> Tensor:
         if not torch.is_grad_enabled():

@@ -6,7 +6,7 @@ Padding all rows to the longest would make every row cost as much as that one.
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -14,16 +14,19 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from rlhf.kernels.formulas import Formula, with_gradients_of
-from rlhf.kernels.rows import KEY_ALIGNMENT, AttentionSpec, BlockTables, RowLengths
 from rlhf.kernels.sizes import Sizes
 from rlhf.precision.dtypes import at_least_fp32, to_device
 
+if TYPE_CHECKING:
+    from rlhf.kernels.backend import AttentionSpec, BlockTables, RowLengths
+
 _COST_OF_COPYING_A_KEY = 32  # in scores of one query against one key
 _FEWEST_QUERIES_IN_A_PIECE = 256
+KEY_ALIGNMENT = 128  # a piece's keys start at a multiple of this in their row, as exact sums need
 _LONG_ROW = 1024  # tokens, from which torch's causal attention saves work on any device
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, spec: AttentionSpec) -> Tensor:
+def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, spec: "AttentionSpec") -> Tensor:
     """All are [G, heads, tokens, D]. Without a `bias` [G or 1, 1, queries, keys], it is causal."""
     bias = None if bias is None else bias.to(q.dtype)
     if spec.softcap is None and spec.sinks is None:
@@ -36,7 +39,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, spec: Attention
 
 
 def attend_with_gradients_of(
-    definition: Formula, kernel: Formula, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec
+    definition: Formula, kernel: Formula, q: Tensor, k: Tensor, v: Tensor, spec: "AttentionSpec"
 ) -> Tensor:
     """`with_gradients_of` for two forms of attention, which take `spec` as a keyword."""
 
@@ -51,7 +54,7 @@ def attend_by_matmuls(
     k: Tensor,
     v: Tensor,
     bias: Tensor | None,
-    spec: AttentionSpec,
+    spec: "AttentionSpec",
     matmul: Callable[[Tensor, Tensor], Tensor] = torch.matmul,
 ) -> Tensor:
     """`attend`, step by step. It holds all the scores."""
@@ -64,7 +67,7 @@ def attend_by_matmuls(
     return matmul(weights.view(folded), v).view(by_head)
 
 
-def weights_of(dots: Tensor, bias: Tensor, spec: AttentionSpec) -> Tensor:
+def weights_of(dots: Tensor, bias: Tensor, spec: "AttentionSpec") -> Tensor:
     """Attention's weights, from the dot products of queries and keys."""
     if spec.softcap:
         scores = (dots * (spec.scale / spec.softcap)).tanh() * spec.softcap + bias
@@ -137,7 +140,7 @@ class _Group:
 class PaddedRows:
     """Packed rows as groups, with the indices that lead there and back."""
 
-    def __init__(self, rows: RowLengths, window: int | None, sizes: Sizes) -> None:
+    def __init__(self, rows: "RowLengths", window: int | None, sizes: Sizes) -> None:
         pieces = list(_pieces(rows.query_lengths.tolist(), rows.lengths.tolist(), window))
         self._keeps_biases = rows.keeps_biases
         self._groups = [
@@ -157,7 +160,7 @@ class PaddedRows:
         )
 
     def attend(
-        self, attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec
+        self, attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, spec: "AttentionSpec"
     ) -> Tensor:
         """See `Backend.attention`. `attend` is called for each group."""
         queries = _by_group(self._queries(q), [x.query_index.shape for x in self._groups])
@@ -202,7 +205,7 @@ class CachedRows:
 
     @classmethod
     def of(
-        cls, tables: BlockTables, rows: Tensor | slice, width: int, window: int | None
+        cls, tables: "BlockTables", rows: Tensor | slice, width: int, window: int | None
     ) -> "CachedRows":
         bias = bias_for(tables.lengths[rows, None] - 1, width * tables.block_size, window)
         return cls(rows, tables.blocks[rows, :width].flatten(), bias)
@@ -214,7 +217,7 @@ class CachedRows:
 
 
 def split_tables(
-    tables: BlockTables, window: int | None, most_blocks: int
+    tables: "BlockTables", window: int | None, most_blocks: int
 ) -> tuple[list[CachedRows], Tensor | None]:
     """Groups of consecutive rows, made without reading their lengths. No index reorders them."""
     rows, width = tables.blocks.shape

@@ -6,23 +6,25 @@ distinct keys, however many rows there are.
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from rlhf.kernels.formulas import Recomputed
-from rlhf.kernels.rows import AttentionSpec, Section
 from rlhf.precision.dtypes import at_least_fp32
+
+if TYPE_CHECKING:
+    from rlhf.kernels.backend import AttentionSpec, Section
 
 
 def attend_and_recompute(
-    parts: Sequence[Section],
+    parts: Sequence["Section"],
     attend: Callable[..., Tensor],
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    spec: AttentionSpec,
+    spec: "AttentionSpec",
 ) -> Tensor:
     """Call `attend(q, k, v, rows, spec)` for each section. Only the inputs are kept."""
 
@@ -49,7 +51,7 @@ def attend_and_recompute(
 
 
 def gradients_by_section(
-    parts: Sequence[Section],
+    parts: Sequence["Section"],
     gradients_of: Callable[..., Sequence[Tensor]],
     q: Tensor,
     k: Tensor,

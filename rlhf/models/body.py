@@ -12,10 +12,9 @@ from torch import Tensor
 from rlhf.batch import Sequences
 from rlhf.errors import RLHFError
 from rlhf.images.families import FAMILIES
-from rlhf.images.table import is_image
-from rlhf.kernels.backend import Backend
+from rlhf.images.table import FIRST_IMAGE_ID
+from rlhf.kernels.backend import Backend, select_tokens
 from rlhf.kernels.choose import choose_backend
-from rlhf.kernels.rows import select_tokens
 from rlhf.models.classes import blocks, sees_images, text_body
 from rlhf.models.install.changes import Changes
 from rlhf.models.install.options import BodyOptions
@@ -116,7 +115,7 @@ class Body:
             inputs, index = layout_inputs(layout), layout.packed_index
         else:
             inputs, index = padded_inputs(sequences, self.device)
-        if is_image(ids := sequences.ids.numpy()).any():
+        if (ids := sequences.ids.numpy()).max() >= FIRST_IMAGE_ID:
             tokens = np.full(inputs["input_ids"].shape, PADDING)
             tokens.flat[index.numpy()] = np.arange(len(ids))
             inputs |= self.image_inputs([ids[x] for x in sequences.token_slices], tokens, layout)

@@ -15,9 +15,16 @@ import transformers
 from torch import Tensor, nn
 
 from rlhf.batch import Sequences, prefix_mask
-from rlhf.kernels.backend import Backend, Recurrence
+from rlhf.kernels.backend import (
+    AttentionSpec,
+    Backend,
+    Recurrence,
+    RowLengths,
+    RowTree,
+    Spans,
+    select_tokens,
+)
 from rlhf.kernels.recurrent.segments import Segments
-from rlhf.kernels.rows import AttentionSpec, RowLengths, RowTree, Spans, select_tokens
 from rlhf.precision.dtypes import at_least_fp32, to_device
 
 IMPLEMENTATION = "rlhf"  # the name that transformers knows our attention function by

@@ -18,10 +18,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from rlhf.config.schema import Config
-from rlhf.kernels.backend import Backend, Recurrence
+from rlhf.kernels.backend import AttentionSpec, Backend, Recurrence
 from rlhf.kernels.choose import choose_backend
 from rlhf.kernels.recurrent.segments import Segments
-from rlhf.kernels.rows import AttentionSpec
 from rlhf.models.classes import blocks, text_body
 from rlhf.models.install.changes import Changes
 from rlhf.models.install.fp32_attention import keep_attention_in_fp32

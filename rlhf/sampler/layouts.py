@@ -9,9 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from rlhf.batch import common_prefix_length
-from rlhf.kernels.backend import Backend, Recurrence
+from rlhf.kernels.backend import AttentionSpec, Backend, BlockTables, Recurrence, RowLengths, Spans
 from rlhf.kernels.recurrent.segments import Segments
-from rlhf.kernels.rows import AttentionSpec, BlockTables, RowLengths, Spans
 from rlhf.precision.dtypes import to_device
 from rlhf.sampler.cache import NO_STATE, SCRATCH_BLOCK, PagedCache, StateAt
 

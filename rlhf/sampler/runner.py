@@ -25,10 +25,10 @@ class DecodeState(NamedTuple):
 
     tokens: Tensor  # [B] the newest token, which is not in the cache yet
     positions: Tensor  # [B] its position
-    last_positions: Tensor  # [B] a row that has reached its token limit stays here
-    shifts: Tensor  # [B] what images add to a position in the rotary embedding
+    # [3, B] in one upload: the position at which a row stays once it has reached its token limit,
+    # what images add to a position in the rotary embedding, and the slot of its recurrent states.
+    constants: Tensor
     block_tables: Tensor  # [B, W]
-    slots: Tensor  # [B] of the recurrent states
     uniforms: Tensor  # [S, B]
     drawn: Tensor  # [S, B, 3] the results, as `Drawn.stacked` gives them
     step_index: Tensor  # [1] which of the S steps comes next
@@ -192,9 +192,11 @@ class ModelRunner:
         key = (rows, width, self.policy.temperature)
         if key not in self._recorded:
             # Recording takes trial steps, which must not advance any request's states.
-            state = self._on_device(inputs._replace(slots=torch.full((rows,), SCRATCH_SLOT)))
+            state = self._on_device(inputs)
+            slots = state.constants[2].clone()
+            state.constants[2].fill_(SCRATCH_SLOT)
             step = self.graphs.record(partial(self._decode_step, state), list(state))
-            state.slots.copy_(to_device(inputs.slots, self._backend.device))
+            state.constants[2].copy_(slots)
             self._recorded[key] = state, step
         else:
             for tensor, value in zip(self._recorded[key][0], inputs, strict=True):
@@ -210,19 +212,18 @@ class ModelRunner:
         """
         steps = self._decode_steps // 2 if self._runs_ahead else self._decode_steps
         ahead = self._in_flight.steps if self._in_flight else 0
-        tokens, positions, last_positions, shifts = np.zeros((4, rows), dtype=np.int64)
+        tokens, positions = np.zeros((2, rows), dtype=np.int64)
+        constants = np.array([[0], [0], [SCRATCH_SLOT]], dtype=np.int64).repeat(rows, 1)
         block_tables = np.full((rows, width), SCRATCH_BLOCK, dtype=np.int64)
-        slots = np.full(rows, SCRATCH_SLOT, dtype=np.int64)
         uniforms = np.zeros((steps, rows), dtype=np.float32)
         for row, request in enumerate(requests):
             tokens[row], positions[row] = request.new_ids[-1], request.length + ahead - 1
-            last_positions[row], slots[row] = request.max_length - 1, request.slot
-            shifts[row] = request.position_shift
+            constants[:, row] = request.max_length - 1, request.position_shift, request.slot
             block_tables[row, : len(request.blocks)] = request.blocks
             uniforms[:, row] = request.uniforms(ahead + steps)[ahead:]
         drawn = np.zeros((steps, rows, 3), dtype=np.float32)
         step_index = np.zeros(1, dtype=np.int64)
-        by_row = (tokens, positions, last_positions, shifts, block_tables, slots)
+        by_row = (tokens, positions, constants, block_tables)
         state = DecodeState(*map(torch.from_numpy, (*by_row, uniforms, drawn, step_index)))
         if self._in_flight:
             return state._replace(tokens=self._in_flight.last_tokens(requests, rows))
@@ -232,25 +233,25 @@ class ModelRunner:
         return DecodeState(*(to_device(x, self._backend.device) for x in state))
 
     def _decode_step(self, state: DecodeState) -> None:
-        slots, has_ended = state.slots, None
+        (last_positions, shifts, slots), has_ended = state.constants, None
         if self._has_states:
             # A state can't be rolled back, so a row that has ended goes on in the scratch slot.
             # It keeps its stop token, by which the next chunk knows it too.
             has_ended = (state.tokens[:, None] == self._stop_ids).any(1)
-            has_ended |= state.positions == state.last_positions
+            has_ended |= state.positions == last_positions
             slots = slots.masked_fill(has_ended, SCRATCH_SLOT)
             self.cache.states.clear_scratch()  # so that a graph's trial steps all come out alike
         inputs = (state.tokens, state.positions, state.block_tables, slots)
         layout = DecodeLayout(self.cache, *inputs, self._backend)
         vision, shifted = self.policy.body.vision, {}
         if vision and vision.has_grid_positions:
-            shifted["position_ids"] = (state.positions + state.shifts)[None]
+            shifted["position_ids"] = (state.positions + shifts)[None]
         logits = self._run_pass(partial(self._logits, layout, slice(None), **shifted))
         drawn = self._draw(logits, state.uniforms.index_select(0, state.step_index)[0])
         state.drawn.index_copy_(0, state.step_index, drawn.stacked()[None])
         tokens = drawn.tokens if has_ended is None else state.tokens.where(has_ended, drawn.tokens)
         state.tokens.copy_(tokens)
-        state.positions.add_(1).clamp_(max=state.last_positions)
+        state.positions.add_(1).clamp_(max=last_positions)
         state.step_index.add_(1)
 
     def _logits(self, layout: AttentionLayout, tokens: Tensor | slice, **inputs: Any) -> Tensor:

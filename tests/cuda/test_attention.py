@@ -3,8 +3,8 @@
 import numpy as np
 import torch
 
+from rlhf.kernels.backend import AttentionSpec, BlockTables, RowTree
 from rlhf.kernels.choose import choose_backend
-from rlhf.kernels.rows import AttentionSpec, BlockTables, RowTree
 from tests.support.cuda import counters, on_virtual_gpus
 
 

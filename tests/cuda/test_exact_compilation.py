@@ -3,9 +3,9 @@
 import pytest
 import torch
 
+from rlhf.kernels.backend import AttentionSpec, BlockTables, RowLengths
 from rlhf.kernels.recurrent.linear_attention import LinearAttention
 from rlhf.kernels.recurrent.segments import Segments
-from rlhf.kernels.rows import AttentionSpec, BlockTables, RowLengths
 from tests.support.cuda import on_virtual_gpus
 
 triton_kernels = pytest.importorskip("tests.support.cuda.triton_kernels")

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from rlhf.errors import RLHFError
 from rlhf.kernels import choose
-from rlhf.kernels.rows import AttentionSpec, BlockTables, RowLengths
+from rlhf.kernels.backend import AttentionSpec, BlockTables, RowLengths
 from tests.support.cuda import counters, on_virtual_gpus
 
 triton_kernels = pytest.importorskip("tests.support.cuda.triton_kernels")

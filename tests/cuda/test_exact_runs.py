@@ -89,7 +89,7 @@ def _compare_with_stock(family):
         ("gpt2", {"_matmul": 5, "_norm": 3}),
         (
             "gemma2",
-            {"_matmul": 8, "_sum": 5},
+            {"_matmul": 8, "_norm": 5},
         ),  # its norms take a mean
         (
             "mixtral",

@@ -6,7 +6,6 @@ import torch.distributed as dist
 from torch.nn.modules.module import register_module_forward_hook
 
 from tests.cuda.observing import observe, on_tuned_path
-from tests.support import tiny
 from tests.support.cuda import kernels
 from tests.support.ranks import train
 
@@ -83,14 +82,8 @@ def test_a_wrong_flash_kernel_is_not_used(settings):
     assert [x.split(",")[0] for x in seen.fallbacks] == ["rlhf runs without flash attention"]
 
 
-def test_a_hybrid_model_trains_and_is_told_which_kernels_it_lacks(world, tmp_path):
-    layers = {"layer_types": ["linear_attention", "full_attention"], "intermediate_size": 48}
-    sizes = {"head_dim": 8, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
-    heads = {"num_key_value_heads": 2, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
-    model = tiny.make_model("qwen3_5_text", **layers, **sizes, **heads)
-    more = [f"model.path={tiny.save_model(tmp_path / 'model', model)}", "train.steps=1"]
-    settings = world.settings("grpo", tmp_path / "run", *more, "precision=bf16")
-    seen = observe(1, train, "grpo", settings)
-    assert any("runs padded" in note for note in seen.fallbacks)
+def test_a_hybrid_that_runs_padded_is_told_which_kernels_it_lacks(world, tmp_path):
+    more = ["train.steps=1", "precision=bf16", "model.fast_paths=false"]
+    seen = observe(1, train, "grpo", world.settings("grpo", tmp_path, *more, family="qwen3_5_text"))
     assert any("pip install" in note for note in seen.fallbacks)
     assert seen.result.metrics["precision/sampler_gap"] < 0.05

@@ -27,7 +27,7 @@ NORM, GATE, ROTARY = {"RMS norm"}, {"gate"}, {"rotary embedding"}
 _SIZES = {"intermediate_size": 48, "num_key_value_heads": 2}
 FAMILIES = {
     "llama": ({}, NORM | GATE | ROTARY),
-    "gemma2": ({}, GATE | ROTARY),  # GELU
+    "gemma2": ({}, NORM | GATE | ROTARY),  # GELU
     "phi3": (_SIZES | {"partial_rotary_factor": 0.5}, NORM | GATE | ROTARY),  # joint layers
     "mixtral": ({}, NORM | GATE | ROTARY),  # experts
     "gpt_neox": ({}, ROTARY),

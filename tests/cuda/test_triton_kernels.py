@@ -4,10 +4,9 @@ import pytest
 import torch
 from torch.nn import functional
 
-from rlhf.kernels.backend import Backend
+from rlhf.kernels.backend import AttentionSpec, Backend, BlockTables, RowLengths
 from rlhf.kernels.cuda.backend import KERNELS, CudaBackend
 from rlhf.kernels.logits import Candidates
-from rlhf.kernels.rows import AttentionSpec, BlockTables, RowLengths
 from rlhf.kernels.sizes import GPU_SIZES
 from rlhf.models import head
 from tests.cuda.observing import observe

@@ -172,7 +172,8 @@ def test_reasoning_as_a_typed_part():
 @pytest.mark.parametrize(
     ("message", "problem"),
     [
-        (assistant([{"type": "image", "text": None}]), "has the type 'image'"),
+        (assistant([{"type": "image", "text": None}]), "the assistant writes only text"),
+        (assistant([{"type": "audio", "text": None}]), "has the type 'audio'"),
         ({"role": "tool_call", "content": "f(1)"}, "must hold a tool call as JSON"),
         ({"role": "tool_call", "content": '{"x": 1}'}, "must be a call with a name"),
         (assistant("a", weight=0.5), "'weight' must be true, false, 1 or 0"),

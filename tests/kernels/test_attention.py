@@ -5,11 +5,10 @@ import pytest
 import torch
 
 from rlhf.kernels import padding
-from rlhf.kernels.backend import Backend
+from rlhf.kernels.backend import AttentionSpec, Backend, BlockTables, RowLengths, RowTree, Spans
 from rlhf.kernels.cpu import decoding
 from rlhf.kernels.cpu.backend import CpuBackend
 from rlhf.kernels.exact.cpu import ExactCpuBackend
-from rlhf.kernels.rows import AttentionSpec, BlockTables, RowLengths, RowTree, Spans
 from rlhf.kernels.sizes import GPU_SIZES
 
 CPU = torch.device("cpu")

@@ -5,9 +5,8 @@ from functools import partial
 import pytest
 import torch
 
-from rlhf.kernels.backend import Backend
+from rlhf.kernels.backend import AttentionSpec, Backend, RowLengths
 from rlhf.kernels.logits import Candidates
-from rlhf.kernels.rows import AttentionSpec, RowLengths
 
 PLAIN = Backend(torch.device("cpu"))
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]

@@ -137,9 +137,11 @@ def test_only_modules_that_a_kernel_reproduces_are_fused():
     llama, gemma = (tiny.make_model(family).model.norm for family in ("llama", "gemma2"))
     gpt2 = tiny.make_model("gpt2").transformer.h[0]
     neox = tiny.make_model("gpt_neox").gpt_neox.layers[0]
-    modules = torch.nn.ModuleList([llama, gemma, gpt2.mlp.act, neox.mlp.act])
-    replace_formulas(modules, PLAIN, Changes())
-    assert ["forward" in vars(module) for module in modules] == [True, False, True, False]
+    gated = tiny.make_model("qwen3_5_text").model.layers[0].linear_attn.norm
+    gated_first = tiny.make_model("bamba").model.layers[0].mamba.norm
+    fused, others = [llama, gemma, gated, gpt2.mlp.act], [gated_first, neox.mlp.act]
+    replace_formulas(torch.nn.ModuleList(fused + others), PLAIN, Changes())
+    assert [module for module in fused + others if "forward" in vars(module)] == fused
 
 
 def test_a_model_keeps_its_own_layers_if_ours_give_other_results(notes, monkeypatch):
@@ -165,5 +167,15 @@ def test_attention_sinks_are_never_dropped_however_small(notes):
     model = tiny.make_model("gpt_oss", num_local_experts=2, num_experts_per_tok=2, **sizes)
     for block in model.model.layers:
         block.self_attn.sinks.data.fill_(-20)
-    assert not wrap(model, dtype=torch.bfloat16).body.is_packed
-    assert "its attention takes `s_aux`" in notes[-1]
+    policy = wrap(model, dtype=torch.bfloat16)
+    policy.logprobs(ROWS).sum().backward()
+    assert policy.body.is_packed and not notes
+    assert all(block.self_attn.sinks.grad.all() for block in policy.module.model.layers)
+
+
+def test_a_tensor_that_our_attention_would_ignore_keeps_a_model_padded(notes):
+    model = tiny.make_model()
+    model.model.layers[0].self_attn.register_forward_pre_hook(
+        lambda _, args, kwargs: (args, kwargs | {"bias": torch.zeros(4)}), with_kwargs=True
+    )
+    assert not wrap(model).body.is_packed and "its attention takes `bias`" in notes[-1]

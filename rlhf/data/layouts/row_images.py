@@ -172,6 +172,8 @@ def _with_own_slots(message: dict[str, Any]) -> dict[str, Any]:
     """Ollama's messages list their images under a key."""
     rest = {key: x for key, x in message.items() if key != "images"}
     sources = list(map(source_in, as_items(message.get("images") or [])))
+    if sources and message["role"] == "assistant":
+        raise BadRow("a message of the assistant has an image, and the assistant writes only text")
     return _with_slots_first(rest, sources) if sources else rest
 
 

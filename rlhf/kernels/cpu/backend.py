@@ -9,11 +9,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from rlhf.kernels import logits, padding
-from rlhf.kernels.backend import Backend
+from rlhf.kernels.backend import AttentionSpec, Backend
 from rlhf.kernels.cpu import decoding, processor
 from rlhf.kernels.cpu.widening import WidenedMatmuls
 from rlhf.kernels.logits import Candidates
-from rlhf.kernels.rows import AttentionSpec
 
 _FEW_ROWS = 32  # such a matmul spends most of its time reading the weight
 _THIN = 128  # see `prefers_onednn`

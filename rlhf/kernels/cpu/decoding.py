@@ -5,8 +5,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
+from rlhf.kernels.backend import AttentionSpec, BlockTables
 from rlhf.kernels.padding import CachedRows, weights_of
-from rlhf.kernels.rows import AttentionSpec, BlockTables
 from rlhf.precision.dtypes import at_least_fp32
 
 _MOST_PADDING_BLOCKS = 64  # of a group: they cost as much as one more call does

@@ -12,9 +12,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rlhf.kernels.backend import AttentionSpec, BlockTables, RowLengths
 from rlhf.kernels.cuda.launch import dense, launch
 from rlhf.kernels.cuda.tiles import dot, padded, scores_of
-from rlhf.kernels.rows import AttentionSpec, BlockTables, RowLengths
 
 _UNLIMITED = 2**30  # more tokens than any row has
 

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rlhf.kernels.backend import AttentionSpec, RowLengths
 from rlhf.kernels.cuda.attention import (
     Rows,
     attend,
@@ -21,10 +22,9 @@ from rlhf.kernels.cuda.attention import (
     size_options,
     store_vectors,
 )
-from rlhf.kernels.cuda.fused_attention import AttentionKernel
+from rlhf.kernels.cuda.backend import AttentionKernel
 from rlhf.kernels.cuda.launch import dense, launch
 from rlhf.kernels.cuda.tiles import dot, padded, scores_of
-from rlhf.kernels.rows import AttentionSpec, RowLengths
 
 
 def _forward(

@@ -2,26 +2,32 @@
 
 import importlib
 import logging
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from rlhf.errors import first_line
-from rlhf.kernels import formulas
-from rlhf.kernels.backend import Backend, Recurrence
+from rlhf.kernels.backend import (
+    AttentionSpec,
+    Backend,
+    BlockTables,
+    Recurrence,
+    RowLengths,
+    RowTree,
+)
 from rlhf.kernels.cuda import chunked
-from rlhf.kernels.cuda.fused_attention import FLASH, AttentionKernel
 from rlhf.kernels.logits import Candidates, Distribution, Drawn
 from rlhf.kernels.recurrent.convolution import Convolution
 from rlhf.kernels.recurrent.linear_attention import LinearAttention
 from rlhf.kernels.recurrent.segments import Segments
-from rlhf.kernels.rows import AttentionSpec, BlockTables, RowLengths, RowTree
 from rlhf.kernels.sizes import GPU_SIZES
+from rlhf.kernels.tree import gradients_by_section
 
 log = logging.getLogger(__name__)
 
-_LAYERS = "Triton layers"
+_LAYERS = "Triton layers for sampling"
 # The operations that have a kernel, with its name in messages. Attention has another one for fp32.
 KERNELS = {
     "attention": "flash attention",
@@ -57,6 +63,28 @@ def why_no_triton(device: torch.device) -> str | None:
     except (ImportError, AttributeError) as error:  # an old Triton lacks what the kernels use
         return f"Triton 3.6 or later is not installed ({first_line(error)})"
     return why_no_flash(device)  # they need the same cards
+
+
+class AttentionKernel(NamedTuple):
+    """One that keeps only its output and its logsumexp, as flash attention does.
+
+    A sink is one more term of the logsumexp. With that logsumexp, the usual backward kernels give
+    the right gradients for the queries, keys and values, so they know nothing of sinks.
+
+    Attributes:
+        forward: From q, k, v, the rows and the spec, to the output and logsumexp [heads, queries].
+        gradients: From the upstream gradient, those five tensors, the rows and the spec, to the
+            gradients of q, k and v.
+    """
+
+    forward: Callable[..., Sequence[Tensor]]
+    gradients: Callable[..., Sequence[Tensor]]
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, rows: RowLengths | RowTree, spec: AttentionSpec
+    ) -> Tensor:
+        """On a tree it keeps no copy of a key, and computes nothing twice."""
+        return _Attention.apply(q, k, v, spec.sinks, self, rows, spec)
 
 
 class CudaBackend(Backend):
@@ -110,14 +138,11 @@ class CudaBackend(Backend):
         return rotate_both(q, k, cos, sin, dtype)
 
     def gated_activation(self, gate: Tensor, up: Tensor, kind: str) -> Tensor:
-        """Also in training, since the eager formula would round twice."""
-        if kind != "silu" or "gated_activation" not in self._kernels:
+        if kind != "silu" or not self._samples_with("gated_activation"):
             return super().gated_activation(gate, up, kind)
         from rlhf.kernels.cuda.layers import gated_silu
 
-        rows = gate.reshape(-1, gate.shape[-1]), up.reshape(-1, up.shape[-1])
-        out = self.formulas.by_kernel(gated_silu, formulas.gated_activation, *rows, kind=kind)
-        return out.view(gate.shape)
+        return gated_silu(gate, up)
 
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, rows: RowLengths, spec: AttentionSpec
@@ -224,3 +249,75 @@ class CudaBackend(Backend):
                 "Attention runs padded, which is slower: flash attention can't take %s.", reason
             )
         return reason is None
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, *rest: Any) -> Tensor:
+        kernel, rows, spec = ctx.rest = rest
+        if isinstance(rows, RowTree):
+            parts = rows.derive(RowTree.sections, spec.window)
+            results = [kernel.forward(*x.select(q, k, v), x.rows, spec) for x in parts]
+        else:
+            results = [kernel.forward(q, k, v, rows, spec)]
+        outputs, logsumexps = zip(*results, strict=True)
+        out = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+        ctx.save_for_backward(q, k, v, sinks, out, *logsumexps)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        (q, k, v, sinks, out, *logsumexps), (kernel, rows, spec) = ctx.saved_tensors, ctx.rest
+        of_sinks = None
+        if ctx.needs_input_grad[3]:
+            weights = (sinks[:, None] - torch.cat(logsumexps, 1)).exp()
+            of_sinks = -(weights.T * (upstream.float() * out).sum(2)).sum(0)
+        if isinstance(rows, RowTree):
+            parts = rows.derive(RowTree.sections, spec.window)
+
+            def of_section(number: int, *inputs: Tensor) -> Sequence[Tensor]:
+                own = parts[number].queries
+                saved = (*inputs, out[own], logsumexps[number])
+                return kernel.gradients(upstream[own], saved, parts[number].rows, spec)
+
+            gradients = gradients_by_section(parts, of_section, q, k, v)
+        else:
+            gradients = kernel.gradients(upstream, (q, k, v, out, *logsumexps), rows, spec)
+        return *gradients, of_sinks, None, None, None
+
+
+def _flash(
+    q: Tensor, k: Tensor, v: Tensor, rows: RowLengths, spec: AttentionSpec
+) -> tuple[Tensor, Tensor]:
+    # The kernel's causal mask puts a row's last query level with its last key.
+    out, logsumexp, *_ = torch.ops.aten._flash_attention_forward(
+        q, k, v, *_flash_arguments(rows), False, **_flash_options(spec)
+    )
+    if spec.sinks is None:
+        return out, logsumexp
+    with_sinks = torch.logaddexp(logsumexp, spec.sinks[:, None])
+    return out.mul_((logsumexp - with_sinks).exp().T[:, :, None]), with_sinks
+
+
+def _flash_gradients(
+    upstream: Tensor, saved: Sequence[Tensor], rows: RowLengths, spec: AttentionSpec
+) -> Sequence[Tensor]:
+    random_state = upstream.new_empty(2, dtype=torch.uint64)  # only dropout would read it
+    return torch.ops.aten._flash_attention_backward(
+        upstream.contiguous(),
+        *(*saved, *_flash_arguments(rows), random_state, random_state[0]),
+        **_flash_options(spec),
+    )
+
+
+def _flash_arguments(rows: RowLengths) -> tuple[Tensor, Tensor, int, int, float, bool]:
+    """What torch's flash operators take after their tensors: the rows, no dropout, and causal."""
+    return rows.cumulative_queries, rows.cumulative, rows.most_queries, rows.longest, 0.0, True
+
+
+def _flash_options(spec: AttentionSpec) -> dict[str, float]:
+    window = {"window_size_left": spec.window - 1, "window_size_right": 0} if spec.window else {}
+    return {"scale": spec.scale, **window}
+
+
+FLASH = AttentionKernel(_flash, _flash_gradients)

@@ -12,10 +12,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rlhf.kernels.backend import AttentionSpec, BlockTables
 from rlhf.kernels.cuda.attention import scoring_arguments, sinks_argument
 from rlhf.kernels.cuda.launch import dense, launch
 from rlhf.kernels.cuda.tiles import dot, padded, scores_of
-from rlhf.kernels.rows import AttentionSpec, BlockTables
 
 _MOST_SPLITS = 16
 _PROGRAMS_ON_A_PROCESSOR = 4  # fewer leave it waiting for memory

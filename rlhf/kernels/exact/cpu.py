@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rlhf.kernels import padding
-from rlhf.kernels.backend import Backend
+from rlhf.kernels.backend import AttentionSpec, Backend
 from rlhf.kernels.cpu.backend import CpuBackend
 from rlhf.kernels.exact import cpu_attention, cpu_elementwise, cpu_matmul, cpu_recurrence
 from rlhf.kernels.exact.functions import ELEMENTWISE, Call, ExactBackend, is_unary
@@ -17,7 +17,6 @@ from rlhf.kernels.formulas import with_gradients_of
 from rlhf.kernels.recurrent import linear_attention
 from rlhf.kernels.recurrent.linear_attention import LinearAttention
 from rlhf.kernels.recurrent.segments import Segments
-from rlhf.kernels.rows import AttentionSpec
 
 
 class ExactCpuBackend(ExactBackend, CpuBackend):

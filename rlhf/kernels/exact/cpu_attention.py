@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from rlhf.kernels.backend import AttentionSpec
 from rlhf.kernels.exact.cpu_elementwise import elementwise
 from rlhf.kernels.exact.cpu_matmul import batched_matmul
 from rlhf.kernels.padding import bias_for, sinks_for
-from rlhf.kernels.rows import AttentionSpec
 
 _TILE_QUERIES = 64
 _TILE_SCORES = 2**21  # few enough to stay in the processor's cache

@@ -12,17 +12,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rlhf.kernels.backend import AttentionSpec, BlockTables, RowLengths
 from rlhf.kernels.cuda import recurrence, sampling
 from rlhf.kernels.cuda.attention import Rows, attend
 from rlhf.kernels.cuda.attention_gradients import TRITON
-from rlhf.kernels.cuda.backend import CudaBackend
-from rlhf.kernels.cuda.fused_attention import FLASH, AttentionKernel
+from rlhf.kernels.cuda.backend import FLASH, AttentionKernel, CudaBackend
 from rlhf.kernels.exact import cuda_matmul
 from rlhf.kernels.exact.cuda_functions import REPLACEMENTS
 from rlhf.kernels.exact.functions import Call, ExactBackend, in_kernel
 from rlhf.kernels.logits import Drawn
 from rlhf.kernels.padding import attend_with_gradients_of
-from rlhf.kernels.rows import AttentionSpec, BlockTables, RowLengths
 
 
 class ExactCudaBackend(ExactBackend, CudaBackend):

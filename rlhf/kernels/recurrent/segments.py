@@ -1,19 +1,20 @@
 """Runs of tokens, each of which starts a row or continues another run."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rlhf.kernels.shared import SharedByLayers
 from rlhf.precision.dtypes import to_device
 
+_T = TypeVar("_T")
 
-class Segments(SharedByLayers):
+
+class Segments:
     """S runs of at least one token, which lie end to end.
 
     Attributes:
@@ -28,6 +29,13 @@ class Segments(SharedByLayers):
         self.parents = [-1] * len(lengths) if parents is None else list(parents)
         self.starts = [0, *accumulate(lengths)]
         self.roots = [segment for segment, parent in enumerate(self.parents) if parent < 0]
+        self._derived: dict[tuple[Any, ...], Any] = {}
+
+    def derive(self, make: Callable[..., _T], *args: Any) -> _T:
+        """`make(self, *args)`, computed once for all layers."""
+        if (key := (make, *args)) not in self._derived:
+            self._derived[key] = make(self, *args)
+        return self._derived[key]
 
     @classmethod
     def of_tree(cls, previous: np.ndarray, device: torch.device, ends: Sequence[int] = ()) -> Self:

@@ -8,11 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from rlhf.batch import Sequences
-from rlhf.kernels.backend import Backend, Recurrence
+from rlhf.kernels.backend import AttentionSpec, Backend, BlockTables, Recurrence
 from rlhf.kernels.exact import NotExactError
 from rlhf.kernels.exact.audit import audit
 from rlhf.kernels.recurrent.segments import Segments
-from rlhf.kernels.rows import AttentionSpec, BlockTables
 from rlhf.models.install.changes import Changes
 from rlhf.models.install.layers import in_mode
 from rlhf.models.install.probe import probe_rows

@@ -11,11 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from rlhf.errors import RLHFError
-from rlhf.kernels.backend import Backend, Recurrence
+from rlhf.kernels.backend import AttentionSpec, Backend, Recurrence
 from rlhf.kernels.choose import choose_backend
 from rlhf.kernels.exact import NotExactError
 from rlhf.kernels.recurrent.segments import Segments
-from rlhf.kernels.rows import AttentionSpec
 from rlhf.models.classes import blocks, has_experts
 from rlhf.models.install import layers, recurrent
 from rlhf.models.install.changes import Changes

@@ -32,6 +32,7 @@ def image_processor(
         changed.check()
     except (ValueError, TypeError, LookupError, ArithmeticError) as error:
         raise RLHFError(f"data.image_args: {first_line(error).rstrip('.')}.") from None
+    changed.is_changed = True
     return changed
 
 
@@ -53,6 +54,9 @@ def _stored(source: Source) -> ImageProcessor | NoImages:
     processor = ImageProcessor(source.config, settings)
     if processor.kind not in processor.family.processors:
         return NoImages(f"{source} has a {processor.kind} image processor, which is not supported")
+    for name, value in processor.family.fixed:
+        if settings.get(name) not in (None, value):
+            return NoImages(f"{source} has an image processor whose {name} is not {value}")
     return processor
 
 

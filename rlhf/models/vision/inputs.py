@@ -11,7 +11,7 @@ from torch import Tensor
 from rlhf.errors import RLHFError
 from rlhf.images.families import FAMILIES, Gemma3, Qwen
 from rlhf.images.table import ModelImage, image_of, is_image, key_of, place_of
-from rlhf.kernels.rows import select_tokens
+from rlhf.kernels.backend import select_tokens
 from rlhf.models.classes import text_body
 from rlhf.models.install.options import BodyOptions
 from rlhf.models.install.probe import dtype_of
