@@ -72,13 +72,13 @@ class Workload:
         )
 
     def save(self, folder: Path) -> None:
-        """A language model in folder/lm, and a reward model in folder/rm."""
+        """A language model in folder/lm, and a reward model in folder/rm if the family has one."""
         config, tokenizer = self.config(), self.tokenizer()
         dtype = DTYPES[DEFAULT_PRECISION]
-        for name, kind in (
-            ("lm", "AutoModelForCausalLM"),
-            ("rm", "AutoModelForSequenceClassification"),
-        ):
+        kinds = {"lm": "AutoModelForCausalLM"}
+        if type(config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+            kinds["rm"] = "AutoModelForSequenceClassification"
+        for name, kind in kinds.items():
             torch.manual_seed(0)
             with torch.device(DEVICE):  # a CPU would take a minute to draw a GPU workload's weights
                 model = getattr(transformers, kind).from_config(config, dtype=dtype).cpu()
