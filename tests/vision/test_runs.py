@@ -1,6 +1,7 @@
 """Images in trainers, commands, environments and rewards."""
 
 import json
+import string
 from unittest import mock
 
 import pytest
@@ -17,11 +18,8 @@ from tests.support import agents, endpoint, tiny, vision
 from tests.support.kills import assert_same_run, logged_steps, wait_for
 from tests.support.ranks import Job, on_ranks, opened, train, train_all
 
-SLIDES = (
-    "env.factory=tests.support.vision:Slides",
-    "rollout.max_new_tokens=90",
-    "env.max_turn_tokens=90",
-)
+SLIDES = ("env.factory=tests.support.vision:Slides", "rollout.max_new_tokens=90")
+SLIDES += (f"rollout.stop_strings=[{','.join(string.ascii_letters)}]",)  # which end a turn soon
 
 
 def test_sft_has_the_stock_loss_and_its_export_loads_with_its_processor(gallery, tmp_path):
@@ -222,6 +220,7 @@ def test_two_sharded_ranks_give_the_one_rank_result_though_one_has_no_image(gall
 
     on_ranks(2, train_all, jobs(2, *tiny.ALL_SHARDED))
     train_all(jobs(1))
+    assert tiny.metrics_of(tmp_path / "grpo2")[-1]["env/turns"] > 1.5
     for name, *_ in cases:
         found, expected = (tiny.weights_of(tmp_path / f"{name}{x}" / "hf") for x in (2, 1))
         torch.testing.assert_close(found, expected, atol=1e-5, rtol=0, msg=name)
@@ -242,3 +241,4 @@ def test_a_killed_run_resumes_bit_for_bit_with_an_environments_images(gallery, t
     assert list(run.glob("checkpoints/step-*")) and not (run / "hf").exists()
     Job(1, train, *job("resume=auto")).results()
     assert_same_run(run, tmp_path / "whole")
+    assert tiny.metrics_of(run)[-1]["env/turns"] > 1.5
