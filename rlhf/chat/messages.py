@@ -12,7 +12,7 @@ from typing import Any
 from rlhf.batch import Messages, Prompt
 from rlhf.chat.tool_calls import make_call, name_of, parse_call_turn, with_parsed_arguments
 from rlhf.errors import BadRow, did_you_mean
-from rlhf.images.files import ImageFile, read_image, source_in
+from rlhf.images.files import ImageFile, is_url, looks_like_image, read_image, source_in
 from rlhf.images.marks import SLOT, interleaved, mark_of, require_count
 from rlhf.values import as_flag, as_items, describe_value
 
@@ -229,7 +229,16 @@ def _is_json_result(content: Any) -> bool:
         return not parts
     has_type = (isinstance(part, dict) and part.get("type") in _TEXT_PARTS[1:] for part in parts)
     only_text = (isinstance(part, dict) and part.keys() == {"text"} for part in parts)
-    return not any(has_type) and not any(map(is_image_part, parts)) and not all(only_text)
+    return not any(has_type) and not any(map(_shows_image, parts)) and not all(only_text)
+
+
+def _shows_image(part: Any) -> bool:
+    """A tool's result may only tell of an image, as a search's does."""
+    if not (is_image_part(part) and part.get("type")):
+        return False
+    if (source := source_in(part)) is None:
+        return all(x is None or key in ("type", "index") for key, x in part.items())
+    return looks_like_image(source) and not is_url(source)
 
 
 def _with_parts(message: Message, content: Any, field: str) -> Messages:

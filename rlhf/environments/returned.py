@@ -69,17 +69,13 @@ def read_observation(name: str, value: Any) -> Prompt:
     return messages
 
 
-def has_image(value: Any) -> bool:
-    """Whether it is a PIL image, or a list with one or with a part such as {"type": "image", …}."""
-    return any(map(_is_image, value if isinstance(value, list | tuple) else [value]))
-
-
 def read_content(name: str, content: Any) -> str | None:
     """Text with the marks of its images, if that is all there is. Both may come in parts."""
-    if not has_image(content) and not (isinstance(content, list) and content):
+    parts = content if isinstance(content, list | tuple) else [content]
+    texts, has_image = [], any(map(_is_image, parts))
+    if not has_image and not (isinstance(content, list) and content):
         return encodable(content) if isinstance(content, str) else None
-    texts, takes_bare_text = [], has_image(content)
-    for part in content if isinstance(content, list | tuple) else [content]:
+    for part in parts:
         if _is_image(part):
             try:
                 texts.append(mark_of(copy_image(source_in(part))))
@@ -87,7 +83,7 @@ def read_content(name: str, content: Any) -> str | None:
                 raise EnvironmentFailed(f"In what {name} returned, {fault}.") from None
         elif isinstance(part, Mapping) and isinstance(part.get("text"), str):
             texts.append(part["text"])
-        elif isinstance(part, str) and takes_bare_text:
+        elif isinstance(part, str) and has_image:
             texts.append(part)
         else:
             return None

@@ -9,19 +9,23 @@ import json
 import logging
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
+from PIL import Image
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 from transformers.utils.chat_template_utils import get_json_schema, parse_google_format_docstring
 
 from rlhf.chat.calls.syntax import Call
-from rlhf.chat.messages import LIST_RESULT, Message
+from rlhf.chat.messages import LIST_RESULT, Message, is_image_part
 from rlhf.environments.interface import Reply
-from rlhf.environments.returned import encodable, has_image, read_content, unexpected
+from rlhf.environments.returned import encodable, read_content, unexpected
 from rlhf.environments.running import Invoke, Raised
 from rlhf.errors import RLHFError, first_line
+from rlhf.images.files import is_data_uri, source_in
 from rlhf.redaction import redact
 from rlhf.user_code.signatures import Signature, name_of, without_partial
+from rlhf.values import as_items, nesting_levels
 
 log = logging.getLogger(__name__)
 
@@ -78,9 +82,11 @@ class Tool:
             if raised.needs_main_thread:  # no call that the model could write would work
                 raise
             raise _BadCall(f"{type(raised.error).__name__}: {raised.error}") from None
-        if has_image(result):
+        if _holds_pixels(result):
             if (content := read_content(f"the tool {self.name}", result)) is None:
-                raise unexpected(f"The tool {self.name}", "only text beside its images", result)
+                raise unexpected(
+                    f"The tool {self.name}", "an image, or a list of texts and images", result
+                )
             return {"content": content}
         try:
             fields: Message = {"content": encodable(str(result))}
@@ -142,6 +148,13 @@ def _answer(call: Call, tools: Toolbox, invoke: Invoke) -> Message:
         raise _BadCall(f"There is no tool {call.name!r}. The tools: {', '.join(tools) or 'none'}.")
     tool, function = tools[call.name]
     return tool.run(function, call, invoke)
+
+
+def _holds_pixels(result: Any) -> bool:
+    """A file's name or a URL stays text, also in a part such as {"type": "image", …}."""
+    levels = islice(nesting_levels([result]), 3)  # the result, its parts, and their fields
+    is_inline = (is_image_part(x) and is_data_uri(source_in(x)) for x in as_items(result))
+    return any(isinstance(x, Image.Image) for level in levels for x in level) or any(is_inline)
 
 
 def _adapter(hint: Any) -> TypeAdapter[Any]:

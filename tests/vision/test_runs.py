@@ -10,7 +10,11 @@ import transformers
 from PIL import Image
 
 import rlhf
+from rlhf.chat.calls.syntax import Call
+from rlhf.chat.messages import to_messages
 from rlhf.cli import main
+from rlhf.environments.interface import EnvironmentFailed
+from rlhf.environments.tools import Tool
 from rlhf.images.processor import ImageProcessor
 from rlhf.images.table import images_in
 from rlhf.rewards.server import Server
@@ -159,6 +163,23 @@ def test_rewards_get_images_in_their_own_form(gallery, tmp_path):
 def look(a: int, b: int):
     """Look."""
     return [{"type": "image", "image": vision.noise(a % 9)}, {"type": "text", "text": "Here."}]
+
+
+def test_a_result_that_only_tells_of_an_image_stays_text():
+    def answer(result):
+        call = Call("look", {"a": 1, "b": 2})
+        return Tool(look).run(lambda a, b: result, call, lambda _, bound: bound())["content"]
+
+    for result in [
+        {"image": "ubuntu:22.04"},
+        [{"type": "image", "id": 3}],
+        [{"type": "image", "url": "http://127.0.0.1:9/a.png"}],
+    ]:
+        assert answer(result) == str(result)
+        (in_data,) = to_messages({"role": "tool", "content": result}, "messages")
+        assert json.loads(in_data["content"]) == result
+    with pytest.raises(EnvironmentFailed, match="a list of texts and images"):
+        answer({"screenshot": vision.noise(0)})
 
 
 def test_a_tool_and_an_agent_can_show_the_policy_an_image(tmp_path):
