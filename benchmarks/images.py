@@ -65,7 +65,9 @@ def draw(folder: Path, name: str, count: int) -> list[dict[str, Any]]:
 
 
 def shuffled(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    others = random.Random(0).sample(rows, len(rows))
+    """Each answer gets each background equally often, which few rows would not do by chance."""
+    size = len(COLOURS)
+    others = [rows[x - x % size + (x + x // size) % size] for x in range(len(rows))]
     return [row | {"image": other["image"]} for row, other in zip(rows, others, strict=True)]
 
 
