@@ -24,10 +24,15 @@ WITH_VISION = Tuning(None, LoRAConfig(), 0, vision=True)
 DISTINCT = ("idefics3", "qwen3_vl", "qwen3_5", "gemma3", "llava")  # the others resemble these
 
 
-@cache
+model_of = cache(vision.make_vlm)
+
+
 def case(family):
-    """A model, and prompts: one text with two images, a repeat, several images, and none."""
-    model = vision.make_vlm(family)
+    """A model, and prompts: one text with two images, a repeat, several images, and none.
+
+    The images are read anew: another test may have read the same ones from files that have gone.
+    """
+    model = model_of(family)
     a, b, tall = vision.image_ids(model, vision.noise(0), vision.noise(1), vision.noise(2, 16, 40))
     prompts = [[9, *a, 7, 8], [9, *b, 7, 8], [9, *a, 7, 8], [9, *a, 7, *tall, 6, *a, 5], [9, 7, 8]]
     return model, prompts
