@@ -48,7 +48,7 @@ def filled(
     arguments = {key: offered[key] for key in signature.parameters if key in offered}
     if signature.takes_kwargs and fill_kwargs:
         arguments = {key: x for key, x in row.items() if key not in signature.fixed} | arguments
-    return signature.bind(function, copy.deepcopy(for_users_code(arguments)))
+    return signature.bind(function, for_users_code(copy.deepcopy(arguments)))
 
 
 def _skyrl_extras(row: dict[str, Any], max_turns: int | None) -> dict[str, Any]:

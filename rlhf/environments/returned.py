@@ -3,8 +3,8 @@
 import copy
 import math
 import reprlib
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from PIL import Image
@@ -77,10 +77,8 @@ def read_content(name: str, content: Any) -> str | None:
         return encodable(content) if isinstance(content, str) else None
     for part in parts:
         if _is_image(part):
-            try:
+            with _blaming(name):
                 texts.append(mark_of(copy_image(source_in(part))))
-            except BadRow as fault:
-                raise EnvironmentFailed(f"In what {name} returned, {fault}.") from None
         elif isinstance(part, Mapping) and isinstance(part.get("text"), str):
             texts.append(part["text"])
         elif isinstance(part, str) and has_image:
@@ -92,10 +90,8 @@ def read_content(name: str, content: Any) -> str | None:
 
 def with_spelled_images(name: str, text: str, images: Any) -> str:
     """As OpenRLHF's feedback has them: where the text spells one, or else before it."""
-    try:
+    with _blaming(name):
         return with_marks(text, [copy_image(source_in(x)) for x in as_items(images)])
-    except BadRow as fault:
-        raise EnvironmentFailed(f"In what {name} returned, {fault}.") from None
 
 
 def as_messages(prompt: Prompt) -> Messages:
@@ -119,6 +115,15 @@ def joined(prompt: Prompt, added: Prompt, separator: str = "") -> Prompt:
     if added[0]["role"] == "system" and all(x["role"] != "system" for x in messages):
         return [added[0], *messages, *added[1:]]
     return messages + added
+
+
+@contextmanager
+def _blaming(name: str) -> Iterator[None]:
+    """An image that can't be read is the environment's fault, not the row's."""
+    try:
+        yield
+    except BadRow as fault:
+        raise EnvironmentFailed(f"In what {name} returned, {fault}.") from None
 
 
 def _scalar(value: Any) -> Any:

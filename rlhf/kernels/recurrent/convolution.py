@@ -73,7 +73,7 @@ def convolve_row(spec: Convolution, x: Tensor, elementwise: Elementwise) -> Tens
 
 
 def convolve_row_in_place(spec: Convolution, x: Tensor) -> Tensor:
-    """The same in a fifth of the passes over memory, forward and backward together."""
+    """The same in fewer passes over memory, forward and backward together."""
     total = _ShiftedSum.apply(x, _weights_by_tap(spec))
     total = total if spec.bias is None else total + spec.bias
     return (ACTIVATIONS[spec.activation](total) if spec.activation else total).to(x.dtype)

@@ -201,7 +201,7 @@ def _start_packing(
 
     probe = probe_rows(body, count_probes(body))
     layout = PackedLayout(probe, backend, observe, on_inputs=observe_state)
-    last_tokens = layout.packed_index[probe.lengths.cumsum(0) - 1].to(backend.device)
+    last_tokens = layout.packed_index[probe.ends].to(backend.device)
     packing = changes.enter_context(Changes())
     packing.set(body.config, "_attn_implementation", IMPLEMENTATION)
     recurrent.replace_mixers(body, packing)
