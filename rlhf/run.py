@@ -25,8 +25,8 @@ from rlhf.errors import RLHFError
 from rlhf.images.files import storing_in
 from rlhf.inputs import load_data
 from rlhf.job import Job
+from rlhf.libraries import require_bitsandbytes
 from rlhf.models.loading.source import Source
-from rlhf.models.tuning.quantize import require_bitsandbytes
 from rlhf.tracking.services import require_installed
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,9 @@ class Run(Job):
         super().__init__(config, cleanup)
         require_installed(config.logger)
         if config.model.quantize:
-            require_bitsandbytes()
+            require_bitsandbytes("model.quantize")
+        if config.optimizer.kind == "adamw_8bit":
+            require_bitsandbytes("optimizer.kind=adamw_8bit")
         self.id = uuid.uuid4().hex[:12]
         self.inputs: dict[str, str] = {}  # digests of the models and the data, by setting
         self.folder = claim_output_dir(config, self.ranks, cleanup)

@@ -34,13 +34,15 @@ _FIXED = {
         ),
         "what the saved weights mean",
     ),
+    "optimizer.kind": "what the optimizer's saved state means",
 }
 # Prefixes of the settings that may change without a warning. They either don't affect training, or
 # name a model or data whose content `check_input` compares.
 _FREE = (
     *("output_dir", "resume", "logger", "wandb.", "eval.", "checkpoint.", "export.", "deepspeed."),
     *("train.max_minutes", "train.timeout", "lora.export"),
-    *("train.check_memory", "model.gradient_checkpointing"),
+    *("train.check_memory", "model.gradient_checkpointing", "model.offload_activations"),
+    "rollout.tensor_parallel",
     *("data.train", "model.path", "model.tokenizer", "teacher.path"),
 )
 

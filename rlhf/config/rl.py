@@ -61,6 +61,8 @@ class RolloutConfig:
     """Most responses that a rank generates at once. Default: as many as fit."""
     gather: bool | Literal["auto"] = "auto"
     """Under ZeRO-3, gather the policy's weights once for a whole rollout. auto: if they fit."""
+    tensor_parallel: Count | None = None
+    """Split the sampling policy over this many ranks. Default: the memory plan's choice."""
     ahead: Size = 0
     """Rollouts that may be sampled before the last one has been scored and trained on."""
     partial: Size = 0

@@ -69,6 +69,18 @@ def check(config: Config) -> None:
         raise RLHFError("ZeRO stage 3 can't shard the weights of model.quantize. Use stage 2.")
     if config.model.quantize and config.numerics.exact is True:
         raise RLHFError("numerics.exact has no kernels for the weights of model.quantize.")
+    if config.optimizer.kind == "muon" and config.deepspeed.stage == 3:
+        raise RLHFError(
+            "optimizer.kind=muon needs whole matrices, and ZeRO stage 3 shards each. Use stage 2."
+        )
+    if config.optimizer.kind == "muon" and config.deepspeed.offload_optimizer:
+        raise RLHFError(
+            "optimizer.kind=muon multiplies large matrices in its step, which is too slow for "
+            "deepspeed.offload_optimizer. Use optimizer.kind=adamw."
+        )
+    if config.model.offload_activations and config.model.gradient_checkpointing is False:
+        raise RLHFError("model.offload_activations needs model.gradient_checkpointing.")
+    _check_parallelism(config)
     only_samples = isinstance(config, SamplingConfig) and not values.get("ptx.coef")
     if only_samples and not config.data.truncate_response:
         method = "RL" if isinstance(config, RLConfig) else "distillation"
@@ -109,6 +121,23 @@ def refuse_idle_reward_keys(key: str, spec: RewardTermConfig, kinds: Collection[
         is_set = getattr(spec, name) != getattr(plain, name)
         if is_set and not any(kind in users for kind in kinds):
             raise RLHFError(f"{key}.{name} has no effect without {key}.{users[0]}.")
+
+
+def _check_parallelism(config: Config) -> None:
+    if (config.deepspeed.sequence_parallel or 1) > 1 and not config.model.fast_paths:
+        raise RLHFError("deepspeed.sequence_parallel needs the packed rows of model.fast_paths.")
+    if not isinstance(config, SamplingConfig) or (config.rollout.tensor_parallel or 1) == 1:
+        return
+    conflicts = {
+        "numerics.exact=true: the ranks' partial sums round otherwise than a training pass does": (
+            config.numerics.exact is True
+        ),
+        "model.quantize, whose 4-bit weights can't be split": config.model.quantize,
+        "model.fast_paths=false, since it needs the paged cache": not config.model.fast_paths,
+        "rollout.gather, which chooses between two other ways": config.rollout.gather != "auto",
+    }
+    if conflict := next((text for text, holds in conflicts.items() if holds), None):
+        raise RLHFError(f"rollout.tensor_parallel can't be used with {conflict}.")
 
 
 def _check_rl(config: RLConfig) -> None:

@@ -24,6 +24,8 @@ class ModelConfig:
     """Weight of a mixture of experts' load-balancing loss. Default: as the model's config asks."""
     gradient_checkpointing: bool | None = None
     """Recompute activations in the backward pass. Default: if the memory plan needs it."""
+    offload_activations: bool | None = None
+    """Keep checkpointed activations in CPU memory, and run rows in tiles. Default: if needed."""
     fast_paths: bool = True
     """Packing, fused kernels and the fast sampler. false runs transformers' code as it is."""
     trust_remote_code: bool = False
@@ -66,8 +68,10 @@ class TrainConfig:
 
 @section
 class OptimizerConfig:
+    kind: Literal["adamw", "adamw_8bit", "muon"] = "adamw"
+    """adamw, adamw_8bit (needs bitsandbytes), or muon for the blocks' matrices (stages 0 to 2)."""
     lr: NonNegative = 1e-5
-    """Peak learning rate of AdamW."""
+    """Peak learning rate."""
     betas: tuple[Beta, Beta] = (0.9, 0.999)
     """AdamW's decay rates."""
     eps: Positive = 1e-8
@@ -94,6 +98,8 @@ class DeepSpeedConfig:
     """Keep master weights and optimizer state in CPU memory (stages 1 to 3). Default: see auto."""
     offload_parameters: bool | None = None
     """Keep the weights of every model in CPU memory (stage 3). Default: see auto."""
+    sequence_parallel: Count | None = None
+    """Split each row over this many ranks. Default: the memory plan's choice."""
     bucket_size: Count = 100_000_000
     """Most elements in one gradient reduction (stages 1 to 3)."""
     persistence_threshold: Size = 100_000

@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from rlhf.config.sections import DeepSpeedConfig, OptimizerConfig
 from rlhf.engine import patches
 from rlhf.engine.gradients import GradientSum
-from rlhf.engine.optimizer import GatedAdamW
+from rlhf.engine.optimizers.adamw import GatedAdamW
+from rlhf.engine.optimizers.kinds import OPTIMIZERS
 from rlhf.engine.settings import deepspeed_settings
 
 _NORM_PIECE = 1024  # elements: few enough that their norm is accurate in fp32
@@ -126,7 +127,7 @@ class Zero:
         was_sharded = {p for p in model.parameters() if patches.is_sharded(p)}
         unrounded = _cast_in_place(model, dtype)
         elements = patches.count_elements(model, trained_only=True)
-        self.optimizer = GatedAdamW(model, config)
+        self.optimizer = OPTIMIZERS[config.kind](model, config)
         settings = deepspeed_settings(zero, dtype, config.max_grad_norm, elements)
         self.ds_engine = _initialize(model, self.optimizer, settings, device)
         # DeepSpeed makes its master weights from the 16-bit ones. That would round away the small
@@ -253,7 +254,7 @@ class Replicated:
         self._masters = model if dtype == torch.float32 else _fp32_copy(model)
         _cast_in_place(model, dtype)
         model.to(device)
-        self.optimizer = GatedAdamW(self._masters.to(device), config)
+        self.optimizer = OPTIMIZERS[config.kind](self._masters.to(device), config)
         settings = deepspeed_settings(zero, torch.float32)
         self.ds_engine = _initialize(self._masters, self.optimizer, settings, device)
         patches.skip_needless_reduction(self.ds_engine)
@@ -359,4 +360,7 @@ def _initialize(
 
     for buffer in model.buffers():  # DeepSpeed doesn't move those of a model loaded sharded
         buffer.data = buffer.data.to(device)
-    return deepspeed.initialize(model=_Root(model), optimizer=optimizer, config=settings)[0]
+    ds_engine = deepspeed.initialize(model=_Root(model), optimizer=optimizer, config=settings)[0]
+    if optimizer:
+        optimizer.attach(partial(patches.pieces, ds_engine, model))
+    return ds_engine

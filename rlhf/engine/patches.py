@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial, wraps
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -167,6 +167,44 @@ def flat_masters(ds_engine: Any) -> list[Tensor]:
     if ds_engine.zero_optimization_stage() == 3:
         return ds_engine.optimizer.fp32_partitioned_groups_flat
     return [flat for group in ds_engine.basic_optimizer.param_groups for flat in group["params"]]
+
+
+class Piece(NamedTuple):
+    """The elements of one parameter that lie in a flat shard of master weights."""
+
+    name: str
+    start: int  # in the shard
+    size: int
+    first: int = 0  # in the flattened parameter
+
+    def of(self, flat: Tensor) -> Tensor:
+        """A view of it in a tensor that is laid out as the shard is."""
+        return flat.detach().view(-1)[self.start : self.start + self.size]
+
+
+def pieces(ds_engine: Any, model: nn.Module) -> dict[Tensor, list[Piece]]:
+    """What each of this rank's `flat_masters` holds, padding aside."""
+    optimizer, stage = ds_engine.optimizer, ds_engine.zero_optimization_stage()
+    trained: dict[Any, str] = {p: name for name, p in model.named_parameters() if p.requires_grad}
+    if stage == 0:
+        return {p: [Piece(name, 0, p.numel())] for p, name in trained.items()}
+    flats = flat_masters(ds_engine)
+    found: dict[Tensor, list[Piece]] = {flat: [] for flat in flats}
+    if stage == 3:
+        for parameter, name in trained.items():
+            index, start, size = optimizer.grad_position[optimizer.get_param_id(parameter)]
+            first = size * torch.distributed.get_rank()
+            if (size := min(size, parameter.ds_numel - first)) > 0:
+                found[flats[index]].append(Piece(name, start, size, first))
+        return found
+    for flat, group in zip(flats, optimizer.bit16_groups, strict=True):
+        for parameter in (x for x in group if x._hp_mapping):
+            own, whole = (
+                parameter._hp_mapping.hp_fragment_address,
+                parameter._hp_mapping.lp_fragment_address,
+            )
+            found[flat].append(Piece(trained[parameter], own.start, own.numel, whole.start))
+    return found
 
 
 def take_over_gradients(ds_engine: Any) -> list[tuple[list[nn.Parameter], Tensor]]:

@@ -86,8 +86,7 @@ class Saver:
             for name, moment in shards.moments(key):
                 backend.set_master(name, moment.to(device))
             for flat in backend.flat_masters():
-                steps = torch.tensor(shards.optimizer_steps, device=flat.device)
-                backend.optimizer.state[flat].update({key: flat.clone(), "step": steps})
+                backend.optimizer.set_moment(flat, key, flat.detach(), shards.optimizer_steps)
         for name, weight in shards.weights():
             backend.set_master(name, weight.to(device))
             parameter = self._module.get_parameter(name)

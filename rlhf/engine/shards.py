@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rlhf.engine.optimizers.eight_bit import PIECES, moment_of
 from rlhf.engine.patches import read_file
 
 PREFIX = "model."  # of every weight's name in a DeepSpeed checkpoint
@@ -44,16 +45,19 @@ class Shards:
         )
 
     def moments(self, key: str) -> Named:
-        """One of AdamW's `MOMENTS`, for each trained weight."""
+        """One of AdamW's `MOMENTS`, for each trained weight. Under Muon some lack the second."""
         states = self._adam_states()
+        if any(PIECES in state for of_rank in states for state in of_rank.values()):
+            return self._from_pieces(states, key)
         if not self._ranks:
             names = self._model["optimized_names"]
-            return ((names[index], state[key]) for index, state in states[0].items())
+            return (
+                (names[index], state[key]) for index, state in states[0].items() if key in state
+            )
         if not states[0]:
             return iter(())
-        return _without_prefix(
-            self._whole([[state[i][key] for i in sorted(state)] for state in states])
-        )
+        flats = [[state[i].get(key) for i in sorted(state)] for state in states]
+        return _without_prefix(self._whole(flats))
 
     @property
     def optimizer_steps(self) -> float:
@@ -63,8 +67,18 @@ class Shards:
         key = "optimizer_state_dict" if self._is_stage_3 else "base_optimizer_state"
         return [x["state"] for x in [r[key] for r in self._ranks] or [self._model["optimizer"]]]
 
-    def _whole(self, flats: list[list[Tensor]]) -> Named:
-        """`flats` holds, for each rank, its flat tensors."""
+    def _from_pieces(self, states: list[dict[int, Any]], key: str) -> Named:
+        """8-bit moments are stored by parameter, with a piece on each rank that has some of it."""
+        by_name: dict[str, list[Any]] = {}
+        for state in (state for of_rank in states for state in of_rank.values()):
+            for name, piece in state.get(PIECES, {}).items():
+                by_name.setdefault(name, []).append(piece)
+        for name, weight in self.weights():
+            if name in by_name:
+                yield name, _joined([moment_of(x, key) for x in by_name[name]]).view(weight.shape)
+
+    def _whole(self, flats: list[list[Any]]) -> Named:
+        """`flats` holds, for each rank, its flat tensors. Below stage 3, None skips a group."""
         groups = self._model["param_shapes"]
         if self._is_stage_3:  # each rank has an equal part of every parameter, the last one padded
             start = 0
@@ -77,6 +91,8 @@ class Shards:
         paddings = self._ranks[0].get("param_alignment_paddings")
         for index, shapes in enumerate(groups):  # stages 1 and 2 cut each flat group into shards
             start, shards = 0, [flat[index] for flat in flats]
+            if shards[0] is None:
+                continue
             for position, (name, shape) in enumerate(shapes.items()):
                 yield name, _joined(_slice(shards, start, shape.numel())).view(shape)
                 start += shape.numel() + (paddings[index][position] if paddings else 0)

@@ -4,7 +4,6 @@
 """
 
 import copy
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,10 +12,10 @@ import torch
 import transformers
 from torch import nn
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-from transformers.utils import ENV_VARS_TRUE_VALUES
 
 from rlhf.errors import RLHFError, first_line, is_out_of_memory
 from rlhf.images.families import FAMILIES
+from rlhf.libraries import hub_kernels_only_if_asked
 
 
 def is_multimodal(config: Any) -> bool:
@@ -98,22 +97,6 @@ def has_experts(module: nn.Module) -> bool:
 def name_of(module: nn.Module, part: nn.Module) -> str:
     """The dotted name of `part` within `module`."""
     return next(name for name, candidate in module.named_modules() if candidate is part)
-
-
-@contextmanager
-def hub_kernels_only_if_asked() -> Iterator[bool]:
-    """Make models inside this context. It yields whether the user has asked for hub kernels.
-
-    By default transformers downloads such kernels for a model that loads onto a GPU, and runs them.
-    That is remote code, so it needs transformers' own switch to be set: USE_HUB_KERNELS=1.
-    """
-    switch = os.environ.get("USE_HUB_KERNELS")
-    os.environ["USE_HUB_KERNELS"] = switch or "0"
-    try:
-        yield os.environ["USE_HUB_KERNELS"].upper() in ENV_VARS_TRUE_VALUES
-    finally:
-        if switch is None:
-            del os.environ["USE_HUB_KERNELS"]
 
 
 @contextmanager

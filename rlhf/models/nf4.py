@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from rlhf.models.libraries import import_bitsandbytes
+from rlhf.libraries import import_bitsandbytes
 
 # In the config of a model whose weights are NF4 values plus an adapter's update.
 MERGED_FROM_NF4 = "merged_from_nf4"

@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager
 
 from torch import nn
 
-from rlhf.models.libraries import import_peft
+from rlhf.libraries import import_peft
 
 
 def gathered(*parameters: nn.Parameter) -> AbstractContextManager[None]:

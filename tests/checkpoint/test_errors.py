@@ -9,7 +9,7 @@ import pytest
 import rlhf
 from rlhf.cli import main
 from rlhf.engine import ranks
-from rlhf.engine.optimizer import GatedAdamW
+from rlhf.engine.optimizers.adamw import GatedAdamW
 from tests.rewards.test_judge import failure, server  # noqa: F401
 from tests.support import tiny
 from tests.support.kills import assert_same_run

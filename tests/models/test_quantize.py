@@ -9,8 +9,8 @@ import transformers
 
 import rlhf
 from rlhf.config.sections import LoRAConfig, OptimizerConfig
+from rlhf.libraries import import_bitsandbytes, import_peft
 from rlhf.models.install.options import BodyOptions
-from rlhf.models.libraries import import_bitsandbytes, import_peft
 from rlhf.models.loading.source import Source, find_model
 from rlhf.models.nf4 import QuantizedLinear
 from rlhf.models.policy import Policy
@@ -211,7 +211,7 @@ def test_what_cannot_be_combined_is_refused_before_weights_load(world, tmp_path,
     assert "stacked experts" in refusal(*NF4, family="mixtral")
     assert "quantized already, by gptq" in refusal(*NF4, stored_by("gptq"))
     assert "packed layers of bitsandbytes" in refusal(stored_by("bitsandbytes"))
-    monkeypatch.setattr("rlhf.models.tuning.quantize.has_bitsandbytes", lambda: False)
+    monkeypatch.setattr("rlhf.libraries.has_bitsandbytes", lambda: False)
     assert "pip install bitsandbytes" in refusal(*NF4)
 
 

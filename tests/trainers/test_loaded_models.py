@@ -10,7 +10,7 @@ import transformers
 
 import rlhf
 from rlhf.cli import main
-from rlhf.models.libraries import import_peft
+from rlhf.libraries import import_peft
 from rlhf.trainers.api import AnyTrainer
 from tests.support import tiny
 from tests.support.ranks import error_of, on_ranks, train

@@ -17,15 +17,14 @@ from transformers.models.auto.modeling_auto import (
 )
 
 from rlhf.errors import RLHFError, did_you_mean
+from rlhf.libraries import has_bitsandbytes, hub_kernels_only_if_asked, import_bitsandbytes
 from rlhf.models.classes import (
     build_skeleton,
     classifier_class,
-    hub_kernels_only_if_asked,
     is_multimodal,
     language_model_class,
 )
 from rlhf.models.fp32_weights import fp32_names, within_block
-from rlhf.models.libraries import has_bitsandbytes, import_bitsandbytes
 from rlhf.models.loading.hub import find_file, reading, resolve_commit
 from rlhf.models.loading.prediction_layers import read_prediction_layers
 from rlhf.models.loading.stored_adapter import StoredAdapter

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from rlhf.engine.memory import full_shape
 from rlhf.errors import RLHFError
+from rlhf.libraries import import_peft
 from rlhf.models.classes import (
     build_skeleton,
     classifier_class,
@@ -25,7 +26,6 @@ from rlhf.models.classes import (
     name_of,
     text_body,
 )
-from rlhf.models.libraries import import_peft
 from rlhf.models.loading.hub import find_file
 from rlhf.models.loading.vocabulary import token_layers
 from rlhf.models.nf4 import MERGED_FROM_NF4, Factors, rounded_weight

@@ -13,8 +13,8 @@ from transformers.pytorch_utils import Conv1D
 
 from rlhf.engine.memory import full_shape
 from rlhf.errors import RLHFError, first_line
+from rlhf.libraries import import_peft
 from rlhf.models.classes import is_skeleton, name_of
-from rlhf.models.libraries import import_peft
 from rlhf.models.loading.source import Source
 from rlhf.models.loading.stored_adapter import ADAPTER, StoredAdapter, TrainedOn
 from rlhf.models.loading.vocabulary import token_layers

@@ -6,9 +6,7 @@ from typing import Any
 
 import torch
 
-from rlhf.errors import RLHFError
 from rlhf.models.classes import text_body
-from rlhf.models.libraries import has_bitsandbytes
 from rlhf.models.loading.source import Source
 from rlhf.models.nf4 import MERGED_FROM_NF4, QuantizedLinear
 from rlhf.models.tuning.experts import is_expert_stack
@@ -61,8 +59,3 @@ def why_not_quantizable(skeleton: Any, source: Source) -> str | None:
                 "quantized. Shard them with deepspeed=zero3 instead."
             )
     return None
-
-
-def require_bitsandbytes() -> None:
-    if not has_bitsandbytes():
-        raise RLHFError("model.quantize needs bitsandbytes: pip install bitsandbytes")

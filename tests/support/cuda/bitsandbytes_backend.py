@@ -24,12 +24,15 @@ class _Finder:
         return spec
 
 
-def kernel_of(op):
+def kernel_of(op, written):
     """Its CPU kernels are Python code that reads `.device`, so they get copies on the host."""
 
     def kernel(*args, **kwargs):
-        args, kwargs = tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
-        return op(*args, **kwargs)
+        copies = tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
+        result = op(*copies[0], **copies[1])
+        for tensor, changed in zip(written(args, kwargs), written(*copies), strict=True):
+            tensor.copy_(changed)
+        return result
 
     return kernel
 

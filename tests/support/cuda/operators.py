@@ -28,7 +28,7 @@ class Operator:
         self.name = op.overloadpacket.__name__
         self.kernel = KERNELS.get(op, op)
         if op.namespace == "bitsandbytes":
-            self.kernel = bitsandbytes_backend.kernel_of(op)
+            self.kernel = bitsandbytes_backend.kernel_of(op, self.written)
         self.is_collective = op.namespace == "c10d"
         self.is_composite = op.namespace == "aten" and op.has_kernel_for_dispatch_key(_COMPOSITE)
         changes_only_shape = op.is_view or torch.Tag.inplace_view in op.tags

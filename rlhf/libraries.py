@@ -7,11 +7,32 @@ it. And peft imports bitsandbytes wherever that is installed. So both are import
 import importlib
 import importlib.util
 import logging
+import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-from rlhf.models.classes import hub_kernels_only_if_asked
+from transformers.utils import ENV_VARS_TRUE_VALUES
+
+from rlhf.errors import RLHFError
+
+
+@contextmanager
+def hub_kernels_only_if_asked() -> Iterator[bool]:
+    """Make models inside this context. It yields whether the user has asked for hub kernels.
+
+    By default transformers downloads such kernels for a model that loads onto a GPU, and runs them.
+    That is remote code, so it needs transformers' own switch to be set: USE_HUB_KERNELS=1.
+    """
+    switch = os.environ.get("USE_HUB_KERNELS")
+    os.environ["USE_HUB_KERNELS"] = switch or "0"
+    try:
+        yield os.environ["USE_HUB_KERNELS"].upper() in ENV_VARS_TRUE_VALUES
+    finally:
+        if switch is None:
+            del os.environ["USE_HUB_KERNELS"]
 
 
 def import_peft() -> Any:
@@ -22,6 +43,11 @@ def import_peft() -> Any:
 
 def has_bitsandbytes() -> bool:
     return importlib.util.find_spec("bitsandbytes") is not None
+
+
+def require_bitsandbytes(setting: str) -> None:
+    if not has_bitsandbytes():
+        raise RLHFError(f"{setting} needs bitsandbytes: pip install bitsandbytes")
 
 
 @cache
