@@ -9,13 +9,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, chain, pairwise
-from typing import Any, Protocol, Self
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from rlhf.precision.dtypes import to_device
+
+if TYPE_CHECKING:
+    from rlhf.engine.groups import Group
 
 Messages = list[dict[str, Any]]
 Prompt = str | Messages
@@ -93,6 +96,7 @@ class Sequences:
             may be gaps, as between the assistant's turns of a conversation.
         origins: [B] where each row came from. Error messages cite it.
         num_candidates: [N] how many tokens top-k or top-p left to draw each response token from.
+        group: Of a micro-batch under sequence parallelism: the ranks that run it together.
     """
 
     ids: Tensor
@@ -100,6 +104,7 @@ class Sequences:
     response_mask: Tensor
     origins: tuple[str, ...]
     num_candidates: Tensor | None = None
+    group: "Group | None" = None
 
     @classmethod
     def of(

@@ -15,8 +15,9 @@ from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deep
 
 from rlhf.config.schema import Config
 from rlhf.engine import memory, patches
-from rlhf.engine.backends import Frozen, Replicated, Zero, ZeroReducingOnce
+from rlhf.engine.backends import Backend, Frozen, Replicated, Zero, ZeroReducingOnce
 from rlhf.engine.engine import Engine, M, TrainedEngine
+from rlhf.engine.groups import group_of
 from rlhf.engine.ranks import Ranks
 from rlhf.engine.recovery import MemoryBudget
 from rlhf.engine.router_loss import EngineWithRouterLoss
@@ -29,6 +30,7 @@ from rlhf.models.tuning.parts import Tuning
 from rlhf.models.tuning.quantize import quantize
 from rlhf.planning.models import ModelUse
 from rlhf.planning.numerics import NumericsChoices
+from rlhf.planning.parallel import SEQUENCE, unsplittable
 from rlhf.planning.plan import MemoryPlan, replan
 from rlhf.precision.dtypes import NAMES, body_dtype
 from rlhf.precision.scaling import LossScale
@@ -84,6 +86,10 @@ class Runtime:
             _use_own_cores(cleanup)
         if config.numerics.tf32:
             _allow_tf32(ranks.device, cleanup)
+        if plan.tensor_parallel > 1 and any(map(numerics.exact, numerics.models)):
+            log.info(
+                "numerics.exact=auto stays off, since rollout.tensor_parallel splits the sums."
+            )
         if ranks.device.type == "cpu" and self.dtype == torch.float16:
             log.info("fp16 on a CPU overflows as it would on a GPU, and is no faster than fp32.")
 
@@ -94,6 +100,7 @@ class Runtime:
             backend = Frozen(
                 model.module, self.plan.sharding_of(spec), self.dtype, self.ranks.device
             )
+            self._allow_tiles(spec, model, backend)
             self._add(spec, Engine(spec.name, model, backend, self.ranks, self.budget))
         return self._engines[spec]
 
@@ -107,6 +114,7 @@ class Runtime:
         backend = self._backend_class()(
             model.module, spec.optimizer, self.plan.deepspeed, self.dtype, self.ranks.device
         )
+        self._allow_tiles(spec, model, backend)
         scale = None
         if self.dtype == torch.float16:
             scale = LossScale(self._config.numerics.initial_loss_scale)
@@ -172,6 +180,7 @@ class Runtime:
     def _add(self, spec: ModelSpec[Any], engine: Engine[Any]) -> None:
         """Keep a new engine, and act on what `auto` has chosen for its model."""
         self._engines[spec] = engine
+        self._split_rows(spec, engine)
         self._announce(engine)
         self._compile_if_worthwhile(engine)
         if spec.samples:
@@ -181,6 +190,19 @@ class Runtime:
             self.plan = plan
             for name in _LIMITS:
                 setattr(self.budget, name, getattr(plan, name))
+
+    def _allow_tiles(self, spec: ModelSpec[Any], model: Any, backend: Backend) -> None:
+        if self.plan.tiles and self.plan.sharding_of(spec).stage == 3 and spec.source.is_causal:
+            patches.gather_by_block(backend.ds_engine, blocks(model.body.module))
+
+    def _split_rows(self, spec: ModelSpec[Any], engine: Engine[Any]) -> None:
+        """The plan has ruled out what a model's config shows, and this the rest."""
+        if self.plan.sequence_parallel == 1 or not spec.source.is_causal:
+            return
+        if not engine.splits_packed:
+            reasons = self.ranks.gather(engine.model.installed.why_padded)
+            raise unsplittable(spec.source.config, SEQUENCE, next(filter(None, reasons)))
+        engine.group = group_of(self.ranks, self.plan.sequence_parallel)
 
     def _announce(self, engine: Engine[Any]) -> None:
         """A line for the first model, and for any that has other kernels."""
@@ -209,7 +231,7 @@ class Runtime:
 
     def _build(self, spec: ModelSpec[M], dtype: torch.dtype) -> M:
         zero = self.plan.sharding_of(spec)
-        if spec.trained or zero.stage == 3:
+        if spec.trained or zero.stage == 3 or self.plan.sequence_parallel > 1:
             patches.start(self._config.deepspeed.verbose)
         options, kept = self._body_options(spec), spec.source.fp32_weights(self.dtype)
         if zero.stage < 3:
@@ -239,8 +261,10 @@ class Runtime:
             fast_paths=model.fast_paths,
             tuning=Tuning.of(self._config) if trained else None,
             router_loss_coef=model.router_loss_coef if is_from_model_path else None,
-            exact=self.numerics.exact(spec),
+            exact=self.plan.tensor_parallel == 1 and self.numerics.exact(spec),
             fp32_attention=self.numerics.fp32_attention(spec),
+            tiles=self.plan.tiles,
+            offload_activations=trained and self.plan.offload_activations,
             samples=spec.samples,
         )
 

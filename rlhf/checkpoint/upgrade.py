@@ -43,6 +43,11 @@ _NOT_MODELS = (
     *("data.train", "ptx.data", "model.tokenizer"),
     *("model=", "reward=", "cost=", "commit of "),
 )
+_ADDED_TO_PLANS = {
+    **dict.fromkeys(("frozen_stage", "tree_tokens")),
+    **dict.fromkeys(("merge_adapters", "tiles", "offload_activations"), False),
+    **dict.fromkeys(("sequence_parallel", "tensor_parallel"), 1),
+}
 
 
 def read_state(checkpoint: Path, manifest: Manifest) -> dict[str, Any]:
@@ -52,8 +57,7 @@ def read_state(checkpoint: Path, manifest: Manifest) -> dict[str, Any]:
     models = [name for name in manifest.inputs if not name.startswith(_NOT_MODELS)]
     state.setdefault("kl_budget", {"last_kl": manifest.metrics.get("kl")})
     if state.setdefault("plan", None):
-        added = {"frozen_stage": None, "tree_tokens": None, "merge_adapters": False}
-        state["plan"] = added | state["plan"]
+        state["plan"] = _ADDED_TO_PLANS | state["plan"]
     state.setdefault("teacher_stops", {"ids": []})  # a student stopped only at its own tokens
     state.setdefault("unlogged", None)
     for rollout in state.get("rollouts_ahead", {}).values():

@@ -1,8 +1,8 @@
 """Run one model over whole batches, split over the ranks and into micro-batches."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any, Generic, Protocol, TypeVar
@@ -15,6 +15,7 @@ from rlhf.batch import Batch, PrefixTree, Sequences, join_rows
 from rlhf.engine import patches
 from rlhf.engine.backends import Backend, TrainedBackend
 from rlhf.engine.fp32_weights import update_copies
+from rlhf.engine.groups import Group, group_of
 from rlhf.engine.ranks import Ranks
 from rlhf.engine.recovery import MemoryBudget, retry_when_out_of_memory
 from rlhf.engine.saving import Saver
@@ -51,6 +52,10 @@ class Engine(Generic[M]):
 
     A method that takes a batch is collective: all ranks call it with the same batch, and get the
     same result.
+
+    Attributes:
+        group: The ranks that share each micro-batch. Each of them computes all its results and its
+            whole loss, but only a part of its gradient.
     """
 
     def __init__(
@@ -61,8 +66,9 @@ class Engine(Generic[M]):
         self.version = 0  # optimizer steps that have changed the weights
         self.step_number = 0  # of the run, for error messages
         self.is_sharded = any(map(patches.is_sharded, model.module.parameters()))
+        self.group: Group = group_of(ranks, 1)
         self._backend = backend
-        self._whole_weights: dict[torch.nn.Parameter, Tensor] = {}  # see `gathered`
+        self._rollout_weights: dict[torch.nn.Parameter, Tensor] = {}  # see `gathered`
 
         def calibrate() -> Tensor:
             model.calibrate()
@@ -96,7 +102,7 @@ class Engine(Generic[M]):
             parts = []
             for micro, part in self._micro_batches(batch, as_in_training):
                 result = self._backend.run_pass(partial(forward, self.model, part))
-                if not micro.is_filler:
+                if self._reports(micro):
                     parts.append((micro.rows, result))
             return [(rows, result.cpu()) for rows, result in parts]
 
@@ -129,7 +135,7 @@ class Engine(Generic[M]):
                 for micro in self._split(sequences.tree(self.splits_packed, rows), as_in_training):
                     part = self._part(sequences, micro)
                     padded = self._backend.run_pass(partial(forward, self.model, part))
-                    if not micro.is_filler:
+                    if self._reports(micro):
                         parts.append((micro.rows, padded))
             # Waiting for the results only after the last pass keeps a GPU busy.
             own = torch.zeros(sequences.count)  # other ranks' rows stay 0
@@ -175,16 +181,42 @@ class Engine(Generic[M]):
         """
         sharded = list(filter(patches.is_sharded, self.model.module.parameters()))
         if self.budget.kept_cache_tokens:
-            patches.gather_into(self._whole_weights, sharded)
+            patches.gather_into(self._rollout_weights, sharded)
         with self._backend.gathered():
             yield
-            if self.budget.kept_cache_tokens:  # only now, since a first rollout may move them
-                self.budget.releases.add(self._whole_weights.clear)
-                self._whole_weights.update((x, x.data) for x in sharded)
+            self._keep_addresses(sharded)
+
+    @contextmanager
+    def resharded(self, cuts: Mapping[Tensor, Callable[[Tensor], Tensor]]) -> Iterator[None]:
+        """Like `gathered`, but a weight in `cuts` has only what its function cuts from the whole.
+
+        The weights are gathered one at a time, so no rank ever holds them all.
+        """
+        parameters = [
+            x for x in self.model.module.parameters() if x in cuts or patches.is_sharded(x)
+        ]
+        with ExitStack() as stack:
+            if self.is_sharded:
+                stack.enter_context(patches.without_hooks(self._backend.ds_engine))
+            for parameter in parameters:
+                with patches.made_whole(parameter):
+                    part = cuts[parameter](parameter.data) if parameter in cuts else parameter.data
+                    kept = self._rollout_weights.pop(parameter, None)
+                    part = (part.new_empty(part.shape) if kept is None else kept).copy_(part)
+                stack.callback(setattr, parameter, "data", parameter.data)
+                parameter.data = part
+            yield
+            self._keep_addresses(parameters)
 
     def close(self) -> None:
         self.budget.release_kept()
         self._backend.close()
+
+    def _keep_addresses(self, parameters: list[torch.nn.Parameter]) -> None:
+        """Only as a rollout ends, since the first may move the weights."""
+        if self.budget.kept_cache_tokens:
+            self.budget.releases.add(self._rollout_weights.clear)
+            self._rollout_weights.update((x, x.data) for x in parameters)
 
     @torch.no_grad()
     def _require_finite(
@@ -197,7 +229,7 @@ class Engine(Generic[M]):
             raise RLHFError(self._find_overflow(batch[rows], attempt))
 
     def _within_memory(self, attempt: Callable[[], _T], batch: Batch, as_in_training: bool) -> _T:
-        if self.is_sharded:  # passes gather weights, so a rank that retried would hang the rest
+        if self.is_sharded or self.group.size > 1:  # a rank that retried would hang the rest
             return attempt()
 
         def lower() -> str:
@@ -216,7 +248,11 @@ class Engine(Generic[M]):
             tokens = self.budget.inference_tokens or tokens
         rows = rows or self.budget.micro_batch_size
         limits = Limits(rows, tokens, self.budget.tree_tokens, is_padded=not self.splits_packed)
-        return split(tree, limits, self.ranks.rank, self.ranks.size, self._width)
+        group = self.group
+        return split(tree, limits.for_ranks(group.size), group.index, group.count, self._width)
+
+    def _reports(self, micro: MicroBatch) -> bool:
+        return not micro.is_filler and self.group.rank == 0
 
     def _micro_batches(
         self, batch: Batch, as_in_training: bool = True, rows: int | None = None
@@ -227,11 +263,14 @@ class Engine(Generic[M]):
     def _part(self, batch: Batch, micro: MicroBatch) -> Any:
         """The micro-batch on the device. A filler needn't compute a long prompt."""
         part = batch[micro.rows].to(self.ranks.device)
-        if not micro.is_filler or not self.splits_packed:
+        sequences = given = part if isinstance(part, Sequences) else part.sequences
+        if micro.is_filler and self.splits_packed:
+            sequences = sequences.without_prompts()
+        if self.group.size > 1:
+            sequences = replace(sequences, group=self.group)
+        if sequences is given:
             return part
-        if isinstance(part, Sequences):
-            return part.without_prompts()
-        return replace(part, sequences=part.sequences.without_prompts())
+        return sequences if part is given else replace(part, sequences=sequences)
 
     def _forward(self, micro: MicroBatch, part: Any, loss: Loss[M]) -> tuple[Tensor, LossStats]:
         """The loss of one micro-batch, and its statistics, which are empty for a filler."""
@@ -240,7 +279,7 @@ class Engine(Generic[M]):
         def forward() -> Tensor:
             nonlocal stats
             output = loss(self.model, part)
-            if not micro.is_filler:
+            if self._reports(micro):
                 stats = output.stats(part.count)
             return output.loss
 
@@ -293,7 +332,6 @@ class TrainedEngine(Engine[M]):
         loss_scale: LossScale | None,
     ) -> None:
         super().__init__(name, model, backend, ranks, budget)
-        self.passes_communicate = backend.passes_communicate
         self.loss_scale, self.saver = loss_scale, Saver(model.module, backend, ranks)
         # Record each gradient's norm as the backward pass produces it. DeepSpeed looks for an
         # overflow only inside its step, when another model may already have taken its own.
@@ -301,6 +339,10 @@ class TrainedEngine(Engine[M]):
         for parameter in model.module.parameters():
             if parameter.requires_grad:
                 parameter.register_hook(partial(_record_norm, self._norms))
+
+    @property
+    def passes_communicate(self) -> bool:
+        return self._backend.passes_communicate or self.group.size > 1
 
     def set_lr(self, step: int, total: int) -> float:
         return self._backend.optimizer.set_lr(step, total)

@@ -131,6 +131,30 @@ def gather_during(module: nn.Module, parameters: list[nn.Parameter]) -> None:
         deepspeed.zero.register_external_parameter(module, parameter)
 
 
+def gather_by_block(ds_engine: Any, blocks: list[nn.Module]) -> None:
+    """Have ZeRO-3 gather each block as a whole, so that its parts may run any number of times.
+
+    DeepSpeed calls such a module a leaf. If it knew of them as it started, it would reduce a leaf's
+    gradients in a hook on its inputs, which fires too early where no input needs a gradient.
+    """
+    from deepspeed.utils import set_z3_leaf_module
+
+    with without_hooks(ds_engine):
+        for block in blocks:
+            set_z3_leaf_module(block, True)
+
+
+def all_to_all(group: Any, x: Tensor) -> Tensor:
+    """The exchange of DeepSpeed's Ulysses, over the first dimension, without its wrapper.
+
+    That wrapper knows nothing of packed rows, and replaces attention for the whole process.
+    """
+    from deepspeed.sequence import layer
+
+    layer.register_all_to_all_group(group)
+    return layer._dim_zero_all_to_all(group, x)
+
+
 def set_loss_scale(ds_engine: Any, scale: float) -> None:
     """Have ZeRO scale and unscale by our factor.
 
@@ -289,16 +313,24 @@ def gather_into(copies: dict[nn.Parameter, Tensor], parameters: list[Any]) -> No
 @contextmanager
 def gathered(ds_engine: Any) -> Iterator[None]:
     """Whole weights and no ZeRO-3 hooks, so that ranks may run different numbers of passes."""
-    from deepspeed.runtime.zero import unwrap_model_for_generation
+    import deepspeed
 
-    failure = None
-    with _keeping_the_trace(ds_engine), unwrap_model_for_generation(ds_engine):
+    with deepspeed.zero.GatheredParameters(ds_engine.parameters()), without_hooks(ds_engine):
+        yield
+
+
+@contextmanager
+def without_hooks(ds_engine: Any) -> Iterator[None]:
+    """DeepSpeed takes ZeRO-3's hooks off only with all weights whole, and not across an error."""
+    hooks = _hook_owner(ds_engine)
+    for handles in (hooks.forward_hooks, hooks.backward_hooks):
+        while handles:
+            handles.pop().remove()
+    with _keeping_the_trace(ds_engine):
         try:
             yield
-        except BaseException as error:  # DeepSpeed puts its hooks back only on a normal exit
-            failure = error
-    if failure is not None:
-        raise failure
+        finally:
+            hooks._register_deepspeed_module(hooks.module)
 
 
 def run_pass(ds_engine: Any, forward: Callable[[], Tensor]) -> Tensor:
@@ -332,6 +364,9 @@ def _keeping_the_trace(ds_engine: Any) -> Iterator[None]:
 
 
 def _coordinator(ds_engine: Any) -> Any:
+    return _hook_owner(ds_engine).get_param_coordinator()
+
+
+def _hook_owner(ds_engine: Any) -> Any:
     """A frozen model's engine has the object that a trained one keeps in its optimizer."""
-    optimizer = ds_engine.optimizer
-    return getattr(optimizer, "parameter_offload", optimizer).get_param_coordinator()
+    return getattr(ds_engine.optimizer, "parameter_offload", ds_engine.optimizer)

@@ -7,7 +7,7 @@ All of it is integer arithmetic on the whole batch, so every rank arrives at the
 from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
 from rlhf.batch import PrefixTree
@@ -34,6 +34,11 @@ class Limits:
     tokens: int
     tree_tokens: int | None = None
     is_padded: bool = False
+
+    def for_ranks(self, ranks: int) -> "Limits":
+        """These limits of one rank, for a micro-batch whose tokens are split over `ranks`."""
+        tree_tokens = self.tree_tokens and ranks * self.tree_tokens
+        return replace(self, tokens=ranks * self.tokens, tree_tokens=tree_tokens)
 
     def tokens_with(self, prefix: int) -> int:
         """The limit for adding a row whose first `prefix` tokens the pass already has."""

@@ -10,8 +10,10 @@ class Sizes:
     Attributes:
         block_size: The tokens in a block of the paged KV cache.
         decode_steps: The most tokens of a row that are drawn before the host has read them.
-        prefill_tokens: The paged sampler fills a prefill pass up to this many.
+        prefill_tokens: The paged sampler fills a prefill pass up to this many, and takes a longer
+            prompt in chunks of this many.
         padded_prefill_tokens: The most tokens in the padded sampler's first pass.
+        tile_tokens: Those that a block takes at a time, if the plan has it run in tiles.
         logit_chunk: The logits that the head holds at once.
         logit_part: The logits that one step of plain torch works on, with its temporaries.
         gathered_elements: Of the keys that plain decoding copies out of the cache at once.
@@ -27,6 +29,7 @@ class Sizes:
     decode_steps: int
     prefill_tokens: int
     padded_prefill_tokens: float
+    tile_tokens: int
     logit_chunk: int
     logit_part: int
     gathered_elements: int
@@ -42,6 +45,7 @@ CPU_SIZES = Sizes(
     decode_steps=1,
     prefill_tokens=16384,
     padded_prefill_tokens=16384,
+    tile_tokens=1024,
     logit_chunk=2**26,
     logit_part=2**19,  # this and the next stay in the processor's cache
     gathered_elements=2**20,
@@ -56,6 +60,7 @@ GPU_SIZES = Sizes(
     decode_steps=16,
     prefill_tokens=16384,
     padded_prefill_tokens=math.inf,  # the memory plan counts that pass
+    tile_tokens=8192,
     logit_chunk=2**28,
     logit_part=2**25,
     gathered_elements=2**26,

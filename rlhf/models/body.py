@@ -2,8 +2,9 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,10 +24,26 @@ from rlhf.models.install.setup import Installed, install
 from rlhf.models.packing import PackedLayout, layout_inputs, padded_inputs
 from rlhf.models.positions import angles_by_row, longest_short_row
 from rlhf.models.router import router_loss_of
+from rlhf.models.sequence_parallel import Share, SplitLayout
 from rlhf.models.vision.inputs import PADDING, Vision
 from rlhf.precision.dtypes import to_device
 
 log = logging.getLogger(__name__)
+
+
+class States(NamedTuple):
+    """The last hidden states of N tokens, or under sequence parallelism of this rank's `share`."""
+
+    hidden: Tensor
+    share: Share | None = None
+
+    def own(self, x: Tensor) -> Tensor:
+        """The entries of `x` [N], on the CPU, that belong to `hidden`."""
+        return self.share.of(x) if self.share else x
+
+    def joined(self, results: Tensor) -> Tensor:
+        """[N, ...] from a result for each of `hidden`."""
+        return self.share.joined(results) if self.share else results
 
 
 class Body:
@@ -58,14 +75,22 @@ class Body:
 
     def calibrate(self) -> None:
         """Apply the options. It runs forward passes, so the weights must be on their device."""
-        self.installed = install(self.module, self._options)
+        options = self._options
+        if self.router_loss:  # transformers' hooks would collect the routers' logits of each tile
+            options = replace(options, tiles=False)
+        self.installed = install(self.module, options)
         if self.vision:
             self.vision.install(self.backend.is_exact)
         if self.router_loss or self._options.router_loss_coef:
             self._check_router_loss()
 
-    def hidden(self, sequences: Sequences, at: Tensor, as_sampled: bool = False) -> Tensor:
-        """[len(at), H] the last hidden states of the tokens `sequences.ids[at]`.
+    def hidden(self, sequences: Sequences, at: Tensor) -> Tensor:
+        """[len(at), H] the last hidden states of the tokens `sequences.ids[at]`, on one rank."""
+        assert sequences.group is None
+        return self.states(sequences, at).hidden
+
+    def states(self, sequences: Sequences, at: Tensor, as_sampled: bool = False) -> States:
+        """`hidden`, or this rank's share of it if the rows are split over a group.
 
         With `as_sampled`, each is the state that its token had as the last of its row.
         """
@@ -74,13 +99,15 @@ class Body:
             sequences, at = _with_short_starts(sequences, at, int(self.longest_short_row))
         router_loss = self.router_loss if torch.is_grad_enabled() else None
         options = {"output_router_logits": True} if router_loss else {}
-        output, index = self._run(sequences, **options)
+        output, index, layout = self._run(sequences, **options)
         if router_loss:
+            joins = [layout.joined] if isinstance(layout, SplitLayout) else []
             tokens = to_device(index, self.device)
-            losses = router_loss.by_row(output.router_logits, tokens, sequences.lengths)
+            losses = router_loss.by_row(output.router_logits, tokens, sequences.lengths, *joins)
             self._router_losses = losses[:rows]
+        share, places = layout.share(index[at]) if sequences.group else (None, index[at])
         states = output.last_hidden_state.flatten(0, 1)
-        return select_tokens(states, to_device(index[at], self.device))
+        return States(select_tokens(states, to_device(places, self.device)), share)
 
     def image_inputs(
         self, rows: Sequence[np.ndarray], tokens: np.ndarray, layout: Any = None
@@ -105,26 +132,31 @@ class Body:
         assert losses is not None
         return losses
 
-    def _run(self, sequences: Sequences, **options: Any) -> tuple[Any, Tensor]:
-        """transformers' output, and [T] on the CPU, each token's position in it when flattened."""
+    def _run(self, sequences: Sequences, **options: Any) -> tuple[Any, Tensor, Any]:
+        """transformers' output, [T] each token's place among all that are run, and any layout."""
         is_long = sequences.lengths > self.longest_short_row
         is_mixed = bool(is_long.any() and not is_long.all())
-        layout = None
-        if self.is_packed:
+        layout: Any = None
+        if sequences.group:
+            layout = SplitLayout(sequences, self.backend, sequences.group)
+            inputs, index = layout_inputs(layout), layout.packed_index
+        elif self.is_packed:
             layout = PackedLayout(sequences, self.backend, kinds=is_long if is_mixed else None)
             inputs, index = layout_inputs(layout), layout.packed_index
         else:
             inputs, index = padded_inputs(sequences, self.device)
         if (ids := sequences.ids.numpy()).max() >= FIRST_IMAGE_ID:
-            tokens = np.full(inputs["input_ids"].shape, PADDING)
+            shape = (1, layout.width) if sequences.group else inputs["input_ids"].shape
+            tokens = np.full(shape, PADDING)
             tokens.flat[index.numpy()] = np.arange(len(ids))
+            tokens = tokens[:, layout.own] if sequences.group else tokens
             inputs |= self.image_inputs([ids[x] for x in sequences.token_slices], tokens, layout)
         with Changes() as changes:
             if is_mixed:
                 places = torch.zeros(inputs["input_ids"].shape, dtype=torch.bool)
                 places.view(-1)[index] = is_long.repeat_interleave(sequences.lengths)
                 self._choose_angles_by_row(to_device(places, self.device), changes)
-            return self.module(**inputs, use_cache=False, **options), index
+            return self.module(**inputs, use_cache=False, **options), index, layout
 
     def _choose_angles_by_row(self, is_long: Tensor, changes: Changes) -> None:
         inside = {part for block in blocks(self.module) for part in block.modules()}
@@ -143,7 +175,7 @@ class Body:
         kind = self.module.config.model_type
         layers: Any = ()
         if self.router_loss:
-            output, _ = self._run(probe_rows(self.module), output_router_logits=True)
+            output, *_ = self._run(probe_rows(self.module), output_router_logits=True)
             positions = output.last_hidden_state.shape[:2].numel()
             layers = getattr(output, "router_logits", None) or ()
             fits = (isinstance(x, Tensor) and x.shape[:-1].numel() == positions for x in layers)

@@ -5,6 +5,7 @@ which token may attend to which. It reaches the attention function as a keyword 
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate
 from typing import Any, Protocol
@@ -88,6 +89,9 @@ class PackedLayout:
     def attend(
         self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec
     ) -> Tensor:
+        if spec.sinks is not None and torch.is_grad_enabled():
+            # A copy, since ZeRO-3 frees the parameter. Its gradient is added up in fp32.
+            spec = replace(spec, sinks=spec.sinks.to(at_least_fp32(spec.sinks.dtype), copy=True))
         if self._on_keys:
             index = to_device(self.packed_index, self._backend.device)
             self._on_keys(layer, select_tokens(k, index), select_tokens(v, index), spec)
@@ -141,9 +145,6 @@ def attend_by_layout(
         NotImplementedError: If the model passes what `AttentionSpec` can't hold.
     """
     sinks = kwargs.pop("s_aux", None)
-    if sinks is not None and torch.is_grad_enabled():
-        # A copy, since ZeRO-3 frees the parameter. Its gradient is added up in fp32.
-        sinks = sinks.to(at_least_fp32(sinks.dtype), copy=True)
     refuse_tensors("attention", {"attention_mask": attention_mask, **kwargs})
     scale = kwargs.get("scaling") or q.shape[-1] ** -0.5
     spec = AttentionSpec(scale, kwargs.get("sliding_window"), kwargs.get("softcap"), sinks)

@@ -14,7 +14,7 @@ from rlhf.batch import Sequences
 from rlhf.engine.recovery import MemoryBudget
 from rlhf.errors import RLHFError
 from rlhf.kernels.logits import Drawn
-from rlhf.models.body import Body
+from rlhf.models.body import Body, States
 from rlhf.models.classes import refusing_on_failure
 from rlhf.models.divergence import Divergence, frozen_predictions, token_divergences
 from rlhf.models.head import LanguageHead, LogitTransform, Predictions, Targets
@@ -93,12 +93,12 @@ class Policy:
 
     def logprobs(self, sequences: Sequences) -> Tensor:
         """[B, R] log-probs of the response tokens, at the policy's temperature."""
-        return self._logprobs_and_entropy(sequences, self._hidden(sequences), self._tempered)[0]
+        return self._logprobs_and_entropy(sequences, self._states(sequences), self._tempered)[0]
 
     def likelihoods(self, sequences: Sequences) -> Tensor:
         """[B, R] log-probs at temperature 1, for text that was not sampled."""
-        hidden = self.body.hidden(sequences, sequences.predictors)
-        return self._logprobs_and_entropy(sequences, hidden, self._transform)[0]
+        states = self.body.states(sequences, sequences.predictors)
+        return self._logprobs_and_entropy(sequences, states, self._transform)[0]
 
     def reference_logprobs(self, sequences: Sequences) -> Tensor:
         """[B, R] the `logprobs` of a partly trained policy, as they were before training."""
@@ -107,27 +107,28 @@ class Policy:
 
     def values(self, sequences: Sequences) -> Tensor:
         """[B, R] the value head's estimates."""
-        return self._values(sequences, self._hidden(sequences))
+        return self._values(sequences, self._states(sequences))
 
     def outputs(self, sequences: Sequences, entropy_has_gradient: bool = True) -> Outputs:
         """From one forward pass. Where the entropy is only logged, its gradient wastes time."""
-        hidden = self._hidden(sequences)
+        states = self._states(sequences)
         logprobs, entropy = self._logprobs_and_entropy(
-            sequences, hidden, self._tempered, True, entropy_has_gradient
+            sequences, states, self._tempered, True, entropy_has_gradient
         )
         has_values = hasattr(self.module, "value_head")
-        return Outputs(logprobs, entropy, self._values(sequences, hidden) if has_values else None)
+        return Outputs(logprobs, entropy, self._values(sequences, states) if has_values else None)
 
     def predictions(self, sequences: Sequences) -> Predictions:
         """The distribution before each response token, at the temperature, for a student."""
-        return frozen_predictions(self._head, self._hidden(sequences), self._tempered)
+        return frozen_predictions(self._head, self._states(sequences).hidden, self._tempered)
 
     def divergences(
         self, sequences: Sequences, teacher: Predictions, divergence: Divergence
     ) -> Tensor:
         """[B, R] from a teacher's `predictions` for the same rows, at the policy's temperature."""
-        hidden, transform = self._hidden(sequences), self._tempered
-        return sequences.pad(token_divergences(self._head, hidden, transform, teacher, divergence))
+        states = self._states(sequences)
+        own = token_divergences(self._head, states.hidden, self._tempered, teacher, divergence)
+        return sequences.pad(states.joined(own))
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[..., H] -> [..., V], at the policy's temperature."""
@@ -185,24 +186,25 @@ class Policy:
         banned = self.body.vision.placeholders if self.body.vision else ()
         return replace(self._transform, banned=banned).with_temperature(self.temperature or 1.0)
 
-    def _hidden(self, sequences: Sequences) -> Tensor:
-        return self.body.hidden(sequences, sequences.predictors, as_sampled=True)
+    def _states(self, sequences: Sequences) -> States:
+        return self.body.states(sequences, sequences.predictors, as_sampled=True)
 
-    def _values(self, sequences: Sequences, hidden: Tensor) -> Tensor:
-        return sequences.pad(self.module.value_head(hidden).squeeze(1))
+    def _values(self, sequences: Sequences, states: States) -> Tensor:
+        return sequences.pad(states.joined(self.module.value_head(states.hidden)).squeeze(1))
 
     def _logprobs_and_entropy(
         self,
         sequences: Sequences,
-        hidden: Tensor,
+        states: States,
         transform: LogitTransform,
         with_entropy: bool = False,
         entropy_has_gradient: bool = False,
     ) -> tuple[Tensor, Tensor]:
-        ids = to_device(sequences.targets, hidden.device)
+        ids = to_device(states.own(sequences.targets), states.hidden.device)
         candidates = sequences.num_candidates if self.temperature else None
+        candidates = None if candidates is None else states.own(candidates)
         targets = Targets(ids, candidates, with_entropy, entropy_has_gradient)
-        logprobs, entropy = self._head(hidden, transform, targets)
+        logprobs, entropy = states.joined(self._head(states.hidden, transform, targets).T).T
         entropy = entropy if entropy_has_gradient else entropy.detach()
         return sequences.pad(logprobs), sequences.pad(entropy)
 

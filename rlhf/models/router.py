@@ -8,7 +8,7 @@ each row has its own, which is what transformers gives for that row alone.
 
 import inspect
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,13 +25,20 @@ class RouterLoss:
     coef: float
     top_k: int
 
-    def by_row(self, router_logits: Sequence[Tensor], index: Tensor, lengths: Tensor) -> Tensor:
+    def by_row(
+        self,
+        router_logits: Sequence[Tensor],
+        index: Tensor,
+        lengths: Tensor,
+        joined: Callable[[Tensor], Tensor] = lambda x: x,
+    ) -> Tensor:
         """[B] the loss of each row, without `coef`.
 
         Args:
             router_logits: For each layer, [positions, E], in whatever layout the model ran.
             index: [T] the position of each real token. Padding is not among them.
             lengths: [B] the tokens in each row, on the CPU.
+            joined: Gives all positions' numbers from this rank's, if the rows are split.
         """
         experts = router_logits[0].shape[-1]
         probabilities: Any = 0
@@ -43,7 +50,7 @@ class RouterLoss:
             choices = choices + torch.zeros_like(layer).scatter_(1, chosen, 1.0)
 
         def row_means(x: Tensor) -> Tensor:
-            rows = x.index_select(0, index).split(lengths.tolist())
+            rows = joined(x).index_select(0, index).split(lengths.tolist())
             return torch.stack([row.mean(0) for row in rows]) / len(router_logits)
 
         return experts * (row_means(choices) * row_means(probabilities)).sum(1)

@@ -61,20 +61,23 @@ class Scorer:
 
     def outputs(self, sequences: Sequences) -> Tensor:
         """[B, labels] the head's outputs at each row's last token."""
-        return self.module.score(self.body.hidden(sequences, sequences.ends))
+        return self._scores(sequences, sequences.ends)
 
     def token_scores(self, sequences: Sequences, at: Tensor) -> Tensor:
         """The scores at the tokens `sequences.ids[at]`, in the shape of `at`."""
-        return self.module.score(self.body.hidden(sequences, at.flatten())).view(at.shape)
+        return self._scores(sequences, at.flatten()).view(at.shape)
 
     def values(self, sequences: Sequences) -> Tensor:
         """[B, R] the value of the state in which each response token was chosen."""
-        hidden = self.body.hidden(sequences, sequences.predictors)
-        return sequences.pad(self.module.score(hidden).squeeze(1))
+        return sequences.pad(self._scores(sequences, sequences.predictors).squeeze(1))
 
     def calibrate(self) -> None:
         with refusing_on_failure(self.module.config, "running on a few tokens", self.body.dtype):
             self.body.calibrate()
+
+    def _scores(self, sequences: Sequences, at: Tensor) -> Tensor:
+        states = self.body.states(sequences, at)
+        return states.joined(self.module.score(states.hidden))
 
 
 class Classifier:

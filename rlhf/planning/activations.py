@@ -46,6 +46,11 @@ class Activations:
     backward_checkpointed: float
     inference: float  # the peak of a pass without gradients
     cache: float  # what generation keeps: keys, values, and a padded model's recurrent states
+    stream: float  # one copy of the residual stream
+    block_backward: float  # the peak of one block's backward pass
+    # What one block's attention or recurrence takes, and what it gives.
+    operands: float
+    mixed: float
     state: float = 0  # of a packed model's recurrent layers, for a whole row
     notes: tuple[str, ...] = ()  # what transformers said about kernels that are not installed
 
@@ -58,6 +63,8 @@ class _Block:
     backward: float
     inference: float
     cache: float
+    operands: float
+    mixed: float
     state: float = 0  # for a whole row
 
 
@@ -68,12 +75,13 @@ class _Layout:
         self._backend, self._segments = backend, Segments([row], backend.device)
         self._samples, self._pads = samples, pads
         self.cache: list[Tensor] = []
-        self.state_bytes = 0
+        self.state_bytes = self.operand_bytes = self.mixed_bytes = 0
 
     def attend(self, _: nn.Module, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec) -> Tensor:
         """Holds what `Backend.attention` does."""
         if self._samples and not torch.is_grad_enabled():
             self.cache += [k.clone(), v.clone()]
+        self._count((q, k, v), len(q) * q.shape[1] * v.shape[2] * v.element_size())
         is_fused = not self._pads and (q.dtype == torch.float32 or not spec.softcap)
         if not is_fused:
             k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
@@ -86,7 +94,13 @@ class _Layout:
             return self._backend.recur(spec, inputs, self._segments)
         out, state = self._backend.scan(spec, inputs, self._segments)
         self.state_bytes += state.nbytes
+        self._count(inputs, out.nbytes)
         return out
+
+    def _count(self, operands: tuple[Tensor, ...], result_bytes: int) -> None:
+        if not torch.is_grad_enabled():
+            self.operand_bytes += sum(x.nbytes for x in operands)
+            self.mixed_bytes += result_bytes
 
 
 def measure_activations(
@@ -125,6 +139,10 @@ def measure_activations(
         backward_checkpointed=inputs + max(block.backward for block in above) - stream,
         inference=max(block.inference for block in measured) + 2 * stream,
         cache=sum(block.cache for block in measured),
+        stream=stream,
+        block_backward=max(block.backward for block in above),
+        operands=max(block.operands for block in measured),
+        mixed=max(block.mixed for block in measured),
         state=sum(block.state for block in measured),
         notes=tuple(notes),
     )
@@ -198,7 +216,7 @@ def _run_block(
 
     layout = kwargs.get("rlhf_layout")
     if layout:
-        layout.cache, layout.state_bytes = [], 0
+        layout.cache, layout.state_bytes, layout.operand_bytes, layout.mixed_bytes = [], 0, 0, 0
     with ByteCounter() as inference:
         output = forward(hidden, *args, **kwargs)
     extra_outputs = () if isinstance(output, Tensor) else output[1:]
@@ -213,7 +231,8 @@ def _run_block(
         # The weights' gradients are left out, since they don't grow with the tokens.
         torch.autograd.grad(result, hidden, torch.empty_like(result))
     tokens = hidden.shape[:-1].numel()
-    sizes = (kept, training.peak, inference.peak - cache, cache)
+    mixing = (layout.operand_bytes, layout.mixed_bytes) if layout else (0, 0)
+    sizes = (kept, training.peak, inference.peak - cache, cache, *mixing)
     state = layout.state_bytes if layout else 0
     return replace(_Block(*(size / tokens for size in sizes)), state=state), output
 
@@ -228,7 +247,8 @@ def _typical_block(text: Any, config: Config, dtype: torch.dtype) -> _Block:
     kept = (6 * width + mlp_tensors * mlp) * dtype.itemsize + 8 * width
     heads = getattr(text, "num_attention_heads", None) or 1
     key_heads = getattr(text, "num_key_value_heads", None) or heads
-    return _Block(kept, 1.5 * kept, 0.75 * kept, 2 * dtype.itemsize * width * key_heads / heads)
+    queries, cache = dtype.itemsize * width, 2 * dtype.itemsize * width * key_heads / heads
+    return _Block(kept, 1.5 * kept, 0.75 * kept, cache, queries + cache, queries)
 
 
 @contextmanager

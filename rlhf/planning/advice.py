@@ -13,8 +13,10 @@ from rlhf.errors import RLHFError
 from rlhf.planning.choose import TOKEN_BUDGETS, choose
 from rlhf.planning.estimate import bytes_by_phase, fits, fits_host, host_bytes, peak
 from rlhf.planning.hardware import GIB, Hardware
+from rlhf.planning.parallel import SEQUENCE, TENSOR
 from rlhf.planning.sizes import ModelSize
 from rlhf.planning.timing import seconds_by_phase
+from rlhf.planning.trees import with_whole_groups
 from rlhf.planning.workload import Choices, Workload
 
 TRY_ANYWAY = "This is an estimate: to try all the same, set train.check_memory=false."
@@ -32,16 +34,25 @@ def summary(workload: Workload, hardware: Hardware, choices: Choices) -> list[st
         parts.append("weights offloaded")
     if choices.frozen_stage:
         parts.append(f"frozen models {'sharded' if choices.frozen_stage == 3 else 'whole'}")
-    if choices.gradient_checkpointing:
+    if choices.gradient_checkpointing and workload.trained:
         parts.append("gradient checkpointing")
+    if choices.tiles:
+        parts.append("blocks in tiles")
+    if choices.offload_activations:
+        parts.append("activations offloaded")
+    if choices.sequence_parallel > 1:
+        parts.append(f"rows split over {choices.sequence_parallel} ranks")
     parts.append(f"{choices.micro_batch_tokens:,} tokens per pass")
     if choices.inference_tokens:
         parts[-1] += f" ({choices.inference_tokens:,} in inference)"
     if zero.stage == 2 and workload.ranks > 1 and workload.trained:
         parts.append(f"gradients sent once per {'step' if choices.accumulate_locally else 'pass'}")
     if workload.samplers:
-        parts.append(f"responses {workload.responses_at_once(choices.cache_bytes):,} at a time")
-    if workload.samplers and zero.stage == 3:
+        at_once = workload.in_groups(choices.tensor_parallel).responses_at_once(choices.cache_bytes)
+        parts.append(f"responses {at_once:,} at a time")
+    if choices.tensor_parallel > 1:
+        parts.append(f"policy split over {choices.tensor_parallel} ranks in rollouts")
+    elif workload.samplers and zero.stage == 3:
         parts.append(
             f"policy {'gathered' if choices.gather_for_rollout else 'sharded'} in rollouts"
         )
@@ -57,8 +68,15 @@ def summary(workload: Workload, hardware: Hardware, choices: Choices) -> list[st
         f"Estimated GiB per GPU, of {_gib(hardware.usable)} usable: {phases}.",
         f"Estimated seconds for a step of the longest rows, on {hardware.rates.name}: {times}.",
     ]
-    if offloaded := host_bytes(workload, zero):
+    if offloaded := host_bytes(workload, with_whole_groups(workload, choices)):
         lines.append(f"Offloading takes {_gib(offloaded)} GiB of CPU memory for each GPU.")
+    if (
+        workload.samplers
+        and choices.samples_sharded
+        and workload.wants_exact
+        and workload.ranks > 1
+    ):
+        lines.append(f"Sampling sharded is slow. With numerics.exact=false, {TENSOR} could help.")
     return lines
 
 
@@ -77,10 +95,10 @@ def missing_kernels(workload: Workload) -> str | None:
 
 def is_hopeless(workload: Workload, hardware: Hardware, choices: Choices) -> bool:
     """Whether the job would run out even with the luckiest rows, and with no margin."""
-    if not fits_host(workload, hardware, choices.deepspeed):
+    if not fits_host(workload, hardware, choices):
         return True
     short = replace(workload, longest_row=workload.certain_row)
-    cache = min(choices.cache_bytes, short.cache_for(1))
+    cache = min(choices.cache_bytes, short.in_groups(choices.tensor_parallel).cache_for(1))
     return peak(short, replace(choices, cache_bytes=cache)) > hardware.free
 
 
@@ -92,8 +110,8 @@ def shortage(workload: Workload, hardware: Hardware, choices: Choices) -> str:
         f"in the {phase} phase, with rows of up to {workload.longest_row:,} tokens, and "
         f"{_gib(hardware.usable)} GiB are usable"
     )
-    if not fits_host(workload, hardware, choices.deepspeed):
-        offloaded = host_bytes(workload, choices.deepspeed)
+    if not fits_host(workload, hardware, choices):
+        offloaded = host_bytes(workload, choices)
         problem = (
             f"offloading needs {_gib(offloaded)} GiB of CPU memory for each GPU, "
             f"and {_gib(hardware.host_free or 0)} GiB are free"
@@ -130,6 +148,10 @@ def remedies(workload: Workload, hardware: Hardware) -> list[str]:
             with_lora, [x for x in workload.models if x.use.name != "reference"]
         ):
             found.append(f"lora.rank={_LORA_RANK}")
+    if workload.trained and config.optimizer.kind != "adamw_8bit" and not config.lora.rank:
+        in_8_bits = replace(config, optimizer=replace(config.optimizer, kind="adamw_8bit"))
+        if would_fit_if_rebuilt(in_8_bits, workload.models):
+            found.append("optimizer.kind=adamw_8bit")
     refuses_4_bits = config.deepspeed.stage == 3 or config.numerics.exact is True
     if config.lora.rank and not config.model.quantize and not refuses_4_bits:
         in_4_bits = replace(config, model=replace(config.model, quantize="nf4"))
@@ -160,9 +182,18 @@ def _relaxations(config: Config) -> Iterator[tuple[str, Config]]:
     if isinstance(config, SamplingConfig) and config.rollout.gather is True:
         config = replace(config, rollout=replace(config.rollout, gather="auto"))
         yield "rollout.gather=auto", config
+    if isinstance(config, SamplingConfig) and config.rollout.tensor_parallel is not None:
+        config = replace(config, rollout=replace(config.rollout, tensor_parallel=None))
+        yield f"{TENSOR}=null", config
+    if config.deepspeed.sequence_parallel is not None:
+        config = replace(config, deepspeed=replace(config.deepspeed, sequence_parallel=None))
+        yield f"{SEQUENCE}=null", config
     if config.model.gradient_checkpointing is False:
         config = replace(config, model=replace(config.model, gradient_checkpointing=True))
         yield "model.gradient_checkpointing=true", config
+    if config.model.offload_activations is False:
+        config = replace(config, model=replace(config.model, offload_activations=None))
+        yield "model.offload_activations=null", config
     if config.deepspeed != DeepSpeedConfig(auto=True):
         yield "deepspeed=auto", replace(config, deepspeed=DeepSpeedConfig(auto=True))
 

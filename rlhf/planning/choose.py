@@ -8,8 +8,9 @@ from typing import Any, Literal
 
 from rlhf.config.schema import DistillConfig, SamplingConfig
 from rlhf.config.sections import DeepSpeedConfig
-from rlhf.planning.estimate import bytes_by_phase, fits, fits_host, peak
+from rlhf.planning.estimate import bytes_by_phase, fits, fits_host, host_bytes, peak
 from rlhf.planning.hardware import GIB, Hardware, round_down
+from rlhf.planning.parallel import sequence_degrees, tensor_degrees
 from rlhf.planning.timing import seconds_by_phase
 from rlhf.planning.trees import tree_tokens
 from rlhf.planning.workload import Choices, Workload
@@ -24,6 +25,8 @@ CPU_TOKENS, CPU_CACHE_BYTES = 1024, 2 * GIB
 # On a CPU, models of at most so many parameters take passes of so many tokens instead.
 _CPU_TOKENS_OF_SMALL_MODELS = {50_000_000: 4096, 200_000_000: 2048}
 
+_SAVINGS = ("gradient_checkpointing", "tiles", "offload_activations")
+
 # Stage, offload_optimizer and offload_parameters.
 _SHARDINGS: tuple[tuple[Literal[2, 3], bool, bool], ...] = (
     (2, False, False),
@@ -36,9 +39,22 @@ _SHARDINGS: tuple[tuple[Literal[2, 3], bool, bool], ...] = (
 
 
 def choose(workload: Workload, hardware: Hardware) -> Choices:
-    """The fastest choices that fit. If none do, those that come nearest."""
-    candidates = [x for zero in _shardings(workload) for x in _candidates(workload, zero)]
-    return _fastest(workload, hardware, candidates)
+    """The fastest choices that fit. If none do, those that come nearest.
+
+    Ranks that share rows can't recover from a lack of memory. So parallelism, like tiles and
+    offloaded activations, is tried only for a job that has long rows or is short of memory.
+    """
+
+    def fastest(is_strained: bool) -> Choices:
+        each = (_candidates(workload, zero, is_strained) for zero in _shardings(workload))
+        return _fastest(workload, hardware, list(itertools.chain(*each)))
+
+    if workload.longest_row > _FULL_TOKENS:
+        return fastest(is_strained=True)
+    plain = fastest(is_strained=False)
+    is_slow = plain.deepspeed.offload_optimizer or plain.deepspeed.offload_parameters
+    is_slow = is_slow or bool(workload.samplers and plain.samples_sharded)
+    return fastest(is_strained=True) if is_slow or not fits(workload, hardware, plain) else plain
 
 
 def choose_for_cpu(workload: Workload, hardware: Hardware) -> Choices:
@@ -47,34 +63,44 @@ def choose_for_cpu(workload: Workload, hardware: Hardware) -> Choices:
     zero = next(_shardings(workload))
     local = _can_accumulate_locally(workload, zero)
     local = local and 4 * sum(model.trained for model in workload.trained) < hardware.free // 2
-    gather = _gather_setting(workload, zero)
+    [sequence], [tensor] = sequence_degrees(workload, False), tensor_degrees(workload, False)
+    gather = tensor == 1 and _gather_setting(workload, zero)
     if gather is None:
         whole = workload.dtype.itemsize * max(model.parameters for model in workload.samplers)
         gather = whole < hardware.free // 2
     largest = max((model.parameters for model in workload.models), default=0)
     larger_passes = (x for size, x in _CPU_TOKENS_OF_SMALL_MODELS.items() if largest <= size)
     tokens = config.train.micro_batch_tokens or next(larger_passes, CPU_TOKENS)
-    checkpointing = bool(config.model.gradient_checkpointing)
+    tiles = bool(config.model.offload_activations)  # the activations are in CPU memory anyway
+    checkpointing = tiles or bool(config.model.gradient_checkpointing)
     choices = Choices(zero, checkpointing, tokens, local, CPU_CACHE_BYTES, gather)
+    choices = replace(choices, tiles=tiles, sequence_parallel=sequence, tensor_parallel=tensor)
     return replace(choices, tree_tokens=tree_tokens(workload, hardware, choices, on_gpu=False))
 
 
 def choose_budgets(workload: Workload, hardware: Hardware, choices: Choices) -> Choices:
     """`choices`, with everything chosen anew that can still change once models are loaded."""
-    built_in = ("gradient_checkpointing", "accumulate_locally", "frozen_stage")
+    built_in = (
+        *_SAVINGS,
+        "accumulate_locally",
+        "frozen_stage",
+        "sequence_parallel",
+        "tensor_parallel",
+    )
     given = {name: getattr(choices, name) for name in built_in}
-    candidates = _candidates(workload, choices.deepspeed, **given)
+    candidates = _candidates(workload, choices.deepspeed, False, **given)
     return _fastest(workload, hardware, list(candidates))
 
 
-def _candidates(workload: Workload, zero: DeepSpeedConfig, **given: Any) -> Iterator[Choices]:
+def _candidates(
+    workload: Workload, zero: DeepSpeedConfig, is_strained: bool, **given: Any
+) -> Iterator[Choices]:
     """Every combination of what is not `given`, each with its smallest budgets."""
     config, gather = workload.config, _gather_setting(workload, zero)
-    checkpointing = config.model.gradient_checkpointing
-    can_checkpoint = workload.trained and all(model.has_blocks for model in workload.trained)
     has_graphs = workload.samplers and all(model.is_packed for model in workload.samplers)
     options: dict[str, list[Any]] = {
-        "gradient_checkpointing": _both_if(checkpointing is None and can_checkpoint, checkpointing),
+        "sequence_parallel": sequence_degrees(workload, is_strained),
+        "tensor_parallel": tensor_degrees(workload, is_strained),
         "accumulate_locally": _both_if(_can_accumulate_locally(workload, zero)),
         "frozen_stage": _frozen_stages(workload, zero),
         "gather_for_rollout": _both_if(gather is None, gather),
@@ -84,15 +110,31 @@ def _candidates(workload: Workload, zero: DeepSpeedConfig, **given: Any) -> Iter
     options |= {name: [value] for name, value in given.items()}
     tokens = config.train.micro_batch_tokens or TOKEN_BUDGETS[0]
     tree = None if config.train.micro_batch_tokens else 0
-    for values in itertools.product(*options.values()):
-        chosen = dict(zip(options, values, strict=True))
-        needs_whole_weights = chosen["keep_graphs"] or chosen["merge_adapters"]
-        if needs_whole_weights and zero.stage == 3 and not chosen["gather_for_rollout"]:
-            continue
-        cache = workload.cache_for(workload.rows if chosen["keep_graphs"] else 1)
-        yield Choices(
+    savings = [{}] if given else _savings(workload, is_strained)
+    for saving, *values in itertools.product(savings, *options.values()):
+        chosen = saving | dict(zip(options, values, strict=True))
+        rollout = workload.in_groups(chosen["tensor_parallel"])
+        cache = rollout.cache_for(rollout.rows if chosen["keep_graphs"] else 1)
+        choices = Choices(
             zero, micro_batch_tokens=tokens, cache_bytes=cache, tree_tokens=tree, **chosen
         )
+        lacks_weights = choices.samples_sharded and (choices.keep_graphs or choices.merge_adapters)
+        if not lacks_weights and not (choices.gather_for_rollout and choices.tensor_parallel > 1):
+            yield choices
+
+
+def _savings(workload: Workload, is_strained: bool) -> list[dict[str, Any]]:
+    """The ways to save activations that the user allows. Each adds one more of `_SAVINGS`."""
+    model = workload.config.model
+    can_checkpoint = workload.trained and all(x.has_blocks for x in workload.trained)
+    least = 3 if model.offload_activations else int(bool(model.gradient_checkpointing))
+    most = 1
+    if model.gradient_checkpointing is False or (workload.trained and not can_checkpoint):
+        most = 0
+    elif is_strained:
+        most = 3 if workload.trained and model.offload_activations is None else 2
+    counts = range(least, max(least, most) + 1)
+    return [{name: place < count for place, name in enumerate(_SAVINGS)} for count in counts]
 
 
 def _both_if(is_open: object, setting: bool | None = False) -> list[bool]:
@@ -119,10 +161,14 @@ def _fastest(workload: Workload, hardware: Hardware, candidates: list[Choices]) 
         return fits(workload, hardware, choices)
 
     if fitting := [_enlarge(workload, hardware, x) for x in candidates if is_possible(x)]:
-        return min(fitting, key=lambda x: sum(seconds_by_phase(workload, hardware, x).values()))
+        seconds = [sum(seconds_by_phase(workload, hardware, x).values()) for x in fitting]
+        bound = 1.02 * min(seconds)
+        # CPU memory is not worth a gain that is within the estimate's error.
+        near = [(y, x) for x, y in zip(fitting, seconds, strict=True) if y <= bound]
+        return min(near, key=lambda item: (host_bytes(workload, item[1]), item[0]))[1]
     # The job may still run, as when its responses end early. So it is not slowed down for a
     # saving that is too small to matter.
-    possible = [x for x in candidates if fits_host(workload, hardware, x.deepspeed)] or candidates
+    possible = [x for x in candidates if fits_host(workload, hardware, x)] or candidates
     least = min(peak(workload, x) for x in possible)
     return next(x for x in possible if peak(workload, x) <= 1.05 * least)
 
@@ -148,6 +194,8 @@ def _enlarge(workload: Workload, hardware: Hardware, choices: Choices) -> Choice
 
 
 def _largest_cache(workload: Workload, hardware: Hardware, choices: Choices) -> int:
+    workload = workload.in_groups(choices.tensor_parallel)
+
     def room_left(responses: int) -> int:
         with_cache = replace(choices, cache_bytes=workload.cache_for(responses))
         return hardware.usable - bytes_by_phase(workload, with_cache)["rollout"]
@@ -174,6 +222,7 @@ def _shardings(workload: Workload) -> Iterator[DeepSpeedConfig]:
         allowed = (
             given.stage in (2, stage)
             and not (stage == 3 and workload.config.model.quantize)
+            and not (workload.config.optimizer.kind == "muon" and (stage == 3 or optimizer))
             and given.offload_optimizer in (None, optimizer)
             and given.offload_parameters in (None, parameters)
         )

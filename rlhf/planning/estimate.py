@@ -5,7 +5,6 @@ them, and tests/planning/test_accuracy.py holds their sum to the measured peak.
 """
 
 from rlhf.config.schema import DistillConfig, RLConfig, SamplingConfig
-from rlhf.config.sections import DeepSpeedConfig
 from rlhf.engine.settings import deepspeed_settings
 from rlhf.kernels.sizes import GPU_SIZES
 from rlhf.models.divergence import chunk_tokens
@@ -40,14 +39,19 @@ def bytes_by_phase(workload: Workload, choices: Choices) -> dict[str, int]:
     return {phase: int(held + max(each)) for phase, (held, each) in extras.items() if each}
 
 
-def host_bytes(workload: Workload, zero: DeepSpeedConfig) -> int:
+def host_bytes(workload: Workload, choices: Choices) -> int:
     """What one rank keeps in CPU memory because of offloading."""
-    total = 0
-    if zero.offload_optimizer:  # master weights, two moments, and gradients with their sum
-        total += 5 * FP32 * sum(model.trained for model in workload.models)
+    zero, total, activations = choices.deepspeed, 0.0, 0.0
+    if choices.offload_activations:  # of one model at a time
+        passes = workload.in_groups(choices.sequence_parallel)
+        each = (x.activations.kept_checkpointed - x.activations.stream for x in workload.trained)
+        tokens = passes.pass_tokens(choices.micro_batch_tokens, training=True)
+        activations = tokens * max(each, default=0)
+    if zero.offload_optimizer:  # master weights, gradients with their sum, and the moments
+        total += sum(x.trained * (3 * FP32 + x.optimizer_bytes) for x in workload.trained)
     if zero.offload_parameters:
         total += workload.dtype.itemsize * sum(model.parameters for model in workload.models)
-    return total // workload.ranks
+    return int(total / workload.ranks + activations)
 
 
 def peak(workload: Workload, choices: Choices) -> int:
@@ -55,24 +59,30 @@ def peak(workload: Workload, choices: Choices) -> int:
 
 
 def fits(workload: Workload, hardware: Hardware, choices: Choices) -> bool:
-    return peak(workload, choices) <= hardware.usable and fits_host(
-        workload, hardware, choices.deepspeed
-    )
+    return peak(workload, choices) <= hardware.usable and fits_host(workload, hardware, choices)
 
 
-def fits_host(workload: Workload, hardware: Hardware, zero: DeepSpeedConfig) -> bool:
-    return hardware.host_free is None or host_bytes(workload, zero) <= hardware.host_free
+def fits_host(workload: Workload, hardware: Hardware, choices: Choices) -> bool:
+    return hardware.host_free is None or host_bytes(workload, choices) <= hardware.host_free
 
 
 class _Model:
     """One model's bytes on one rank: what it holds for long, and what each phase adds briefly."""
 
     def __init__(self, workload: Workload, choices: Choices, size: ModelSize) -> None:
-        self.workload, self.choices, self.size = workload, choices, size
+        self.workload, self.choices, self.size = (
+            workload.in_groups(choices.sequence_parallel),
+            choices,
+            size,
+        )
+        self.rollout = workload.in_groups(choices.tensor_parallel)
+        self.is_tiled = choices.tiles and size.can_tile
         self.zero = choices.sharding_of(size.use)
         self.itemsize = workload.dtype.itemsize
         self.sums_locally = choices.reduces_once(workload.ranks)
-        self.merged = self.itemsize * size.merged if choices.merge_adapters else 0
+        self.merged = (
+            self.itemsize * size.merged / self.rollout.group if choices.merge_adapters else 0
+        )
         self.is_16_bit = self.itemsize < FP32
         # The trained parameters whose master weights and moments this rank's GPU holds.
         self.stepped = size.trained / workload.ranks if self.zero.stage else size.trained
@@ -98,7 +108,7 @@ class _Model:
         )
 
     def moments(self) -> float:
-        return 2 * FP32 * self.stepped
+        return self.size.optimizer_bytes * self.stepped
 
     def gradients(self) -> float:
         """The fp32 sum of a step's gradients, which stage 3 has among what is `loaded`."""
@@ -110,11 +120,10 @@ class _Model:
         """What kept CUDA graphs use: the cache, their logits, and merged or gathered weights."""
         if not self.choices.keep_graphs:
             return 0
-        workload, size, budget = self.workload, self.size, self.choices.cache_bytes
-        cache = workload.cache_tokens(budget) * size.activations.cache
+        workload, size, budget = self.rollout, self.size, self.choices.cache_bytes
+        cache = workload.cache_tokens(budget) * workload.cache_per_token(size)
         each = workload.logit_bytes(size) + workload.state_bytes(size)
-        gathered = self.itemsize * size.parameters if self.zero.stage == 3 else 0
-        return cache + workload.responses_at_once(budget) * each + self.merged + gathered
+        return cache + workload.responses_at_once(budget) * each + self._rollout_weights()
 
     def while_loading(self) -> float:
         size = self.size
@@ -127,7 +136,7 @@ class _Model:
         return self.itemsize * size.largest
 
     def while_sampling(self) -> float:
-        workload, size = self.workload, self.size
+        workload, size = self.rollout, self.size
         assert isinstance(workload.config, SamplingConfig)
         per_response = workload.bytes_per_response(size)
         at_once = workload.responses_at_once(self.choices.cache_bytes)
@@ -136,14 +145,16 @@ class _Model:
             prompt = workload.longest_row  # a later turn may be prefilled with all before it
         prefill = at_once * prompt
         if size.is_packed:
-            prefill = min(prefill, GPU_SIZES.prefill_tokens + prompt)
+            prefill = min(prefill, GPU_SIZES.prefill_tokens + min(prompt, GPU_SIZES.prefill_tokens))
+        # A chunk of a long prompt gets a copy of one layer's keys and values before it.
+        earlier = max(prompt - prefill, 0) * workload.cache_per_token(size) / size.blocks
+        forward = self._forward(prefill, split_over=1) + earlier
         if self.choices.keep_graphs:  # the kept weights are refreshed one tensor at a time
             refresh = self.itemsize * size.largest if self.zero.stage == 3 else 0
-            return max(refresh, self._forward(prefill))
-        weights = self._gathered(training=False)
-        if self.choices.gather_for_rollout:
-            weights = self.itemsize * size.parameters
-        return weights + self.merged + at_once * per_response + self._forward(prefill)
+            return max(refresh, forward)
+        in_passes = self.zero.stage < 3 or self.choices.samples_sharded
+        weights = self._rollout_weights() + (self._gathered(training=False) if in_passes else 0)
+        return weights + at_once * per_response + forward
 
     def while_inferring(self) -> float:
         budget = self.choices.inference_tokens or self.choices.micro_batch_tokens
@@ -165,7 +176,7 @@ class _Model:
         tokens = self.workload.pass_tokens(self.choices.micro_batch_tokens, training=True)
         kept, backward = activations.kept, activations.backward
         if self.choices.gradient_checkpointing:
-            kept, backward = activations.kept_checkpointed, activations.backward_checkpointed
+            kept, backward = self._checkpointed(tokens)
         of_images = self._kept_of_images()
         kept, backward = kept + of_images, backward + of_images
         # The head's input and its gradient, in the body's dtype and in fp32.
@@ -173,6 +184,8 @@ class _Model:
         # A head that is tied to the embedding keeps its gradient until the embedding has one too.
         tied = self.itemsize * size.trained_head if size.is_tied else 0
         in_block = tokens * backward + tied + self._gradient_of(size.largest_trained_in_block)
+        if self.is_tiled:  # the block's gradients are added up in fp32, and then rounded
+            in_block += (FP32 + self.itemsize) * size.largest_block[1]
         if size.trains_encoder:  # its backward pass also takes one image at a time
             in_block += self.workload.image_tokens * size.encoder.inference
         # LoRA on experts makes a merged copy of one block's, and a gradient of that copy.
@@ -188,8 +201,9 @@ class _Model:
         size, ranks = self.size, self.workload.ranks
         if self.zero.stage == 0:
             return FP32 * min(size.trained, 500_000_000) if ranks > 1 else 0  # DeepSpeed's bucket
-        if self.sums_locally:
-            return 0
+        if self.sums_locally:  # Muon's temporary tensors are about three of a matrix
+            is_muon = self.workload.config.optimizer.kind == "muon"
+            return 3 * FP32 * size.largest_trained_in_block if is_muon else 0
         if self.zero.stage == 3:
             # The norm of each shard is taken in fp64. Then a subgroup's gradients are copied.
             norm = FP64 * size.largest_trained / ranks
@@ -199,10 +213,48 @@ class _Model:
             return FP32 * (self.stepped + self.bucket) + max(norm, FP32 * size.largest_trained)
         return norm if self.is_16_bit else max(norm, FP32 * self.stepped)
 
-    def _forward(self, tokens: float) -> float:
+    def _forward(self, tokens: float, split_over: int | None = None) -> float:
         """The peak of a pass that keeps nothing. The encoder takes one image at a time."""
+        activations, ranks = self.size.activations, split_over or self.workload.group
         encoder = self.workload.image_tokens * self.size.encoder.inference
-        return max(tokens * self.size.activations.inference, encoder)
+        each = activations.inference
+        if self.is_tiled and tokens > GPU_SIZES.tile_tokens:
+            # The embeddings, and a block's input and output.
+            whole = 2.5 * activations.stream + activations.mixed
+            each = max(
+                whole + each * GPU_SIZES.tile_tokens / tokens,
+                whole + activations.operands + self._exchanged(ranks),
+            )
+        return max(tokens * each, encoder)
+
+    def _checkpointed(self, tokens: int) -> tuple[float, float]:
+        """For each token, what the forward pass keeps, and the peak of the backward pass."""
+        activations, stream = self.size.activations, self.size.activations.stream
+        kept, in_block = activations.kept_checkpointed, activations.block_backward
+        inputs = kept - stream  # of the blocks
+        if self.choices.offload_activations:  # a block's own, and the next on its way back
+            kept, inputs = stream, min(inputs, 2 * stream)
+        if not self.is_tiled:
+            return kept, inputs + in_block
+        # The gradients of a block's output and input, and its attention's tensors.
+        whole = 2 * stream + activations.operands + 2 * activations.mixed
+        in_tile = in_block * min(GPU_SIZES.tile_tokens / tokens, 1)
+        in_attention = activations.operands + self._exchanged(self.workload.group)
+        return kept, inputs + whole + max(in_tile, in_attention)
+
+    def _exchanged(self, ranks: int) -> float:
+        """For each token, the copies that sequence parallelism makes of attention's tensors."""
+        activations = self.size.activations
+        return activations.operands + activations.mixed if ranks > 1 else 0
+
+    def _rollout_weights(self) -> float:
+        """The copies that last a whole rollout: gathered, split over a group, and merged."""
+        size, ranks = self.size, self.rollout.group
+        copied = size.parameters if self.zero.stage == 3 and not self.choices.samples_sharded else 0
+        if ranks > 1:
+            split = size.split(ranks)
+            copied = max(copied - split.whole_elements, 0) + split.own_elements
+        return self.itemsize * copied + self.merged
 
     def _kept_of_images(self) -> float:
         """What a trained encoder keeps for the backward pass, for each token of a row."""
@@ -216,7 +268,8 @@ class _Model:
         zero, size = self.zero, self.size
         if zero.stage < 3:
             return self.itemsize * size.largest_quantized
-        in_use = size.largest + min(zero.prefetch_size, zero.max_live_parameters)
+        at_once = max(size.largest, size.largest_block[0] if self.choices.tiles else 0)
+        in_use = at_once + min(zero.prefetch_size, zero.max_live_parameters)
         # The top layers stay for the backward pass. The distance counts both directions.
         kept = min(zero.max_reuse_distance / 2, zero.max_live_parameters) if training else 0
         if training:

@@ -13,6 +13,7 @@ from rlhf.planning.choose import choose, choose_budgets, choose_for_cpu
 from rlhf.planning.estimate import bytes_by_phase, fits, host_bytes
 from rlhf.planning.hardware import GIB, Hardware
 from rlhf.planning.models import ModelUse
+from rlhf.planning.parallel import SEQUENCE, TENSOR
 from rlhf.planning.timing import seconds_by_phase
 from rlhf.planning.trees import with_whole_groups
 from rlhf.planning.workload import Choices, Workload
@@ -27,6 +28,8 @@ _SETTINGS = (
     *("model.gradient_checkpointing", "model.fast_paths", "numerics.fp32_residual"),
     *("train.micro_batch_", "rollout.gather", "rollout.batch_size", "ppo.minibatches"),
 )
+# A plan that was made before these existed still holds, so they count only if they are set.
+_OPTIONAL_SETTINGS = ("model.offload_activations", SEQUENCE, TENSOR)
 _SHARDING = ("stage", "offload_optimizer", "offload_parameters")
 _BUDGETS = [x.name for x in fields(Choices) if x.name != "deepspeed"]
 
@@ -141,16 +144,17 @@ def assess(workload: Workload, hardware: Hardware, choices: Choices) -> MemoryPl
         rollout_rows = at_once if at_once < workload.rows else None
     seconds = seconds_by_phase(workload, hardware, choices)
     sizes = bytes_by_phase(workload, with_whole_groups(workload, choices))
-    kept_rows = workload.responses_at_once(choices.cache_bytes) if choices.keep_graphs else 0
+    rollout = workload.in_groups(choices.tensor_parallel)
+    kept_rows = rollout.responses_at_once(choices.cache_bytes) if choices.keep_graphs else 0
     return MemoryPlan(
         **vars(choices),
         rollout_rows=rollout_rows,
-        kept_cache_tokens=workload.cache_tokens(choices.cache_bytes) if choices.keep_graphs else 0,
+        kept_cache_tokens=rollout.cache_tokens(choices.cache_bytes) if choices.keep_graphs else 0,
         kept_cache_rows=kept_rows,
         fits=fits(workload, hardware, choices),
         gib={phase: _in_gib(size) for phase, size in sizes.items()},
         seconds={phase: float(f"{x:.4g}") for phase, x in seconds.items()},
-        host_gib=_in_gib(host_bytes(workload, choices.deepspeed)),
+        host_gib=_in_gib(host_bytes(workload, with_whole_groups(workload, choices))),
     )
 
 
@@ -160,6 +164,7 @@ def _in_gib(size: int) -> float:
 
 def _made_for(workload: Workload, hardware: Hardware, device: str) -> dict[str, Any]:
     """The free memory is left out: it differs a little from one start to the next."""
+    settings = flatten(workload.config)
     return {
         "device": device,
         "ranks": hardware.ranks,
@@ -169,7 +174,8 @@ def _made_for(workload: Workload, hardware: Hardware, device: str) -> dict[str, 
         **({"image_tokens": workload.image_tokens} if workload.image_tokens else {}),
         "models": [model.use.name for model in workload.models],
         "fp32_attention": _with_fp32_attention([model.use for model in workload.models]),
-        **{key: x for key, x in flatten(workload.config).items() if key.startswith(_SETTINGS)},
+        **{key: x for key, x in settings.items() if key.startswith(_SETTINGS)},
+        **{key: settings[key] for key in _OPTIONAL_SETTINGS if settings.get(key) is not None},
     }
 
 

@@ -10,6 +10,7 @@ import transformers
 from torch import nn
 
 from rlhf.config.schema import Config
+from rlhf.engine.optimizers.kinds import OPTIMIZERS
 from rlhf.errors import RLHFError
 from rlhf.models.classes import (
     blocks,
@@ -19,7 +20,10 @@ from rlhf.models.classes import (
     text_body,
 )
 from rlhf.models.install.packed_weights import merged_elements
+from rlhf.models.install.setup import why_not_parallel
+from rlhf.models.install.tensor_parallel import TensorSplit
 from rlhf.models.nf4 import BYTES_PER_WEIGHT
+from rlhf.models.router import router_loss_of
 from rlhf.models.tuning.experts import DOWN
 from rlhf.models.tuning.parts import Tuning, top_blocks, tune
 from rlhf.models.tuning.quantize import layers_to_quantize, why_not_quantizable
@@ -47,6 +51,8 @@ class ModelSize:
         )
         module, text = self.module, self.module.config.get_text_config()
         self.width: int = text.hidden_size
+        self.heads: int = getattr(text, "num_attention_heads", None) or 1
+        self._splits: dict[int, TensorSplit] = {}
         self.has_soft_cap = bool(getattr(text, "final_logit_softcapping", None))
 
         self._tensors = Counter(p.numel() for p in module.parameters())  # how many of each size
@@ -111,6 +117,40 @@ class ModelSize:
     @cached_property
     def is_packed(self) -> bool:
         return is_likely_packed(text_body(self.module), self._config)
+
+    @cached_property
+    def why_not_parallel(self) -> str | None:
+        if not self.use.source.is_causal:
+            return "it is an encoder"
+        if not self._config.model.fast_paths:
+            return "model.fast_paths is false"
+        return why_not_parallel(text_body(self.module))
+
+    @cached_property
+    def can_tile(self) -> bool:
+        if not (self.use.source.is_causal and self.has_blocks and self.is_packed):
+            return False
+        is_main = self.use.source.setting == "model.path"
+        coef = self._config.model.router_loss_coef if is_main else None
+        return not (self.use.trained and router_loss_of(text_body(self.module), coef))
+
+    @cached_property
+    def optimizer_bytes(self) -> float:
+        """Of the optimizer's state, for the average trained parameter."""
+        each = partial(OPTIMIZERS[self._config.optimizer.kind].state_bytes, self.module)
+        trained = [(x, p.numel()) for x, p in self.module.named_parameters() if p.requires_grad]
+        return sum(each(name) * size for name, size in trained) / max(self.trained, 1)
+
+    @cached_property
+    def largest_block(self) -> tuple[int, int]:
+        """All its parameters, and the trained ones."""
+        sizes = ((_count(x.parameters()), sum(_trained_sizes(x))) for x in blocks(self.module))
+        return max(sizes, default=(0, 0))
+
+    def split(self, ranks: int) -> TensorSplit:
+        if ranks not in self._splits:
+            self._splits[ranks] = TensorSplit(text_body(self.module), ranks)
+        return self._splits[ranks]
 
     @cached_property
     def merged(self) -> int:

@@ -27,11 +27,10 @@ _ADAPTER_BLOCK_SECONDS = 100e-6  # what LoRA's kernels add to that, unless it is
 _LAUNCH_SECONDS = 50e-6  # that Python takes to launch the kernels
 _HOOK_SECONDS = 100e-6  # that DeepSpeed's hooks hold the GPU up
 _CAPTURE_PASSES = 24  # capturing a rollout's graphs takes as long as launching so many passes
+_SUM_SECONDS = 20e-6  # of the smallest all-reduce within a node
 _HIDDEN = 0.5  # the share of a transfer that computing beside it hides
 _PCIE = 20e9  # bytes a second, to and from CPU memory
 _CPU_MEMORY = 10e9  # bytes a second of an offloaded optimizer, with one rank's share of the cores
-
-_ADAMW_TRAFFIC = 7 * FP32  # it reads a weight, a gradient and two moments, and writes three
 
 
 @dataclass(frozen=True)
@@ -65,6 +64,7 @@ def seconds_by_phase(workload: Workload, hardware: Hardware, choices: Choices) -
 
 def work_by_phase(workload: Workload, choices: Choices) -> dict[str, list[Work]]:
     """The phases are rollout, reward, experience and update; a job may lack some."""
+    workload = workload.in_groups(choices.sequence_parallel)
     config, rows = workload.config, workload.rows
     phases: dict[str, list[Work]] = {x: [] for x in ("rollout", "reward", "experience", "update")}
     rollout, reward, experience, update = phases.values()
@@ -77,7 +77,7 @@ def work_by_phase(workload: Workload, choices: Choices) -> dict[str, list[Work]]
         model, use = _Model(workload, choices, size), size.use
         epoch = model.split(math.ceil(rows / minibatches), small, times=minibatches)
         if use.samples:
-            rollout += model.sampling()
+            rollout += _Model(workload.in_groups(choices.tensor_parallel), choices, size).sampling()
         if use.trained:
             update += [model.training(epoch)] * epochs
             update += model.stepping() * steps
@@ -96,7 +96,8 @@ def work_by_phase(workload: Workload, choices: Choices) -> dict[str, list[Work]]
             has_values = isinstance(config, PPOConfig) and config.critic.shared
             experience += [model.inference(epoch)] * (needs_old_logprobs + has_values)
             if rl.ptx.coef:
-                own = math.ceil((rl.ptx.batch_size or 0) / workload.ranks or rows / minibatches)
+                for_ptx = (rl.ptx.batch_size or 0) * workload.group / workload.ranks
+                own = math.ceil(for_ptx or rows / minibatches)
                 update.append(model.training(model.split(own, small, steps, sampled=False)))
     return {phase: work for phase, work in phases.items() if work}
 
@@ -146,10 +147,22 @@ class _Model:
         prompt, response = (self.prompt, self.response) if sampled else (0, workload.longest_row)
         group = math.ceil(self.samples * rows / workload.rows)  # a minibatch has its share of each
         limits = Limits(workload.config.train.micro_batch_size, budget, self.choices.tree_tokens)
-        passes, tokens = _fill(rows, group, prompt, response, limits)
-        return _Passes(times * passes, times * tokens, times * rows * response)
+        passes, tokens = _fill(rows, group, prompt, response, limits.for_ranks(workload.group))
+        share = times / workload.group
+        return _Passes(times * passes, share * tokens, share * rows * response)
 
     def inference(self, passes: _Passes) -> Work:
+        """Of micro-batches, which may be split over a group and run in tiles."""
+        work, tiles = self._forward(passes), self._tiles(passes)
+        return replace(
+            work,
+            matmul=work.matmul + (2 * self._projections() * passes.tokens if tiles > 1 else 0),
+            attention=work.attention * self._head_padding(),
+            sent=work.sent + self._exchanged(passes.tokens),
+            python=tiles * work.python,
+        )
+
+    def _forward(self, passes: _Passes) -> Work:
         size, (count, tokens, scored) = self.size, passes
         return Work(
             matmul=2 * (size.multiplied * tokens + size.head * scored),
@@ -170,6 +183,8 @@ class _Model:
         chunk = GPU_SIZES.logit_chunk // size.use.source.vocab_size
         logits_again = max(scored - count * chunk, 0)
         in_body = (1 + again + backward) * size.multiplied + size.multiplied_and_trained
+        if self.choices.tiles and size.can_tile:
+            in_body += (1 + 2 * backward) * self._projections()
         in_head = size.head * (2 * scored + logits_again) + size.trained_head * scored
 
         # The top layers are still gathered when the backward pass starts.
@@ -184,12 +199,15 @@ class _Model:
         offloaded = 2 * gradients / self.workload.ranks if zero.offload_optimizer else 0
         # Each new gradient is written, checked for overflow, and added to its fp32 sum.
         summing = count * (3 * self.itemsize + 2 * FP32) * size.trained
+        if self.choices.offload_activations:
+            offloaded += 2 * tokens * (size.activations.kept_checkpointed - size.activations.stream)
+        exchanged = (1 + again + backward) * self._exchanged(tokens)
         hooks = 1 + again + backward if zero.stage == 3 else reduces
         return Work(
             matmul=2 * (in_body * tokens + in_head),
             attention=(1 + again + 2.5 * backward) * forward.attention,
             memory=(1 + again + 2 * backward) * forward.memory + summing + 2 * gradients,
-            sent=gathering["sent"] + self._reducing(gradients),
+            sent=gathering["sent"] + self._reducing(gradients) + exchanged,
             copied=gathering["copied"] + offloaded,
             python=(1 + again + 2 * backward) * forward.python,
             idle=hooks * count * size.tensors * _HOOK_SECONDS,
@@ -201,7 +219,8 @@ class _Model:
         own = trained / self.workload.ranks if zero.stage else trained
         sent = self._reducing(FP32 * trained) if zero.stage < 2 or self.reduces_once else 0
         sent += self.others * self.itemsize * trained if zero.stage in (1, 2) else 0
-        traffic = (_ADAMW_TRAFFIC + 4 * FP32) * own  # with the norm, clipping and the 16-bit copy
+        # It reads and writes the weight and the state. The gradient is read, measured and clipped.
+        traffic = (2 * self.size.optimizer_bytes + 7 * FP32) * own
         if not zero.offload_optimizer:
             return [Work(sent=sent), Work(memory=traffic)]
         copied = (2 if zero.stage < 2 or self.reduces_once else 1) * FP32 * own
@@ -210,10 +229,10 @@ class _Model:
     def sampling(self) -> list[Work]:
         """Gathering the weights, the prefill, capturing graphs and decoding."""
         workload, choices, size = self.workload, self.choices, self.size
-        is_sharded = self.zero.stage == 3 and not choices.gather_for_rollout
+        is_sharded = choices.samples_sharded
         has_graphs = size.is_packed and not is_sharded
         work = []
-        if choices.gather_for_rollout:
+        if self.zero.stage == 3 and not is_sharded:
             work.append(Work(**self._gathering(size.parameters), idle=size.tensors * _HOOK_SECONDS))
         if has_graphs and not choices.keep_graphs:
             work.append(Work(python=_CAPTURE_PASSES * size.tensors * _LAUNCH_SECONDS))
@@ -221,19 +240,54 @@ class _Model:
         waves = math.ceil(workload.rows / workload.responses_at_once(choices.cache_bytes))
         prompts = math.ceil(workload.rows / self.samples)
         prefills = max(math.ceil(prompts * self.prompt / GPU_SIZES.prefill_tokens), waves)
-        prefill = self.inference(_Passes(prefills, prompts * self.prompt, prompts))
+        prefill = self._forward(_Passes(prefills, prompts * self.prompt, prompts))
         steps, tokens = waves * (self.response - 1), workload.rows * (self.response - 1)
-        decode = self.inference(_Passes(steps, tokens, tokens))
-        cache = tokens * (self.prompt + self.response / 2) * size.activations.cache
-        cache += 2 * tokens * size.activations.state  # each step reads and writes all of it
-        decode = replace(decode, attention=0, memory=decode.memory + cache)
+        decode = self._forward(_Passes(steps, tokens, tokens))
         if not is_sharded:
             prefill, decode = (replace(x, sent=0, copied=0, idle=0) for x in (prefill, decode))
+        if workload.group > 1:
+            prefill = self._split_by_heads(prefill, prompts * self.prompt)
+            decode = self._split_by_heads(decode, tokens)
+            work.append(Work(idle=2 * (prefills + steps) * size.blocks * _SUM_SECONDS))
+        cache = tokens * (self.prompt + self.response / 2) * workload.cache_per_token(size)
+        cache += 2 * tokens * size.activations.state  # each step reads and writes all of it
+        decode = replace(decode, attention=0, memory=decode.memory + cache)
         if has_graphs:
             decode = replace(decode, python=0, idle=steps * size.blocks * _DECODE_BLOCK_SECONDS)
         if workload.config.lora.rank and not choices.merge_adapters:
             work.append(Work(idle=steps * size.blocks * _ADAPTER_BLOCK_SECONDS))
         return [*work, prefill, decode]
+
+    def _split_by_heads(self, work: Work, tokens: float) -> Work:
+        """Under tensor parallelism. Each block has two all-reduces of fp32 hidden states."""
+        size, ranks = self.size, self.workload.group
+        split = size.split(ranks)
+        share = 1 - (split.whole_elements - split.own_elements) / size.parameters
+        sent = 2 * size.blocks * 2 * (1 - 1 / ranks) * FP32 * size.width * tokens
+        matmul, memory = share * work.matmul, share * work.memory
+        return replace(
+            work, matmul=matmul, memory=memory, attention=work.attention / ranks, sent=sent
+        )
+
+    def _exchanged(self, tokens: float) -> float:
+        """The bytes that a forward pass sends under sequence parallelism."""
+        activations, ranks = self.size.activations, self.workload.group
+        each = (activations.operands + activations.mixed) * self._head_padding()
+        return (1 - 1 / ranks) * self.size.blocks * tokens * each
+
+    def _head_padding(self) -> float:
+        ranks, heads = self.workload.group, self.size.heads
+        return math.ceil(heads / ranks) * ranks / heads
+
+    def _tiles(self, passes: _Passes) -> int:
+        """Of one pass."""
+        is_tiled = self.choices.tiles and self.size.can_tile
+        return math.ceil(passes.tokens / passes.passes / GPU_SIZES.tile_tokens) if is_tiled else 1
+
+    def _projections(self) -> float:
+        """The weights before attention, which a pass in tiles multiplies by more than once."""
+        size = self.size
+        return size.blocks * size.width * size.activations.operands / self.itemsize
 
     def _attention(self, tokens: float) -> float:
         """Two matmuls, with half a row's keys on average."""

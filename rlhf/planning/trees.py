@@ -1,5 +1,6 @@
 """How far a pass may exceed its budget, so that rows with a long prefix can share it."""
 
+import math
 from bisect import bisect_left
 from dataclasses import replace
 
@@ -23,6 +24,7 @@ def tree_tokens(
     config, row = workload.config, workload.longest_row
     if config.train.micro_batch_tokens or not workload.models:
         return None
+    row = math.ceil(row / choices.sequence_parallel)  # like the budgets, it is for one rank
     sizes = range(choices.micro_batch_tokens, NEGLIGIBLE * row + _STEP, _STEP)
 
     def is_too_large(tokens: int) -> bool:
@@ -45,8 +47,7 @@ def with_whole_groups(workload: Workload, choices: Choices) -> Choices:
         return choices
     prompt = workload.certain_row
     group = prompt + config.samples * config.rollout.new_tokens
-    tokens = max(
-        choices.micro_batch_tokens, min(group, NEGLIGIBLE * prompt, choices.tree_tokens or 0)
-    )
+    own = math.ceil(min(group, NEGLIGIBLE * prompt) / choices.sequence_parallel)
+    tokens = max(choices.micro_batch_tokens, min(own, choices.tree_tokens or 0))
     inference = max(tokens, choices.inference_tokens or 0)
     return replace(choices, micro_batch_tokens=tokens, inference_tokens=inference)

@@ -30,6 +30,17 @@ class Choices:
     tree_tokens: int | None = None  # most in a pass whose rows share a long prefix
     frozen_stage: Literal[2, 3] | None = None  # of the models that only score, if it is another
     merge_adapters: bool = False  # a GPU samples from a copy of the weights with LoRA's update
+    tiles: bool = False  # blocks take a long pass a tile of tokens at a time
+    offload_activations: bool = False  # checkpointed blocks' inputs wait in CPU memory
+    sequence_parallel: int = 1  # the ranks that each micro-batch is split over
+    tensor_parallel: int = 1  # the ranks that the policy is split over in a rollout
+
+    @property
+    def samples_sharded(self) -> bool:
+        """Whether every pass of a rollout gathers the weights."""
+        return (
+            self.deepspeed.stage == 3 and not self.gather_for_rollout and self.tensor_parallel == 1
+        )
 
     def sharding_of(self, model: ModelUse) -> DeepSpeedConfig:
         if self.frozen_stage is None or model.trained or model.samples:
@@ -52,6 +63,7 @@ class Workload:
     ranks: int
     longest_row: int
     image_tokens: int = 0  # the most that a row has
+    group: int = 1  # see `in_groups`
 
     @classmethod
     def of(
@@ -69,6 +81,16 @@ class Workload:
         sizes = [ModelSize(x, config, dtype, longest_row, pads) for x in uses]
         return cls(config, sizes, dtype, ranks, longest_row, image_tokens)
 
+    def in_groups(self, ranks: int) -> "Workload":
+        """The same job, in a phase in which so many ranks share their rows, and split the work."""
+        return self if ranks == self.group else replace(self, group=ranks)
+
+    @property
+    def wants_exact(self) -> bool:
+        setting = self.config.numerics.exact
+        has_turns = any(model.use.has_turns for model in self.models)
+        return has_turns if setting == "auto" else setting
+
     @property
     def trained(self) -> list[ModelSize]:
         return [model for model in self.models if model.use.trained]
@@ -81,7 +103,7 @@ class Workload:
     def rows(self) -> int:
         """Of one step. In RL these are responses."""
         samples = self.config.samples if isinstance(self.config, SamplingConfig) else 1
-        return math.ceil(self.config.train.batch_size * samples / self.ranks)
+        return math.ceil(self.config.train.batch_size * samples * self.group / self.ranks)
 
     @property
     def certain_row(self) -> int:
@@ -105,7 +127,7 @@ class Workload:
         """How many rows there are to cut into passes."""
         config = self.config
         if isinstance(config, RLConfig) and training:
-            for_ptx = math.ceil((config.ptx.batch_size or 0) / self.ranks)
+            for_ptx = math.ceil((config.ptx.batch_size or 0) * self.group / self.ranks)
             return max(math.ceil(self.rows / config.ppo.minibatches), for_ptx)
         has_held_out_rows = config.data.eval or config.data.eval_share or not self.trained
         return math.inf if has_held_out_rows and not training else self.rows
@@ -113,11 +135,16 @@ class Workload:
     def pass_tokens(self, budget: int, training: bool) -> int:
         """Of the largest pass. A row that is longer than `budget` gets a pass of its own."""
         rows = min(self.rows_at_hand(training), self.config.train.micro_batch_size or math.inf)
-        return int(min(max(budget, self.longest_row), rows * self.longest_row))
+        tokens = min(max(budget * self.group, self.longest_row), rows * self.longest_row)
+        return math.ceil(tokens / self.group)
+
+    def cache_per_token(self, model: ModelSize) -> float:
+        parts = model.split(self.group).cache_parts if self.group > 1 else 1
+        return model.activations.cache / parts
 
     def bytes_per_response(self, model: ModelSize) -> int:
         """What one response takes of the sampler's budget: its cache, states and logits."""
-        cache = self.longest_row * model.activations.cache + self.state_bytes(model)
+        cache = self.longest_row * self.cache_per_token(model) + self.state_bytes(model)
         return int(cache) + self.logit_bytes(model)
 
     def state_bytes(self, model: ModelSize) -> float:

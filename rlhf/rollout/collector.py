@@ -13,11 +13,14 @@ from rlhf.config.data import ASSUMED_TOKENS
 from rlhf.config.schema import RLConfig, SamplingConfig
 from rlhf.data.prepare import Data
 from rlhf.engine.engine import Engine
+from rlhf.engine.groups import group_of
 from rlhf.environments.session import Session
 from rlhf.environments.spec import EnvironmentSpec
 from rlhf.episodes import Episode, FailedEpisode, Rollout
 from rlhf.kernels.exact import NotExactError
 from rlhf.models.policy import Policy
+from rlhf.planning.parallel import unsplittable
+from rlhf.planning.workload import Choices
 from rlhf.rollout.agent import AgentPlayer, with_lowest_reward
 from rlhf.rollout.exchange import gather_episodes
 from rlhf.rollout.interleave import OnEnd
@@ -32,6 +35,7 @@ from rlhf.sampler.padded import PaddedSampler
 from rlhf.sampler.paged import PagedSampler, why_paging_fails
 from rlhf.sampler.params import SamplingParams
 from rlhf.sampler.runner import ModelRunner
+from rlhf.sampler.shared import SharedSampler, TensorParallel
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +78,7 @@ class CollectorSpec:
         self, runtime: Runtime, policy: Engine[Policy], leaves_environments_open: bool = False
     ) -> "Collector":
         """With `leaves_environments_open`, those of a rollout are closed when the next begins."""
-        return Collector(self, policy, runtime.plan.gather_for_rollout, leaves_environments_open)
+        return Collector(self, policy, runtime.plan, leaves_environments_open)
 
 
 class Collector:
@@ -84,12 +88,12 @@ class Collector:
         self,
         spec: CollectorSpec,
         policy: Engine[Policy],
-        gather_weights: bool,
+        plan: Choices,
         leaves_environments_open: bool,
     ) -> None:
-        """With `gather_weights`, ZeRO-3 gathers the weights once per rollout, not in every pass."""
         self._spec, self._policy, self.ranks = spec, policy, policy.ranks
-        self._lockstep = Lockstep(policy) if policy.is_sharded and not gather_weights else None
+        stays_sharded = not plan.gather_for_rollout and plan.tensor_parallel == 1
+        self._lockstep = Lockstep(policy) if policy.is_sharded and stays_sharded else None
         self._run_pass = self._lockstep.run_pass if self._lockstep else run_directly
         self._leaves_environments_open = leaves_environments_open
         self.left_open: list[Session] = []  # closed when the next rollout begins
@@ -101,9 +105,12 @@ class Collector:
                 raise NotExactError(f"for this model, {problem}")
             log.info("Sampling uses transformers' cache, which is slower: %s.", problem)
             self._is_paged = False
+        self._split = self._split_over(plan.tensor_parallel) if plan.tensor_parallel > 1 else None
+        group = self._split.group if self._split else None
         can_capture = policy.model.body.backend.has_graphs and not self._lockstep
+        can_capture = can_capture and (group is None or group.uses_nccl)
         graphs = Graphs(CudaCapture() if can_capture else None)
-        self._runner = ModelRunner(policy.model, spec.params, graphs, self._run_pass)
+        self._runner = ModelRunner(policy.model, spec.params, graphs, self._run_pass, group)
 
     @property
     def policy_version(self) -> int:
@@ -183,8 +190,9 @@ class Collector:
         self._close_environments()
         with ExitStack() as stack:
             if not self._lockstep:
-                stack.enter_context(policy.gathered())
-            sampling = Sampling(open_sampler, self._lockstep, policy.budget, self.ranks, episodes)
+                stack.enter_context(self._split.weights() if self._split else policy.gathered())
+            ways = self._lockstep, not (self._lockstep or self._split)
+            sampling = Sampling(open_sampler, *ways, policy.budget, self.ranks, episodes)
             yield stack.enter_context(closing(sampling))
 
     def gather(
@@ -216,8 +224,16 @@ class Collector:
         longest = max(spec.longest_row, longest_prompt + spec.config.new_tokens)
         if self._is_paged and longest <= self._policy.model.body.longest_short_row:
             budget.releases.add(self._runner.release)
-            return PagedSampler(self._runner, budget, has_turns=spec.environments is not None)
+            paged = PagedSampler(self._runner, budget, has_turns=spec.environments is not None)
+            return SharedSampler(paged, self._split.group) if self._split else paged
         return PaddedSampler(self._policy.model, self._spec.params, budget, self._run_pass)
+
+    def _split_over(self, ranks: int) -> TensorParallel:
+        split = TensorParallel(self._policy, group_of(self.ranks, ranks))
+        is_paged = all(self.ranks.gather(self._is_paged))
+        if problem := split.why_it_fails() if is_paged else "it can't use the paged cache":
+            raise unsplittable(self._policy.model.module.config, "rollout.tensor_parallel", problem)
+        return split
 
     def _close_environments(self) -> None:
         wait([session.close() for session in self.left_open])

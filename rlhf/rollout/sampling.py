@@ -7,9 +7,11 @@ from typing import TypeVar
 from rlhf.engine.ranks import Ranks
 from rlhf.engine.recovery import MemoryBudget, retry_when_out_of_memory
 from rlhf.episodes import DecodeCounts
+from rlhf.errors import RLHFError
 from rlhf.rollout.interleave import OnEnd, Playing, play_all
 from rlhf.sampler.interface import Sampler
 from rlhf.sampler.lockstep import Lockstep
+from rlhf.sampler.shared import SharedSampler
 
 _T = TypeVar("_T")
 
@@ -21,13 +23,17 @@ class Sampling:
         self,
         open_sampler: Callable[[], AbstractContextManager[Sampler]],
         lockstep: Lockstep | None,
+        is_independent: bool,
         budget: MemoryBudget,
         ranks: Ranks,
         episodes: int,
     ) -> None:
-        """`episodes` is the most that all ranks will run at once."""
+        """`episodes` is the most that all ranks will run at once.
+
+        Ranks that don't sample independently have a `lockstep`, or else a `SharedSampler`.
+        """
         self._open_sampler, self._lockstep, self._opened = open_sampler, lockstep, ExitStack()
-        self._budget, self._ranks = budget, ranks
+        self._budget, self._ranks, self._is_independent = budget, ranks, is_independent
         self._episodes_per_rank = -(-episodes // ranks.size)
         self._sampler: Sampler | None = None
         self._counts = (0, 0, 0)  # those of the last sampler that was closed
@@ -46,13 +52,19 @@ class Sampling:
         """
 
         def attempt(when_idle: Callable[[], float | None] = lambda: None) -> list[_T]:
-            self._sampler = self._sampler or self._opened.enter_context(self._open_sampler())
-            return play_all(make_plays(), self._sampler, when_idle, on_end)
+            return play_all(make_plays(), self._open(), when_idle, on_end)
 
-        if not self._lockstep:
+        if self._is_independent:
             return retry_when_out_of_memory(attempt, self._lower_budget, self._ranks)
-        results = attempt(self._lockstep.when_idle)
-        self._lockstep.finish()
+        others = self._lockstep or self._open()
+        assert isinstance(others, Lockstep | SharedSampler)
+        with self._ranks.together():
+            try:
+                results = attempt(others.when_idle)
+            except RLHFError:
+                others.finish()  # they need this rank for their passes, and then learn of the error
+                raise
+            others.finish()
         return results
 
     def close(self) -> None:
@@ -65,6 +77,10 @@ class Sampling:
         """Of all ranks, once it is closed. All wait for the slowest. Collective."""
         steps, tokens, rows = zip(*self._ranks.gather(self._counts), strict=True)
         return DecodeCounts(max(steps), sum(tokens), max(steps) * sum(rows))
+
+    def _open(self) -> Sampler:
+        self._sampler = self._sampler or self._opened.enter_context(self._open_sampler())
+        return self._sampler
 
     def _lower_budget(self) -> str:
         self.close()

@@ -1,6 +1,6 @@
 """The `AttentionLayout`s of sampling, which read and write the cache: prefill and decoding."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from rlhf.batch import common_prefix_length
+from rlhf.images.table import is_image
 from rlhf.kernels.backend import AttentionSpec, Backend, BlockTables, Recurrence, RowLengths, Spans
 from rlhf.kernels.recurrent.segments import Segments
 from rlhf.precision.dtypes import to_device
@@ -22,6 +23,43 @@ class PrefillRow(NamedTuple):
     initial_state: StateAt = NO_STATE  # of at most `num_cached` tokens
     kept_states: Sequence[StateAt] = ()  # to be written. Empty if the model has no recurrent layer
 
+    @property
+    def first(self) -> int:
+        """Its first token to compute, unless another row of the pass does that."""
+        return self.initial_state.length if self.kept_states else self.num_cached
+
+
+def in_chunks(rows: Sequence[PrefillRow], size: int) -> Iterator[dict[int, PrefillRow]]:
+    """The passes that prefill `rows`. Each has the starts of some, by their index.
+
+    If a row has over `size` tokens to compute, each pass takes all rows to their next multiple of
+    `size`. So rows with one prefix still share it, and the first pass reads all initial states.
+    """
+    waiting = dict(enumerate(rows))
+    if all(len(row.ids) - row.first <= size for row in rows):
+        yield waiting
+        return
+    while waiting:
+        starts, rests = {}, {}
+        for index, row in waiting.items():
+            end = min((row.first // size + 1) * size, len(row.ids) - 1)
+            end += int(is_image(row.ids[end:]).argmin())  # an image's tokens may all see each other
+            if end == len(row.ids) - 1 or is_image(row.ids[end]):
+                starts[index] = row
+                continue
+            state = [StateAt(end, x.slot) for x in row.kept_states[-1:]]  # the row's own slot
+            earlier = [x for x in row.kept_states if x.length <= end]
+            later = [x for x in row.kept_states if x.length > end]
+            cached = min(row.num_cached, end)
+            starts[index] = PrefillRow(
+                row.ids[:end], row.blocks, cached, row.initial_state, earlier + state
+            )
+            rests[index] = PrefillRow(
+                row.ids, row.blocks, max(row.num_cached, end), next(iter(state), NO_STATE), later
+            )
+        yield starts
+        waiting = rests
+
 
 class PrefillLayout:
     """The `AttentionLayout` of a prefill pass, after which the cache holds all tokens of B rows.
@@ -34,7 +72,6 @@ class PrefillLayout:
 
     Attributes:
         last_tokens: [B] the index in `ids` of each row's last token.
-        computed: The index of each of `ids` among all the rows' tokens, laid end to end.
     """
 
     def __init__(self, cache: PagedCache, rows: Sequence[PrefillRow], backend: Backend) -> None:
@@ -63,8 +100,7 @@ class PrefillLayout:
 
         self._cache, self.positions = cache, joined(positions)
         self.ids = joined([row.ids[at] for row, at in zip(rows, positions, strict=True)])
-        offsets = (lengths.cumsum(0) - lengths).tolist()
-        self.computed = np.concatenate([x + at for x, at in zip(offsets, positions, strict=True)])
+        self._by_row = positions
         self.last_tokens = to_device(queries.cumsum(0) - 1, device)
         # A token that is computed only for the state leaves its keys as they are: others read them.
         written = zip(slots, positions, starts, strict=True)
@@ -83,6 +119,11 @@ class PrefillLayout:
         self._visited: set[nn.Module] = set()
         self._spans: Spans | None = None
         cache.states.clear_scratch()
+
+    def computed(self, rows: Sequence[np.ndarray]) -> np.ndarray:
+        """The index of each of `ids` among the tokens of `rows`, which may be longer than here."""
+        offsets = np.cumsum([0, *map(len, rows)])
+        return np.concatenate([x + at for x, at in zip(offsets, self._by_row, strict=False)])
 
     def add_spans(self, is_in_span: np.ndarray) -> None:
         """As in `PackedLayout`. A span's start may be cached: it was computed with all the span."""

@@ -14,7 +14,7 @@ from rlhf.batch import Sequences
 from rlhf.engine.engine import Engine
 from rlhf.models.policy import Policy
 
-_SECONDS_BETWEEN_CHECKS = 0.005
+SECONDS_BETWEEN_CHECKS = 0.005
 
 
 class _Need(IntEnum):
@@ -35,7 +35,7 @@ class Lockstep:
 
     def when_idle(self) -> float:
         """Returns the seconds for which this rank may wait for its environments."""
-        return 0 if self._serve_others(_Need.TIME) is _Need.PASS else _SECONDS_BETWEEN_CHECKS
+        return 0 if self._serve_others(_Need.TIME) is _Need.PASS else SECONDS_BETWEEN_CHECKS
 
     def finish(self) -> None:
         """Returns when the episodes of all ranks have ended."""

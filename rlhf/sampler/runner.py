@@ -8,7 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlhf.engine.groups import Group
 from rlhf.images.table import is_image
+from rlhf.kernels.logits import Drawn
 from rlhf.models.packing import AttentionLayout, run_layout
 from rlhf.models.policy import Policy
 from rlhf.precision.dtypes import to_device
@@ -16,7 +18,7 @@ from rlhf.sampler.active import ActiveRequest
 from rlhf.sampler.cache import SCRATCH_BLOCK, SCRATCH_SLOT, PagedCache, StateAt
 from rlhf.sampler.graphs import DecodeFn, Graphs
 from rlhf.sampler.interface import RunPass, run_directly
-from rlhf.sampler.layouts import DecodeLayout, PrefillLayout, PrefillRow
+from rlhf.sampler.layouts import DecodeLayout, PrefillLayout, PrefillRow, in_chunks
 from rlhf.sampler.params import SamplingParams
 
 
@@ -69,11 +71,13 @@ class ModelRunner:
         params: SamplingParams,
         graphs: Graphs,
         run_pass: RunPass = run_directly,
+        group: Group | None = None,
     ) -> None:
+        """`group` is the ranks that the policy is split over, if it is."""
         self.policy, self.params, self.graphs, self._run_pass = policy, params, graphs, run_pass
         self._backend = backend = policy.body.backend
         self.cache = PagedCache(backend.sizes.block_size, 1)
-        self._draw = partial(policy.draw, top_k=params.top_k, top_p=params.top_p)
+        self._group = group
         self._decode_steps = backend.sizes.decode_steps
         self._has_states = bool(policy.body.installed.state_bytes_per_row)
         self._stop_ids = to_device(torch.tensor(params.stop_ids, dtype=torch.long), backend.device)
@@ -94,17 +98,20 @@ class ModelRunner:
         # Sorting makes neighbours of prompts that start alike, and their common start is then
         # computed only once.
         requests = sorted(requests, key=lambda x: x.all_ids().tobytes())
-        rows = list(map(_prefill_row, requests))
-        layout = PrefillLayout(self.cache, rows, self._backend)
-        uniforms = torch.from_numpy(np.concatenate([x.uniforms(1) for x in requests]))
-        ids, inputs = [row.ids for row in rows], {}
-        if any(is_image(x).any() for x in ids):
-            inputs = self.policy.body.image_inputs(ids, layout.computed[None], layout)
-        logits = self._run_pass(partial(self._logits, layout, layout.last_tokens, **inputs))
-        drawn = self._draw(logits, to_device(uniforms, self._backend.device)).stacked()
-        for request, token in zip(requests, drawn[..., None].tolist(), strict=True):
-            request.extend(token)
-        return len(layout.ids)
+        whole, tokens = list(map(_prefill_row, requests)), 0
+        for rows in in_chunks(whole, self._backend.sizes.prefill_tokens):
+            layout = PrefillLayout(self.cache, list(rows.values()), self._backend)
+            uniforms = torch.from_numpy(np.concatenate([requests[x].uniforms(1) for x in rows]))
+            ids, inputs = [whole[x].ids for x in rows], {}
+            if any(is_image(x).any() for x in ids):
+                inputs = self.policy.body.image_inputs(ids, layout.computed(ids)[None], layout)
+            logits = self._run_pass(partial(self._logits, layout, layout.last_tokens, **inputs))
+            drawn = self._draw(logits, to_device(uniforms, self._backend.device)).stacked()
+            for (index, row), token in zip(rows.items(), drawn[..., None].tolist(), strict=True):
+                if len(row.ids) == len(whole[index].ids):
+                    requests[index].extend(token)
+            tokens += len(layout.ids)
+        return tokens
 
     def decode(self, requests: list[ActiveRequest]) -> int:
         """Draw at most `decode_steps` tokens for each request. Returns the steps that it launched.
@@ -253,6 +260,13 @@ class ModelRunner:
         state.tokens.copy_(tokens)
         state.positions.add_(1).clamp_(max=last_positions)
         state.step_index.add_(1)
+
+    def _draw(self, logits: Tensor, uniforms: Tensor) -> Drawn:
+        drawn = self.policy.draw(logits, uniforms, self.params.top_k, self.params.top_p)
+        if self._group is None:
+            return drawn
+        # One bit of difference could end a request on one rank alone, and hang the others.
+        return Drawn(*(self._group.broadcast_(x.contiguous()) for x in drawn))
 
     def _logits(self, layout: AttentionLayout, tokens: Tensor | slice, **inputs: Any) -> Tensor:
         return self.policy.logits(run_layout(self.policy.body.module, layout, **inputs)[tokens])

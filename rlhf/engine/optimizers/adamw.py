@@ -50,7 +50,7 @@ class GatedAdamW(torch.optim.AdamW):
             group["lr"] = config.lr * factor
         return config.lr * factor
 
-    def step(self, closure: Any = None) -> None:
+    def step(self, closure: Any = None) -> Any:
         if self.gate():
             self._update()
 

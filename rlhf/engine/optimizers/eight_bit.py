@@ -6,6 +6,7 @@ embedding: a rare token's second moment would be rounded to 0.
 """
 
 from collections.abc import Callable
+from operator import methodcaller
 from typing import Any
 
 import torch
@@ -43,7 +44,7 @@ class EightBitAdamW(GatedAdamW):
         flats = [flat for group in self.param_groups for flat in group["params"]]
         for index, state in state_dict["state"].items():
             flat = flats[index]
-            self.state[flat] = tree_map_only(Tensor, lambda x, to=flat.device: x.to(to), state)
+            self.state[flat] = tree_map_only(Tensor, methodcaller("to", flat.device), state)
 
     @staticmethod
     def state_bytes(model: nn.Module, name: str) -> float:

@@ -19,4 +19,6 @@ class BodyOptions:
     router_loss_coef: float | None = None  # None leaves it to the model's config
     exact: bool | Literal["auto"] = False  # "auto": wherever the model and the device allow it
     fp32_attention: bool | Decision = is_needed
+    tiles: bool = False  # for a trained model it takes the place of `gradient_checkpointing`
+    offload_activations: bool = False
     samples: bool = True  # False saves the checks that only a rollout needs

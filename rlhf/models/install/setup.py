@@ -20,6 +20,7 @@ from rlhf.models.install import layers, recurrent
 from rlhf.models.install.changes import Changes
 from rlhf.models.install.exact import make_exact
 from rlhf.models.install.fp32_attention import choose_fp32_attention
+from rlhf.models.install.offload import Offloader
 from rlhf.models.install.options import BodyOptions
 from rlhf.models.install.packed_weights import results_as_views
 from rlhf.models.install.probe import (
@@ -32,8 +33,9 @@ from rlhf.models.install.probe import (
 )
 from rlhf.models.install.recognize import replace_formulas, replace_linear_layers
 from rlhf.models.install.residual import add_branches_in_fp32, keep_residual_in_fp32
+from rlhf.models.install.tiles import in_tiles
 from rlhf.models.packing import IMPLEMENTATION, PackedLayout, run_layout
-from rlhf.models.positions import widest_shifted_row
+from rlhf.models.positions import longest_short_row, widest_shifted_row
 from rlhf.models.tuning.experts import use_grouped_matmuls
 
 log = logging.getLogger(__name__)
@@ -82,8 +84,10 @@ def install(body: Any, options: BodyOptions) -> Installed:
     if options.fast_paths and installed.why_padded:
         kind = body.config.model_type
         log.info("This %s runs padded, which is slower: %s.", kind, installed.why_padded)
-    if options.gradient_checkpointing:
+    is_tiled = options.tiles and not installed.why_padded and _tile_blocks(body, installed.backend)
+    if options.gradient_checkpointing and not is_tiled:
         recompute_blocks(body)
+    _offload_activations(body, options)
     return installed
 
 
@@ -96,6 +100,7 @@ def install_in_encoder(module: Any, options: BodyOptions) -> Installed:
     _widen_own_matmuls(module, backend, Changes())
     if options.gradient_checkpointing:
         recompute_blocks(module)
+    _offload_activations(module, options)
     return Installed(backend, why_padded="it is an encoder")
 
 
@@ -256,6 +261,40 @@ def _require_causal(body: Any, device: torch.device) -> None:
             f"{body.config.name_or_path}: this {body.config.model_type} model is not causal. "
             "What it computes for a token depends on the tokens that follow."
         )
+
+
+def _tile_blocks(body: Any, backend: Backend) -> bool:
+    """Returns False, and changes nothing, if the blocks' code mixes tokens by itself."""
+
+    def tile(size: int, changes: Changes) -> None:
+        for block in blocks(body):
+            changes.set(block, "forward", partial(in_tiles, block, block.forward, size))
+
+    layout = PackedLayout(probe_rows(body, count_probes(body)), backend)
+    states = partial(run_layout, body, layout)
+    expected = states()[layout.packed_index]
+    with Changes() as changes:
+        tile(len(layout.ids) // 2 + 1, changes)
+        problem = why_it_differs(lambda: states()[layout.packed_index], expected, body)
+    if problem and expected.isfinite().all():
+        log.warning("Long rows take more memory than planned: a pass in tiles %s.", problem)
+        return False
+    tile(backend.sizes.tile_tokens, Changes())
+    return bool(blocks(body))
+
+
+def _offload_activations(module: Any, options: BodyOptions) -> None:
+    if options.offload_activations and options.device.type == "cuda":
+        offloader = Offloader()
+        for block in blocks(module):
+            block.forward = partial(offloader.run, block.forward)
+
+
+def why_not_parallel(body: Any) -> str | None:
+    """What rules out sequence and tensor parallelism, as far as that shows without a pass."""
+    if math.isfinite(longest_short_row(body.config)):
+        return "its position encoding depends on a row's length"
+    return why_config_pads(body)
 
 
 def recompute_blocks(module: Any) -> None:
