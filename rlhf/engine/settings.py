@@ -27,6 +27,8 @@ def deepspeed_settings(
             "stage3_prefetch_bucket_size": zero.prefetch_size,
             "stage3_max_live_parameters": zero.max_live_parameters,
             "stage3_max_reuse_distance": zero.max_reuse_distance,
+            # By default some mixtures of experts are leaves: see `patches.gather_by_block`.
+            "leaf_module": {"classes": []},
         }
     return {
         "zero_optimization": sharding,

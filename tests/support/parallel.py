@@ -20,8 +20,7 @@ class Case:
     tiles: bool = False
 
     def job(self, world, folder, is_split):
-        # With the default eps, AdamW would blow a gradient's last bits up to a whole step.
-        more = ["optimizer.eps=1e-4", *self.more]
+        more = [f"model.tokenizer={world.model()}", *self.more]
         if self.trainer in tiny.RL:
             more += ["reward.fn=tests.support.tiny:sum_of_ids", "kl.coef=0.1"]
         if is_split:
