@@ -240,6 +240,10 @@ class _Model:
         whole = 2 * stream + activations.operands + 2 * activations.mixed
         in_tile = in_block * min(GPU_SIZES.tile_tokens / tokens, 1)
         in_attention = activations.operands + self._exchanged(self.workload.group)
+        if (
+            self.workload.config.trainer != "sft"
+        ):  # with a shared prompt, keys are copied and summed
+            in_attention += 2 * activations.operands
         return kept, inputs + whole + max(in_tile, in_attention)
 
     def _exchanged(self, ranks: int) -> float:

@@ -142,6 +142,11 @@ class ModelSize:
         return sum(each(name) * size for name, size in trained) / max(self.trained, 1)
 
     @cached_property
+    def optimizer_flops(self) -> float:
+        each = partial(OPTIMIZERS[self._config.optimizer.kind].step_flops, self.module)
+        return sum(each(name) for name, p in self.module.named_parameters() if p.requires_grad)
+
+    @cached_property
     def largest_block(self) -> tuple[int, int]:
         """All its parameters, and the trained ones."""
         sizes = ((_count(x.parameters()), sum(_trained_sizes(x))) for x in blocks(self.module))

@@ -222,7 +222,10 @@ class _Model:
         # It reads and writes the weight and the state. The gradient is read, measured and clipped.
         traffic = (2 * self.size.optimizer_bytes + 7 * FP32) * own
         if not zero.offload_optimizer:
-            return [Work(sent=sent), Work(memory=traffic)]
+            return [
+                Work(sent=sent),
+                Work(matmul=self.size.optimizer_flops * own / trained, memory=traffic),
+            ]
         copied = (2 if zero.stage < 2 or self.reduces_once else 1) * FP32 * own
         return [Work(sent=sent, copied=copied, idle=(traffic + copied) / _CPU_MEMORY)]
 

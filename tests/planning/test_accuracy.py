@@ -1,22 +1,16 @@
 """The plan's peak and its counts of work, against a real run's on the virtual device."""
 
-import gc
 import itertools
-import logging
 from dataclasses import replace
-from unittest import mock
 
 import pytest
 import torch
 
-import rlhf
-from rlhf.engine.engine import Engine
 from rlhf.kernels.sizes import GPU_SIZES
 from rlhf.planning import plan as planning
-from rlhf.planning.timing import work_by_phase
-from rlhf.trainers.api import AnyTrainer
 from tests.support import tiny, vision
-from tests.support.cuda import counters, install, on_virtual_gpus
+from tests.support.cuda import install, on_virtual_gpus
+from tests.support.plans import UNSAVED, ZERO3, run
 
 pytestmark = pytest.mark.slow
 
@@ -45,15 +39,6 @@ MODELS = {
     ),
     "hybrid": ("qwen3_5_text", {"intermediate_size": 384} | _LINEAR_ATTENTION),
 }
-# Stage 3's defaults are for models a thousand times as large, and would keep these ones whole.
-ZERO3 = [
-    "deepspeed=zero3",
-    "deepspeed.persistence_threshold=1000",
-    "deepspeed.prefetch_size=20000",
-    "deepspeed.max_live_parameters=300000",
-    "deepspeed.max_reuse_distance=300000",
-]
-UNSAVED = "checkpoint.every=null"
 
 
 @pytest.fixture(scope="module")
@@ -106,43 +91,6 @@ def settings(folder, trainer, kind, *more):
         common.append(f"teacher.path={folder / kind}")
     # Finding out that these models don't need it would take an eighth of each run.
     return trainer, [*common, "numerics.fp32_attention=false", *more]
-
-
-def _checked_close(engine, close=Engine.close):
-    """ZeRO-3 holds a weight whole through every pass, if code outside the model has read it."""
-    if engine.is_sharded:
-        assert not getattr(engine._backend.ds_engine.module, "_external_params", None)
-    close(engine)
-
-
-def run(trainer, overrides, output):
-    """The plan, with each estimate over what was measured as "ratios". Work is the last step's."""
-    gc.collect()
-    earlier, totals = counters.held, []
-    counters.reset()
-
-    def count(info):
-        # A ring sends all of a tensor but the rank's own share, and an all-reduce does so twice.
-        sent = counters.collective_bytes.total() + counters.collective_bytes["all_reduce"]
-        totals.append((counters.matmul_flops, sent, counters.copied_bytes))
-
-    config = rlhf.load_config(trainer, [*overrides, f"output_dir={output}"])
-    with (
-        mock.patch.object(logging.getLogger("rlhf.engine.recovery"), "warning") as out_of_memory,
-        mock.patch.object(planning, "assess", wraps=planning.assess) as assess,
-        mock.patch.object(Engine, "close", autospec=True, side_effect=_checked_close),
-    ):
-        AnyTrainer(config, callbacks=[count]).fit()
-    assert not out_of_memory.called
-    workload, _, choices = assess.call_args.args
-    plan = planning.assess(*assess.call_args.args).to_json()
-    ratios = {"peak": plan["peak_gib"] * 2**30 / (counters.peak - earlier)}
-    matmul, sent, copied = (last - first for first, last in zip(*totals, strict=True))
-    counted = {"matmul": matmul, "sent": sent * (1 - 1 / workload.ranks)}
-    counted["copied"] = copied if choices.deepspeed.offload_optimizer else 0
-    work = [x for phase in work_by_phase(workload, choices).values() for x in phase]
-    ratios |= {name: sum(getattr(x, name) for x in work) / n for name, n in counted.items() if n}
-    return plan | {"ratios": ratios}
 
 
 def run_all(cases, output, logits_in_a_chunk=None):

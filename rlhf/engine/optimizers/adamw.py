@@ -65,6 +65,11 @@ class GatedAdamW(torch.optim.AdamW):
         """Of the state for each element of the parameter `name`."""
         return 8
 
+    @staticmethod
+    def step_flops(model: nn.Module, name: str) -> float:
+        """Of the matmuls in a step of the parameter `name`."""
+        return 0
+
     def _group_names(self) -> list[list[str]]:
         matrices = [name for name, shape in self._shapes.items() if len(shape) > 1]
         return [matrices, [name for name, shape in self._shapes.items() if len(shape) <= 1]]

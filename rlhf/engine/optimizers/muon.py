@@ -7,6 +7,7 @@ At ZeRO's stages 1 and 2 a rank's shard holds whole matrices, except at its two 
 share a matrix each step all of it, and keep their own part.
 """
 
+import math
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -45,6 +46,15 @@ class Muon(GatedAdamW):
     @staticmethod
     def state_bytes(model: nn.Module, name: str) -> float:
         return 4 if _takes_muon(model, name) else 8
+
+    @staticmethod
+    def step_flops(model: nn.Module, name: str) -> float:
+        """Five Newton-Schulz iterations, of three matmuls each."""
+        if not _takes_muon(model, name):
+            return 0
+        shape = full_shape(model.get_parameter(name))
+        short, long = sorted(shape[-2:])
+        return math.prod(shape[:-2]) * 5 * 2 * short**2 * (2 * long + short)
 
     def _group_names(self) -> list[list[str]]:
         matrices, others = super()._group_names()

@@ -26,7 +26,7 @@ class Offloader:
 
     def run(self, forward: Callable[..., Any], hidden: Tensor, /, *args: Any, **kwargs: Any) -> Any:
         """Call a checkpointed `forward`, which saves `hidden`."""
-        if not (torch.is_grad_enabled() and hidden.requires_grad):
+        if not torch.is_grad_enabled():
             return forward(hidden, *args, **kwargs)
         stored = _Stored(hidden, self._stream, below=self._newest)
         self._newest, place = weakref.ref(stored), (hidden.data_ptr(), hidden.shape)

@@ -5,6 +5,7 @@ import math
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import dropwhile
 from typing import Any
 
 import torch
@@ -286,8 +287,13 @@ def _tile_blocks(body: Any, backend: Backend) -> bool:
 def _offload_activations(module: Any, options: BodyOptions) -> None:
     if options.offload_activations and options.device.type == "cuda":
         offloader = Offloader()
-        for block in blocks(module):
+        # The frozen blocks below the first trained one keep nothing.
+        for block in dropwhile(_is_frozen, blocks(module)):
             block.forward = partial(offloader.run, block.forward)
+
+
+def _is_frozen(module: nn.Module) -> bool:
+    return not any(x.requires_grad for x in module.parameters())
 
 
 def why_not_parallel(body: Any) -> str | None:

@@ -76,6 +76,8 @@ class Operators(TorchDispatchMode):
         inputs = tensors_in((*args, *kwargs.values()) if kwargs else args)
         storages = [storage_of(x) for x in inputs]
         places = [x.allocation.index if x.allocation else HOST for x in storages]
+        if operator.name == "dim_zero_all_to_all":  # DeepSpeed's, whose own operators go unseen
+            counters.collective_bytes["all_to_all"] += inputs[0].nbytes
         if operator.is_collective:
             collectives.check(operator.name, args, inputs, places)
             return op(*args, **kwargs)
