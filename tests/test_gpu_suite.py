@@ -24,7 +24,8 @@ pytestmark = pytest.mark.slow
 
 MEMORY = 2**32
 WORKLOAD = Workload("llama", 64, 1, 2, 1, 64, 256, 8, 4, 12, 3)
-TINY = Scale(Shape(128, 2, 512), 48, ("bf16",), 1, {"chat": WORKLOAD, "summarize": WORKLOAD})
+SHAPE, WORKLOADS = Shape(128, 2, 512), {"chat": WORKLOAD, "summarize": WORKLOAD}
+TINY = Scale(SHAPE, 48, ("bf16",), 1, WORKLOADS, (SHAPE, 64))
 
 
 def with_a_memory_limit(gpus, function, *args):

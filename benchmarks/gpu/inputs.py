@@ -13,7 +13,12 @@ import rlhf
 from benchmarks.speed.workload import WORKLOADS, Workload
 from tests.support import tiny
 
-TRAINERS = {"sft": rlhf.SFTTrainer, "reward": rlhf.RewardTrainer, "ppo": rlhf.PPOTrainer}
+TRAINERS = {
+    "sft": rlhf.SFTTrainer,
+    "reward": rlhf.RewardTrainer,
+    "ppo": rlhf.PPOTrainer,
+    "grpo": rlhf.GRPOTrainer,
+}
 UNIT_ROUNDOFF = {"bf16": 2.0**-8, "fp16": 2.0**-11}
 # With these, an update is the gradient, a little flattened. Comparing weights compares gradients.
 LINEAR_UPDATE = ["optimizer.betas=[0,0]", "optimizer.eps=1", "optimizer.max_grad_norm=null"]
@@ -37,6 +42,7 @@ class Scale:
     precisions: tuple[str, ...]
     matrix_cells: int  # on each number of ranks
     workloads: dict[str, Workload]
+    longest: tuple[Shape, int] = (Shape(4096, 36, 151936), 2**18)  # Qwen3-8B, and a row's tokens
 
 
 SMALL = Shape(width=128, layers=2, vocabulary=512)
@@ -45,18 +51,17 @@ FULL = Scale(Shape(1024, 6, 16384), 512, ("bf16", "fp16"), len(tiny.TRAINERS), W
 
 def save_model(folder: Path, shape: Shape, family: str = "llama", **changes: Any) -> Path:
     """Random weights, large enough for attention to matter, stored in bf16."""
-    model = tiny.make_model(
-        family,
-        hidden_size=shape.width,
-        intermediate_size=3 * shape.width,
-        num_hidden_layers=shape.layers,
-        num_attention_heads=shape.width // 64,
-        num_key_value_heads=shape.width // 128,
-        vocab_size=shape.vocabulary,
-        max_position_embeddings=2048,
-        initializer_range=shape.width**-0.5,
-        **changes,
-    )
+    settings = {
+        "hidden_size": shape.width,
+        "intermediate_size": 3 * shape.width,
+        "num_hidden_layers": shape.layers,
+        "num_attention_heads": shape.width // 64,
+        "num_key_value_heads": shape.width // 128,
+        "vocab_size": shape.vocabulary,
+        "max_position_embeddings": 2048,
+        "initializer_range": shape.width**-0.5,
+    }
+    model = tiny.make_model(family, **settings | changes)
     words = tiny.WORDS[:5] + [f"w{index}" for index in range(shape.vocabulary - 5)]
     return tiny.save_model(folder, model.to(torch.bfloat16), tiny.word_tokenizer(words))
 

@@ -39,7 +39,7 @@ class Session:
         self.folder, self.scale, self.gpus = folder, scale, gpus
         self.figures: dict[str, Any] = {}
         self.outputs: list[str] = []  # what each rank of the latest job printed
-        self._seconds, self._deadline, self._start = seconds, time.monotonic() + seconds, start
+        self.seconds, self._deadline, self._start = seconds, time.monotonic() + seconds, start
 
     def run(
         self, function: Callable[..., Any], *args: Any, ranks: int = 1, cards: int | None = 1
@@ -86,7 +86,7 @@ class Session:
         finally:
             job.kill()
             self.outputs = [log.read_text(errors="replace") for log in logs]
-        require(any(codes) or None not in codes, f"not done within {self._seconds:g} s")
+        require(any(codes) or None not in codes, f"not done within {self.seconds:g} s")
         return job, codes
 
 

@@ -19,7 +19,17 @@ from unittest import mock
 import torch
 import transformers
 
-from benchmarks.gpu import exact, fast_paths, main_job, memory, models, precision, resume, speed
+from benchmarks.gpu import (
+    exact,
+    fast_paths,
+    main_job,
+    memory,
+    models,
+    precision,
+    resume,
+    scaling,
+    speed,
+)
 from benchmarks.gpu.inputs import FULL, Scale
 from benchmarks.gpu.session import Failed, Session, Skipped
 from tests.support.jobs import Job
@@ -37,6 +47,10 @@ PARTS: dict[str, Part] = {
     "resume": resume.check,
     "out-of-memory": memory.check_running_out,
     "plan": memory.check_plan,
+    "long-rows": scaling.check_long_rows,
+    "256k": scaling.check_longest_row,
+    "parallel": scaling.check_parallel,
+    "optimizers": scaling.check_optimizers,
     "speed-chat": partial(speed.measure, "chat"),
     "speed-summarize": partial(speed.measure, "summarize"),
 }

@@ -123,6 +123,8 @@ class _Models:
             self._add_trained("policy", source, "language")
 
     def _add_trained(self, name: str, source: Source, head: Any, **roles: bool) -> None:
+        if roles.get("samples") and isinstance(self._config, SamplingConfig):
+            roles["has_turns"] = self._config.env.is_interactive
         self.uses.append(ModelUse(name, source, head, optimizer=self._config.optimizer, **roles))
 
     def _add_rl(self, config: RLConfig) -> None:

@@ -238,6 +238,7 @@ class _Model:
             return kept, inputs + in_block
         # The gradients of a block's output and input, and its attention's tensors.
         whole = 2 * stream + activations.operands + 2 * activations.mixed
+        in_block -= stream + activations.operands + activations.mixed  # those are among them
         in_tile = in_block * min(GPU_SIZES.tile_tokens / tokens, 1)
         in_attention = activations.operands + self._exchanged(self.workload.group)
         if (

@@ -173,9 +173,9 @@ def test_two_sharded_ranks_with_uneven_turns_give_the_result_of_one(agent, tmp_p
         return agents.settings("grpo", agent, tmp_path / name, *more, *own)
 
     train("grpo", settings("one"))
-    runs = [settings(x, *tiny.ALL_SHARDED, f"rollout.gather={x}") for x in ("true", "false")]
+    runs = [settings(x, *tiny.ALL_SHARDED, way) for x, way in tiny.SHARDED_ROLLOUTS.items()]
     on_ranks(2, train_all, [("grpo", run) for run in runs])
-    for name in ("true", "false"):
+    for name in tiny.SHARDED_ROLLOUTS:
         assert conversations(tmp_path / name) == conversations(tmp_path / "one")
         weights = [tiny.weights_of(tmp_path / x / "hf") for x in (name, "one")]
         torch.testing.assert_close(*weights, atol=1e-5, rtol=0)

@@ -165,11 +165,11 @@ def test_two_sharded_ranks_with_uneven_calls_give_the_result_of_one(model, tmp_p
         return endpoint.settings("grpo", model, tmp_path / name, *more, *own)
 
     train("grpo", settings("one"))
-    runs = [settings(x, *tiny.ALL_SHARDED, f"rollout.gather={x}") for x in ("true", "false")]
+    runs = [settings(x, *tiny.ALL_SHARDED, way) for x, way in tiny.SHARDED_ROLLOUTS.items()]
     on_ranks(2, train_all, [("grpo", run) for run in runs])
     (metrics,) = tiny.metrics_of(tmp_path / "one")
     assert metrics["env/end/error"] == 0.25 and metrics["grad_norm"] > 0.01
-    for name in ("true", "false"):
+    for name in tiny.SHARDED_ROLLOUTS:
         assert calls_in(tmp_path / name) == calls_in(tmp_path / "one")
         weights = [tiny.weights_of(tmp_path / x / "hf") for x in (name, "one")]
         torch.testing.assert_close(*weights, atol=1e-5, rtol=0)

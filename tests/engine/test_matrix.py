@@ -17,6 +17,12 @@ SLICE = [
     for stage in range(4)
 ]
 DPO_CELLS = [matrix.Cell("simpo", "fp16", 2, 1), matrix.Cell("orpo", "bf16", 3, 2)]
+SPLIT_CELLS = [
+    matrix.Cell("reward", "fp16", 3, 2, "sequence"),
+    matrix.Cell("distill", "bf16", 2, 2, "sequence"),
+    matrix.Cell("grpo", "fp16", 2, 2, "tensor"),
+    matrix.Cell("sft", "fp16", 2, 2, "tiles"),
+]
 
 
 def test_the_slice_has_every_pair_of_factors():
@@ -31,7 +37,7 @@ def test_the_slice_has_every_pair_of_factors():
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_the_slice(world, tmp_path, ranks, stage):
     world.model(), world.model(classifier=True)
-    cells = [cell for cell in SLICE + DPO_CELLS if (cell.ranks, cell.stage) == (ranks, stage)]
+    cells = [x for x in SLICE + DPO_CELLS + SPLIT_CELLS if (x.ranks, x.stage) == (ranks, stage)]
     results = on_ranks(ranks, matrix.run_cells, cells, world, tmp_path)[0]
     assert {cell: errors for cell, errors in results.items() if max(errors.values()) > 1} == {}
 

@@ -8,7 +8,7 @@ import torch
 
 from rlhf.kernels.sizes import GPU_SIZES
 from rlhf.planning import plan as planning
-from tests.support import tiny, vision
+from tests.support import long_rows, tiny, vision
 from tests.support.cuda import install, on_virtual_gpus
 from tests.support.plans import UNSAVED, ZERO3, run
 
@@ -228,3 +228,13 @@ def test_a_smaller_card_gets_a_more_frugal_plan_that_really_fits(folder, tmp_pat
         (True, 2, True, True, False),
         (True, 2, True, True, True),
     ]
+
+
+def test_long_rows_at_two_lengths(tmp_path):
+    """`benchmarks/long_rows.py` runs each feature by itself, and with 32 layers."""
+    # Stage 3 would keep most of two blocks gathered, and send less than is planned.
+    deep, shallow = (long_rows.save_model(tmp_path, layers, width=128) for layers in (4, 2))
+    cases = [(deep, "sequence, tiles, offload, ZeRO-3", length) for length in (100, 1000)]
+    cases += [(shallow, "tensor", 200), (shallow, "8-bit AdamW", 100), (shallow, "Muon", 100)]
+    jobs = [long_rows.job(*case) for case in cases]
+    check(cases, on_virtual_gpus(2, long_rows.run_in_tiles, jobs, 256, tmp_path))

@@ -81,11 +81,16 @@ def test_a_groups_turns_go_on_unchanged_through_eviction_and_preemption(cache_by
     assert free_blocks(sampler) == all_blocks(sampler)
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_random_arrivals_and_rewritten_turns_never_read_the_wrong_keys(seed, monkeypatch):
+@pytest.mark.parametrize(
+    ("seed", "family", "prefill_tokens"),
+    [(0, "llama", 20), (1, "llama", 1000), (2, "llama", 5), (3, "llama", 3), (4, "lfm2", 5)],
+)
+def test_random_arrivals_and_rewritten_turns_never_read_the_wrong_keys(
+    seed, family, prefill_tokens, monkeypatch
+):
     """Few different tokens make many common prefixes, and a small cache reuses its blocks."""
-    chance, model = random.Random(seed), tiny.make_model()
-    monkeypatch.setattr(CPU_SIZES, "prefill_tokens", chance.choice([20, 1000]))
+    chance, model = random.Random(seed), tiny.make_model(family)
+    monkeypatch.setattr(CPU_SIZES, "prefill_tokens", prefill_tokens)
     capture = (lambda step: step) if seed % 2 else None  # so that steps stay in flight
     sampler = paged_sampler(wrap(model), ENDLESS, None, capture, 2 ** (14 + seed % 3), 2)
     idle, played = dict.fromkeys(range(8), FIRST), []

@@ -22,6 +22,7 @@ from rlhf.batch import Sequences
 from rlhf.data.order import Order
 from rlhf.engine.ranks import join
 from rlhf.engine.shards import Shards
+from rlhf.kernels.sizes import CPU_SIZES, GPU_SIZES
 from tests.support import reference, tiny
 from tests.support.ranks import opened
 
@@ -37,6 +38,7 @@ class Cell:
     precision: str
     stage: int
     ranks: int
+    split: str = ""  # a key of `SPLITS`
 
     @property
     def command(self):
@@ -44,11 +46,23 @@ class Cell:
         return "dpo" if self.trainer in DPO_LOSSES else self.trainer
 
     def __str__(self):
-        return f"{self.trainer}-{self.precision}-zero{self.stage}-{self.ranks}"
+        return f"{self.trainer}-{self.precision}-zero{self.stage}-{self.ranks}-{self.split}".rstrip(
+            "-"
+        )
 
 
 DPO_LOSSES = ("simpo", "orpo")  # a cell has one of these in place of the trainer's name
 ALL = [Cell(*x) for x in itertools.product(tiny.TRAINERS + DPO_LOSSES, DTYPES, range(4), (1, 2))]
+SPLITS = {
+    "sequence": "deepspeed.sequence_parallel=2",
+    "tensor": "rollout.tensor_parallel=2",
+    "tiles": "model.offload_activations=true",
+}
+SPLIT_CELLS = [
+    Cell(trainer, precision, stage, 2, split)
+    for trainer, precision, stage, split in itertools.product(tiny.TRAINERS, DTYPES, (2, 3), SPLITS)
+    if split != "tensor" or trainer in (*tiny.RL, "distill")
+]
 
 
 def large_reward(response_ids):
@@ -68,7 +82,7 @@ def run_cell(cell, world, run):
     settings += ["deepspeed.bucket_size=2000"] * (cell.stage > 0)
     # With no momentum and no clipping, AdamW's first moment is the last gradient.
     settings += ["optimizer.betas=[0,0.9]", "optimizer.max_grad_norm=null", "optimizer.lr=3e-3"]
-    settings += ["train.micro_batch_size=2"]
+    settings += ["train.micro_batch_size=2", *([SPLITS[cell.split]] if cell.split else [])]
     scorer = world.model(classifier=True)
     with_critic = [f"critic.init={scorer}", "ppo.entropy_coef=0.1"]
     settings += {
@@ -88,6 +102,8 @@ def run_cell(cell, world, run):
     sums, rollouts = {}, []
     with (
         _poisoned_padding(),
+        mock.patch.object(CPU_SIZES, "tile_tokens", 8),
+        mock.patch.object(GPU_SIZES, "tile_tokens", 8),
         opened(cell.command, world.settings(cell.command, run, *settings)) as (trainer, loop),
     ):
         for engine in loop._trainer.runtime.trained:

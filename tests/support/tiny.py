@@ -21,6 +21,11 @@ ALL_SHARDED = [
     "deepspeed.max_live_parameters=0",
     "deepspeed.max_reuse_distance=0",
 ]
+SHARDED_ROLLOUTS = {
+    "gathered": "rollout.gather=true",
+    "sharded": "rollout.gather=false",
+    "split": "rollout.tensor_parallel=2",
+}
 
 _LLAMA = {"intermediate_size": 48, "num_key_value_heads": 2}
 ARCHITECTURES = {

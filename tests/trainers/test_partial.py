@@ -210,17 +210,20 @@ def test_environments_are_rebuilt_or_else_their_episodes_are_sampled_anew(tmp_pa
 
 @pytest.mark.slow
 def test_two_zero3_ranks_resume_exactly_and_give_the_result_of_one(world, tmp_path):
-    plain, turns = tmp_path / "plain", tmp_path / "turns"
+    plain, split, turns = tmp_path / "plain", tmp_path / "split", tmp_path / "turns"
     turns.mkdir()
+    parallel = ["rollout.tensor_parallel=2", "checkpoint.every=2"]
     sharded = [*tiny.ALL_SHARDED, "rollout.gather=false", "checkpoint.every=2"]
     shared = ["rollout.max_new_tokens=12", "optimizer.lr=1e-4"]
     runs = {
         plain: settings(world, "grpo", plain / "whole", *shared, *sharded),
+        split: settings(world, "grpo", split / "whole", *shared, *parallel),
         turns: agent_settings(turns, "whole", "optimizer.lr=1e-4", "deepspeed=zero3"),
     }
     jobs = [("grpo", [*x, *more]) for at, x in runs.items() for more in ([], resuming(at))]
     on_ranks(2, train_all, jobs)
     train("grpo", settings(world, "grpo", plain / "one", *shared))
+    (split / "one").symlink_to(plain / "one")
     train("grpo", agent_settings(turns, "one", "optimizer.lr=1e-4"))
     for folder in runs:
         assert_resumed_run_is_the_same(folder)

@@ -20,6 +20,7 @@ from rlhf.images.table import images_in
 from rlhf.rewards.server import Server
 from tests.support import agents, endpoint, tiny, vision
 from tests.support.kills import assert_same_run, logged_steps, wait_for
+from tests.support.parallel import train_in_small_tiles
 from tests.support.ranks import Job, on_ranks, opened, train, train_all
 
 SLIDES = ("env.factory=tests.support.vision:Slides", "rollout.max_new_tokens=90")
@@ -245,6 +246,26 @@ def test_two_sharded_ranks_give_the_one_rank_result_though_one_has_no_image(gall
     for name, *_ in cases:
         found, expected = (tiny.weights_of(tmp_path / f"{name}{x}" / "hf") for x in (2, 1))
         torch.testing.assert_close(found, expected, atol=1e-5, rtol=0, msg=name)
+
+
+@pytest.mark.slow
+def test_split_rows_tiles_chunks_and_a_split_policy_give_the_one_rank_result(gallery, tmp_path):
+    """An image's tokens lie on both ranks, and only one rank's environment has read an image."""
+    cases = {"gemma3": ["model.train_vision=true"], "qwen3_vl": [*SLIDES, "numerics.exact=false"]}
+    split = ["deepspeed.sequence_parallel=2", "rollout.tensor_parallel=2"]
+
+    def jobs(name, *more):
+        return [
+            gallery.settings("grpo", tmp_path / name / x, *own, "train.steps=1", *more, family=x)
+            for x, own in cases.items()
+        ]
+
+    on_ranks(2, train_in_small_tiles, jobs("two", *split, "model.offload_activations=true"))
+    train_all(jobs("one"))
+    for family in cases:
+        found, expected = (tiny.weights_of(tmp_path / x / family / "hf") for x in ("two", "one"))
+        assert tiny.metrics_of(tmp_path / "two" / family)[0]["grad_norm"] > 0.01
+        torch.testing.assert_close(found, expected, atol=1e-5, rtol=0, msg=family)
 
 
 @pytest.mark.slow

@@ -38,6 +38,20 @@ def check(name, args, inputs, places):
         counters.kernels += 1
 
 
+def for_replay(op, args):
+    """A graph's kernel for a collective that works in place. Only NCCL's can be captured."""
+    group = dist.ProcessGroup.unbox(next(x for x in args if isinstance(x, torch.ScriptObject)))
+    if not _is_nccl(group):
+        raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
+
+    def kernel(*args, **kwargs):
+        kind = next((kind for key, kind in _KINDS.items() if key in op.__name__), "broadcast")
+        counters.collective_bytes[kind] += sum(x.nbytes for x in tensors_in(args))
+        dist.Work.unbox(op(*args, **kwargs)[-1]).wait()
+
+    return kernel
+
+
 def _is_nccl(group):
     return _backends.get((group or dist.group.WORLD).group_name) == "nccl"
 

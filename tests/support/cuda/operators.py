@@ -80,6 +80,8 @@ class Operators(TorchDispatchMode):
             counters.collective_bytes["all_to_all"] += inputs[0].nbytes
         if operator.is_collective:
             collectives.check(operator.name, args, inputs, places)
+            if device.capturing:
+                device.capturing.record(collectives.for_replay(op, args), args, kwargs, None)
             return op(*args, **kwargs)
         place = max(places) if places else self._calls.place_of_new_tensors()
         if places and place != HOST:
