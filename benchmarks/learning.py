@@ -4,7 +4,7 @@
     python benchmarks/learning.py pipeline OUT DATA
 
 METHOD is ppo, ahead (PPO with rollout.ahead=1), partial (with rollout.partial=4), grpo, rloo, gspo,
-cispo, ppo_lag, dpo or hacked.
+cispo, ppo_lag, dpo, hacked, or adamw_8bit or muon (PPO with that optimizer).
 DATA is a folder with sft.jsonl, pairs.{train,test}.jsonl and prompts.{train,test}.jsonl, made from
 SST-2: a pair is a positive sentence against a negative one.
 """
@@ -24,6 +24,8 @@ METHODS = {
     "ppo": ["ppo"],
     "ahead": ["ppo", "rollout.ahead=1"],
     "partial": ["ppo", "rollout.partial=4"],
+    "adamw_8bit": ["ppo", "optimizer.kind=adamw_8bit", "deepspeed=zero2"],
+    "muon": ["ppo", "optimizer.kind=muon", "deepspeed=zero2"],
     "grpo": ["grpo"],
     "rloo": ["grpo", "grpo.advantage=rloo"],
     # GSPO clips most of each rollout's second update, so it needs a higher rate.

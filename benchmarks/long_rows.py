@@ -10,7 +10,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from tests.support.cuda import on_virtual_gpus
+from tests.support.cuda import VirtualJob
 from tests.support.long_rows import FEATURES, job, run_in_tiles, save_model
 
 WIDTH, TILE = 128, 128
@@ -29,7 +29,8 @@ def main() -> None:
         model = save_model(Path(name), args.layers, WIDTH)
         for index, (feature, (_, ranks, _)) in enumerate(FEATURES.items()):
             jobs = [job(model, feature, length) for length in lengths]
-            by_rank = on_virtual_gpus(ranks, run_in_tiles, jobs, TILE, Path(name, str(index)))
+            arguments = jobs, TILE, Path(name, str(index))
+            by_rank = VirtualJob(ranks, run_in_tiles, *arguments).results(timeout=1800)
             short, long = (
                 max(x, key=lambda plan: plan["held"]) for x in zip(*by_rank, strict=True)
             )

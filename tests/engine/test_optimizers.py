@@ -1,5 +1,7 @@
 """Each kind of optimizer under ZeRO, against its library's own steps in plain torch."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 
@@ -8,6 +10,7 @@ from rlhf.config.sections import DeepSpeedConfig, OptimizerConfig
 from rlhf.engine import backends, patches
 from rlhf.engine.ranks import join
 from rlhf.engine.shards import Shards
+from rlhf.kernels.choose import choose_backend
 from rlhf.libraries import import_bitsandbytes
 from tests.support import tiny
 from tests.support.ranks import error_of, on_ranks, train, train_all
@@ -54,11 +57,14 @@ def by_the_library(kind, steps):
             optimizers.append(torch.optim.Muon([weight], 1e-2, 0.1, adjust_lr_fn="match_rms_adamw"))
         else:
             optimizers.append(torch.optim.AdamW([weight], **settings))
+    # Muon's bf16 matmuls must add up in one order, since its iteration magnifies a last bit.
+    same_matmuls = choose_backend(torch.device("cpu"), torch.bfloat16, fast=False).function_mode()
     for step in steps:
         for name, gradient in leaves(gradients(step)).items():
             own[name].grad = gradient
-        for optimizer in optimizers:
-            optimizer.step()
+        with same_matmuls or nullcontext():
+            for optimizer in optimizers:
+                optimizer.step()
     return weights
 
 

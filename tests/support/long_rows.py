@@ -1,8 +1,11 @@
 """Jobs whose memory goes to long rows, for the virtual device."""
 
+from dataclasses import replace
+
 import torch
 
 from rlhf.kernels.sizes import GPU_SIZES
+from rlhf.planning import plan as planning
 from tests.support import tiny
 from tests.support.plans import UNSAVED, ZERO3, run
 
@@ -54,7 +57,9 @@ def job(model, feature, length):
 
 
 def run_in_tiles(jobs, tile, output):
-    """A real tile of 8,192 tokens would be larger than these rows."""
+    """As with really long rows: each has several tiles, and no room is left to keep a KV cache."""
+    choose = planning.choose
+    planning.choose = lambda *args: replace(choose(*args), keep_graphs=False)
     GPU_SIZES.tile_tokens = GPU_SIZES.prefill_tokens = tile
     GPU_SIZES.logit_chunk = tile * len(tiny.WORDS)
     return [run(*x, output / str(index)) for index, x in enumerate(jobs)]

@@ -10,6 +10,7 @@ share a matrix each step all of it, and keep their own part.
 import math
 import re
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from torch import Tensor, nn
 from rlhf.engine.memory import full_shape
 from rlhf.engine.optimizers.adamw import GatedAdamW
 from rlhf.engine.patches import Piece
+from rlhf.kernels.choose import choose_backend
 
 _Matrix = tuple[str, int]  # a parameter's name, and the number of the expert if it is a stack
 
@@ -124,4 +126,6 @@ def _step(group: dict[str, Any], weight: Tensor, gradient: Tensor, momentum: Ten
         [weight], group["lr"], group["weight_decay"], adjust_lr_fn="match_rms_adamw"
     )
     library.state[weight]["momentum_buffer"] = momentum
-    library.step()
+    # It multiplies in bf16, which a CPU without such instructions does far faster through fp32.
+    with choose_backend(weight.device, torch.bfloat16, fast=False).function_mode() or nullcontext():
+        library.step()
