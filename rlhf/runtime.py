@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic
 
 import psutil
@@ -26,11 +26,12 @@ from rlhf.engine.update import Updater
 from rlhf.models.classes import blocks
 from rlhf.models.fp32_weights import keep_body_weights_in_fp32
 from rlhf.models.install.options import BodyOptions
+from rlhf.models.install.setup import OVERFLOWS
 from rlhf.models.tuning.parts import Tuning
 from rlhf.models.tuning.quantize import quantize
 from rlhf.planning.models import ModelUse
 from rlhf.planning.numerics import NumericsChoices
-from rlhf.planning.parallel import SEQUENCE, unsplittable
+from rlhf.planning.parallel import SEQUENCE, give_up
 from rlhf.planning.plan import MemoryPlan, replan
 from rlhf.precision.dtypes import NAMES, body_dtype
 from rlhf.precision.scaling import LossScale
@@ -200,9 +201,16 @@ class Runtime:
         if self.plan.sequence_parallel == 1 or not spec.source.is_causal:
             return
         if not engine.splits_packed:
-            reasons = self.ranks.gather(engine.model.installed.why_padded)
-            raise unsplittable(spec.source.config, SEQUENCE, next(filter(None, reasons)))
-        engine.group = group_of(self.ranks, self.plan.sequence_parallel)
+            reason = next(filter(None, self.ranks.gather(engine.model.installed.why_padded)))
+            # After an overflow the run goes on, to say in which layer it is.
+            is_required = bool(self._config.deepspeed.sequence_parallel) and reason != OVERFLOWS
+            give_up(spec.source.config, SEQUENCE, reason, is_required)
+            self.plan = replace(
+                self.plan, sequence_parallel=1
+            )  # a teacher runs as its student does
+        for other, loaded in self._engines.items():
+            if other.source.is_causal:
+                loaded.group = group_of(self.ranks, self.plan.sequence_parallel)
 
     def _announce(self, engine: Engine[Any]) -> None:
         """A line for the first model, and for any that has other kernels."""

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import partial
+from itertools import groupby
 from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
@@ -293,7 +294,9 @@ class Engine(Generic[M]):
                 finite = attempt(part).isfinite().all()
             if not micro.is_filler and (watch.first or not finite):
                 found.append((micro.rows[0], self.ranks.rank, watch.first))
-        found = sorted(self.ranks.concatenate(found), key=lambda item: item[0])
+        # Several ranks may have run a row, and only some of them have seen the layer.
+        by_row = sorted(self.ranks.concatenate(found), key=lambda item: (item[0], not item[2]))
+        found = [next(findings) for _, findings in groupby(by_row, key=lambda item: item[0])]
         origins = [batch.origins[row] for row, _, _ in found] or batch.origins
         rows = "; ".join(origins[:5])
         if len(origins) > 5:

@@ -19,7 +19,7 @@ from rlhf.environments.spec import EnvironmentSpec
 from rlhf.episodes import Episode, FailedEpisode, Rollout
 from rlhf.kernels.exact import NotExactError
 from rlhf.models.policy import Policy
-from rlhf.planning.parallel import unsplittable
+from rlhf.planning.parallel import TENSOR, give_up
 from rlhf.planning.workload import Choices
 from rlhf.rollout.agent import AgentPlayer, with_lowest_reward
 from rlhf.rollout.exchange import gather_episodes
@@ -92,9 +92,6 @@ class Collector:
         leaves_environments_open: bool,
     ) -> None:
         self._spec, self._policy, self.ranks = spec, policy, policy.ranks
-        stays_sharded = not plan.gather_for_rollout and plan.tensor_parallel == 1
-        self._lockstep = Lockstep(policy) if policy.is_sharded and stays_sharded else None
-        self._run_pass = self._lockstep.run_pass if self._lockstep else run_directly
         self._leaves_environments_open = leaves_environments_open
         self.left_open: list[Session] = []  # closed when the next rollout begins
         self._problems = ProblemLog()
@@ -106,6 +103,9 @@ class Collector:
             log.info("Sampling uses transformers' cache, which is slower: %s.", problem)
             self._is_paged = False
         self._split = self._split_over(plan.tensor_parallel) if plan.tensor_parallel > 1 else None
+        stays_sharded = policy.is_sharded and not plan.gather_for_rollout and not self._split
+        self._lockstep = Lockstep(policy) if stays_sharded else None
+        self._run_pass = self._lockstep.run_pass if self._lockstep else run_directly
         group = self._split.group if self._split else None
         can_capture = policy.model.body.backend.has_graphs and not self._lockstep
         can_capture = can_capture and (group is None or group.uses_nccl)
@@ -228,11 +228,14 @@ class Collector:
             return SharedSampler(paged, self._split.group) if self._split else paged
         return PaddedSampler(self._policy.model, self._spec.params, budget, self._run_pass)
 
-    def _split_over(self, ranks: int) -> TensorParallel:
+    def _split_over(self, ranks: int) -> TensorParallel | None:
         split = TensorParallel(self._policy, group_of(self.ranks, ranks))
         is_paged = all(self.ranks.gather(self._is_paged))
         if problem := split.why_it_fails() if is_paged else "it can't use the paged cache":
-            raise unsplittable(self._policy.model.module.config, "rollout.tensor_parallel", problem)
+            is_required = bool(self._spec.config.tensor_parallel)
+            give_up(self._policy.model.module.config, TENSOR, problem, is_required)
+            self._policy.budget.give_up_extras()  # they were planned for a part of the policy
+            return None
         return split
 
     def _close_environments(self) -> None:

@@ -58,13 +58,16 @@ class Sampling:
             return retry_when_out_of_memory(attempt, self._lower_budget, self._ranks)
         others = self._lockstep or self._open()
         assert isinstance(others, Lockstep | SharedSampler)
-        with self._ranks.together():
+        results, failures = list[_T](), []
+        # A rank whose episodes have failed still has to take part in the others' passes.
+        for part in (lambda: results.extend(attempt(others.when_idle)), others.finish):
             try:
-                results = attempt(others.when_idle)
-            except RLHFError:
-                others.finish()  # they need this rank for their passes, and then learn of the error
-                raise
-            others.finish()
+                part()
+            except (RLHFError, OSError) as error:
+                failures.append(error)
+        with self._ranks.together():
+            if failures:
+                raise failures[0]
         return results
 
     def close(self) -> None:

@@ -3,6 +3,7 @@
 import logging
 import warnings
 from collections.abc import Callable
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -22,6 +23,7 @@ class CudaCapture:
         # All graphs share one memory pool, which the newest graph keeps alive. A pool that has
         # lost its last graph, as after a failed first capture, can never be used again.
         self._newest: torch.cuda.CUDAGraph | None = None
+        self._made: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
 
     def __call__(self, step: DecodeFn) -> DecodeFn:
         if self._newest is None:
@@ -39,7 +41,13 @@ class CudaCapture:
                 graph.capture_end()
         torch.cuda.current_stream().wait_stream(self._stream)
         self._newest = graph
+        self._made.add(graph)
         return graph.replay
+
+    def destroy_graphs(self) -> None:
+        for graph in self._made:
+            graph.reset()
+        self._newest, self._made = None, WeakSet()
 
 
 def _require_no_host_wait(step: DecodeFn) -> None:
@@ -69,6 +77,11 @@ class Graphs:
     @property
     def enabled(self) -> bool:
         return self._capture is not None
+
+    def destroy(self) -> None:
+        """NCCL can't shut down while a graph holds its calls, whoever still refers to that."""
+        if isinstance(self._capture, CudaCapture):
+            self._capture.destroy_graphs()
 
     def record(self, step: DecodeFn, state: list[Tensor]) -> DecodeFn:
         """Returns the quickest way to take `step`: a graph's replay, or `step` itself.
@@ -100,6 +113,8 @@ class Graphs:
             self._is_checked = True
             return replay
         log.warning("Sampling runs without CUDA graphs, which is slower: %s.", problem)
+        if not self._is_checked:  # else an earlier graph may be in flight
+            self.destroy()
         self._capture = None
         return step
 

@@ -162,6 +162,8 @@ class ModelRunner:
     def release(self) -> None:
         """Give the memory of the cache and the graphs back. Call it only between samplers."""
         self._recorded.clear()
+        if self._group:
+            self.graphs.destroy()
         self._keeps_graphs = False
         self.cache = PagedCache(self.cache.block_size, 1)
 

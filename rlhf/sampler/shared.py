@@ -13,6 +13,7 @@ import torch
 
 from rlhf.engine.engine import Engine
 from rlhf.engine.groups import Group
+from rlhf.errors import RLHFError
 from rlhf.images.table import images_in
 from rlhf.models.install.changes import Changes
 from rlhf.models.install.probe import count_probes, probe_rows, why_it_differs
@@ -67,6 +68,7 @@ class SharedSampler(Sampler):
         self._sampler, self._group = sampler, group
         self._own: dict[tuple[int, int], Request] = {}  # under way, by their key in the group
         self._unsent: list[Request | int] = []  # new requests, and ids to release
+        self._failure: Exception | None = None  # of a step, which all the group's ranks meet
 
     def add(self, request: Request) -> None:
         shared = replace(request, id=self._shared_id(request.id))
@@ -86,7 +88,10 @@ class SharedSampler(Sampler):
 
     def step(self) -> list[Completion]:
         self._exchange(has_finished=False)
-        return self._step()
+        ended = self._step()
+        if self._failure:
+            raise self._failure
+        return ended
 
     def when_idle(self) -> float:
         """Returns the seconds for which this rank may wait for its environments."""
@@ -97,6 +102,8 @@ class SharedSampler(Sampler):
         """Returns when the episodes of all the group's ranks have ended."""
         while not self._exchange(has_finished=True):
             self._step()
+        if self._failure:
+            raise self._failure
 
     def close(self) -> None:
         sampler = self._sampler
@@ -121,7 +128,10 @@ class SharedSampler(Sampler):
         return all(finished)
 
     def _step(self) -> list[Completion]:
-        ended = self._sampler.step() if self._sampler.has_requests else []
+        try:
+            ended = self._sampler.step() if self._sampler.has_requests and not self._failure else []
+        except (RLHFError, OSError) as error:
+            ended, self._failure = [], error
         own = (x for x in ended if x.request.key in self._own)
         return [replace(x, request=self._own.pop(x.request.key)) for x in own]
 

@@ -6,12 +6,16 @@
 import itertools
 import json
 import math
+from unittest import mock
 
 import pytest
 import torch
 
 import rlhf
+from rlhf.models.install.tensor_parallel import TensorSplit
 from rlhf.models.sequence_parallel import dealt_heads
+from rlhf.planning import choose
+from rlhf.rollout.play import Player
 from rlhf.sampler.runner import ModelRunner
 from tests.cuda.observing import on_tuned_path
 from tests.support import tiny
@@ -91,6 +95,41 @@ def test_a_run_resumes_with_other_degrees_and_what_cannot_be_split_is_refused(wo
     torch.testing.assert_close(*weights, atol=1e-5, rtol=0)
 
 
+def _with_faults(sampling, planned, overflowing):
+    """Errors that only one rank may be there to see, and degrees that the plan chose in vain."""
+    messages = []
+    with mock.patch.object(ModelRunner, "prefill", side_effect=rlhf.RLHFError("a bad image")):
+        messages.append(error_of(train, *sampling[0]))  # one rank has no episode
+    with mock.patch.object(Player, "play", side_effect=OSError(5, "a bad disk")):
+        messages.append(error_of(train, *sampling[1]))
+    with (
+        mock.patch.object(choose, "sequence_degrees", return_value=[2]),
+        mock.patch.object(choose, "tensor_degrees", return_value=[2]),
+    ):
+        is_done = train(*planned).export_dir.exists()
+    return [*messages, is_done, error_of(train, *overflowing)]
+
+
+@pytest.mark.slow
+def test_faults_end_all_ranks_with_their_cause_and_a_plans_choice_is_given_up(world, tmp_path):
+    one = ["rollout.tensor_parallel=2", "train.batch_size=1", "train.timeout=20"]
+    sampling = [("ppo", world.settings("ppo", tmp_path / x, *one)) for x in "ab"]
+    planned = "grpo", world.settings("grpo", tmp_path / "c", "deepspeed=zero3", family="bloom")
+    model = tiny.make_model()
+    model.model.layers[1].mlp.down_proj.weight.data *= 1e5
+    more = [f"model.path={tiny.save_model(tmp_path / 'model', model)}", "precision=fp16"]
+    more += ["deepspeed.sequence_parallel=2", "numerics.max_skipped_steps=1"]
+    overflowing = "sft", world.settings("sft", tmp_path / "d", *more)
+    for image, disk, is_done, overflow in on_ranks(2, _with_faults, sampling, planned, overflowing):
+        assert (image, disk, is_done) == ("a bad image", "a bad disk.", True)
+        assert "layers.1.mlp.down_proj" in overflow
+
+
+def test_weights_of_single_heads_rule_tensor_parallelism_out_before_any_loads():
+    assert TensorSplit(tiny.make_model("cohere").model, 2).problem is None
+    assert "heads" in TensorSplit(tiny.make_model("cohere", use_qk_norm=True).model, 2).problem
+
+
 @pytest.mark.parametrize(
     "other", ["numerics.exact=true", "model.quantize=nf4", "model.fast_paths=false"]
 )
@@ -119,7 +158,9 @@ def _rollouts(jobs):
             for step in (1, 2):
                 gap = trainer.step([0, 1], step).metrics["precision/sampler_gap"]
                 captures.append(counters.captures)
+            graphs = list(trainer.actor.collector._runner.graphs._capture._made)
         assert gap < 0.1 and captures[0] == captures[1]  # the graphs are kept
+        assert graphs and not any(graph._tape for graph in graphs)  # until the run ends
         found.append((sent, held))
     return found
 

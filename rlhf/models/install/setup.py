@@ -41,6 +41,8 @@ from rlhf.models.tuning.experts import use_grouped_matmuls
 
 log = logging.getLogger(__name__)
 
+OVERFLOWS = "it overflows on a few random tokens"  # a reason to run padded
+
 
 @dataclass(frozen=True)
 class Installed:
@@ -215,7 +217,7 @@ def _start_packing(
         problem = why_it_differs(
             lambda: run_layout(body, layout)[layout.packed_index], expected, body
         )
-    reason = problem and f"a packed pass {problem}"
+    reason = problem and (f"a packed pass {problem}" if expected.isfinite().all() else OVERFLOWS)
     if leaks:
         reason = f"its {leaks[0]} has a recurrence that rlhf can't keep apart by row"
     if states and any(isinstance(x, nn.Conv1d) and x not in states for x in body.modules()):

@@ -62,6 +62,7 @@ class TensorSplit:
             }
             is_split = self._split_layers(module, styles) or self._split_experts(module)
             is_attention = type(module).__name__.endswith("Attention")
+            is_split = is_split and not (is_attention and _has_weights_by_head(module, styles))
             if is_attention and not is_split and not name.startswith("reference_blocks"):
                 self.problem = self.problem or "transformers' tp_plan doesn't split its heads"
         if not self.parts:
@@ -123,6 +124,15 @@ class TensorSplit:
         self._summed.append(module)
         self._experts.append(module)
         return True
+
+
+def _has_weights_by_head(attention: nn.Module, styles: dict[str, str]) -> bool:
+    """Whether it has more than its split layers and a norm that all heads share, such as sinks."""
+    head = (getattr(attention, "head_dim", None),)
+    return any(
+        styles.get(name.partition(".")[0]) not in ("colwise", "rowwise") and full_shape(x) != head
+        for name, x in attention.named_parameters()
+    )
 
 
 def _route_to_own(
