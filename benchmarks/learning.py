@@ -25,7 +25,7 @@ METHODS = {
     "ahead": ["ppo", "rollout.ahead=1"],
     "partial": ["ppo", "rollout.partial=4"],
     "adamw_8bit": ["ppo", "optimizer.kind=adamw_8bit", "deepspeed=zero2"],
-    "muon": ["ppo", "optimizer.kind=muon", "deepspeed=zero2"],
+    "muon": ["ppo", "optimizer.kind=muon", "deepspeed=zero2", "optimizer.lr=4e-4"],
     "grpo": ["grpo"],
     "rloo": ["grpo", "grpo.advantage=rloo"],
     # GSPO clips most of each rollout's second update, so it needs a higher rate.

@@ -1,6 +1,6 @@
 """The memory of long rows on the virtual device, beside the plan's estimate.
 
-    python -m benchmarks.long_rows [--layers 32] [--tokens 200]
+    python -m benchmarks.long_rows [--layers 32] [--tokens 200] [FEATURE ...]
 
 Each feature runs at two lengths, ten times apart. The bytes for each token are the difference of
 the two peaks over that of the lengths. The model has the proportions of Qwen3-8B.
@@ -20,6 +20,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=32)
     parser.add_argument("--tokens", type=int, default=200)
+    parser.add_argument("features", nargs="*", default=list(FEATURES))
     args = parser.parse_args()
     lengths = args.tokens, 10 * args.tokens
     print(
@@ -27,7 +28,8 @@ def main() -> None:
     )
     with tempfile.TemporaryDirectory() as name:
         model = save_model(Path(name), args.layers, WIDTH)
-        for index, (feature, (_, ranks, _)) in enumerate(FEATURES.items()):
+        for index, feature in enumerate(args.features):
+            _, ranks, _ = FEATURES[feature]
             jobs = [job(model, feature, length) for length in lengths]
             arguments = jobs, TILE, Path(name, str(index))
             by_rank = VirtualJob(ranks, run_in_tiles, *arguments).results(timeout=1800)

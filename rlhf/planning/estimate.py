@@ -70,19 +70,13 @@ class _Model:
     """One model's bytes on one rank: what it holds for long, and what each phase adds briefly."""
 
     def __init__(self, workload: Workload, choices: Choices, size: ModelSize) -> None:
-        self.workload, self.choices, self.size = (
-            workload.in_groups(choices.sequence_parallel),
-            choices,
-            size,
-        )
+        self.choices, self.size = choices, size
+        self.workload = workload.in_groups(choices.sequence_parallel)
         self.rollout = workload.in_groups(choices.tensor_parallel)
         self.is_tiled = choices.tiles and size.can_tile
         self.zero = choices.sharding_of(size.use)
         self.itemsize = workload.dtype.itemsize
         self.sums_locally = choices.reduces_once(workload.ranks)
-        self.merged = (
-            self.itemsize * size.merged / self.rollout.group if choices.merge_adapters else 0
-        )
         self.is_16_bit = self.itemsize < FP32
         # The trained parameters whose master weights and moments this rank's GPU holds.
         self.stepped = size.trained / workload.ranks if self.zero.stage else size.trained
@@ -238,12 +232,10 @@ class _Model:
             return kept, inputs + in_block
         # The gradients of a block's output and input, and its attention's tensors.
         whole = 2 * stream + activations.operands + 2 * activations.mixed
-        in_block -= stream + activations.operands + activations.mixed  # those are among them
-        in_tile = in_block * min(GPU_SIZES.tile_tokens / tokens, 1)
+        others = in_block - stream - activations.operands - activations.mixed  # only a tile's
+        in_tile = others * min(GPU_SIZES.tile_tokens / tokens, 1)
         in_attention = activations.operands + self._exchanged(self.workload.group)
-        if (
-            self.workload.config.trainer != "sft"
-        ):  # with a shared prompt, keys are copied and summed
+        if self.workload.config.trainer != "sft":  # a shared prompt's keys are copied and summed
             in_attention += 2 * activations.operands
         return kept, inputs + whole + max(in_tile, in_attention)
 
@@ -259,7 +251,8 @@ class _Model:
         if ranks > 1:
             split = size.split(ranks)
             copied = max(copied - split.whole_elements, 0) + split.own_elements
-        return self.itemsize * copied + self.merged
+        merged = size.merged / ranks if self.choices.merge_adapters else 0
+        return self.itemsize * (copied + merged)
 
     def _kept_of_images(self) -> float:
         """What a trained encoder keeps for the backward pass, for each token of a row."""

@@ -40,25 +40,24 @@ def in_chunks(rows: Sequence[PrefillRow], size: int) -> Iterator[dict[int, Prefi
         yield waiting
         return
     while waiting:
-        starts, rests = {}, {}
-        for index, row in waiting.items():
-            end = min((row.first // size + 1) * size, len(row.ids) - 1)
-            end += int(is_image(row.ids[end:]).argmin())  # an image's tokens may all see each other
-            if end == len(row.ids) - 1 or is_image(row.ids[end]):
-                starts[index] = row
-                continue
-            state = [StateAt(end, x.slot) for x in row.kept_states[-1:]]  # the row's own slot
-            earlier = [x for x in row.kept_states if x.length <= end]
-            later = [x for x in row.kept_states if x.length > end]
-            cached = min(row.num_cached, end)
-            starts[index] = PrefillRow(
-                row.ids[:end], row.blocks, cached, row.initial_state, earlier + state
-            )
-            rests[index] = PrefillRow(
-                row.ids, row.blocks, max(row.num_cached, end), next(iter(state), NO_STATE), later
-            )
-        yield starts
-        waiting = rests
+        parts = {index: _first_chunk(row, size) for index, row in waiting.items()}
+        yield {index: chunk for index, (chunk, _) in parts.items()}
+        waiting = {index: rest for index, (_, rest) in parts.items() if rest}
+
+
+def _first_chunk(row: PrefillRow, size: int) -> tuple[PrefillRow, PrefillRow | None]:
+    """The chunk, and the row that goes on after it, unless it is the last."""
+    end = min((row.first // size + 1) * size, len(row.ids) - 1)
+    end += int(is_image(row.ids[end:]).argmin())  # an image's tokens may all see each other
+    if end == len(row.ids) - 1 or is_image(row.ids[end]):
+        return row, None
+    at_end = [StateAt(end, x.slot) for x in row.kept_states[-1:]]  # in the row's own slot
+    earlier = [x for x in row.kept_states if x.length <= end] + at_end
+    later, state = [x for x in row.kept_states if x.length > end], next(iter(at_end), NO_STATE)
+    return (
+        row._replace(ids=row.ids[:end], num_cached=min(row.num_cached, end), kept_states=earlier),
+        row._replace(num_cached=max(row.num_cached, end), initial_state=state, kept_states=later),
+    )
 
 
 class PrefillLayout:

@@ -25,6 +25,11 @@ FEATURES = {
         2,
         ["deepspeed.sequence_parallel=2", *OFFLOADED, *ZERO3],
     ),
+    "sequence, tiles, offload, ZeRO-3, LoRA": (
+        "sft",
+        2,
+        ["deepspeed.sequence_parallel=2", *OFFLOADED, *ZERO3, *LORA],
+    ),
     "tensor": ("grpo", 2, ["rollout.tensor_parallel=2", *OFFLOADED, *LORA, *ZERO3]),
     "8-bit AdamW": ("sft", 2, ["optimizer.kind=adamw_8bit", *CHECKPOINTED, "deepspeed=zero2"]),
     "Muon": ("sft", 2, ["optimizer.kind=muon", *CHECKPOINTED, "deepspeed=zero2"]),
