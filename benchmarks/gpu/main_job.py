@@ -70,7 +70,8 @@ def _figures(run: Path) -> dict[str, Any]:
         "ppo_grad_norm": inputs.column(run / "ppo", "grad_norm")[-1],
         "ppo_sampler_gap": inputs.column(run / "ppo", "precision/sampler_gap")[-1],
         "skipped_steps": sum(
-            inputs.column(run / stage, "precision/skipped_steps")[-1] for stage in inputs.TRAINERS
+            inputs.column(run / stage, "precision/skipped_steps")[-1]
+            for stage in ("sft", "reward", "ppo")
         ),
     }
 

@@ -162,8 +162,8 @@ def _fastest(workload: Workload, hardware: Hardware, candidates: list[Choices]) 
 
     if fitting := [_enlarge(workload, hardware, x) for x in candidates if is_possible(x)]:
         seconds = [sum(seconds_by_phase(workload, hardware, x).values()) for x in fitting]
-        bound = 1.02 * min(seconds)
-        # CPU memory is not worth a gain that is within the estimate's error.
+        # Long rows can take a terabyte of CPU memory, which a gain of 2% is not worth.
+        bound = min(seconds) * (1.02 if workload.longest_row > _FULL_TOKENS else 1)
         near = [(y, x) for x, y in zip(fitting, seconds, strict=True) if y <= bound]
         return min(near, key=lambda item: (host_bytes(workload, item[1]), item[0]))[1]
     # The job may still run, as when its responses end early. So it is not slowed down for a
@@ -198,7 +198,7 @@ def _largest_cache(workload: Workload, hardware: Hardware, choices: Choices) -> 
 
     def room_left(responses: int) -> int:
         with_cache = replace(choices, cache_bytes=workload.cache_for(responses))
-        return hardware.usable - bytes_by_phase(workload, with_cache)["rollout"]
+        return hardware.usable - bytes_by_phase(workload, with_cache, only="rollout")["rollout"]
 
     counts = range(1, workload.rows + 1)
     responses = bisect.bisect_left(counts, True, key=lambda count: room_left(count) < 0)

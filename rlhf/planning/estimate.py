@@ -17,7 +17,7 @@ FP32, FP64 = 4, 8  # bytes an element
 _ZERO3_SUBGROUP = 10**9  # elements that DeepSpeed's stage 3 steps at a time
 
 
-def bytes_by_phase(workload: Workload, choices: Choices) -> dict[str, int]:
+def bytes_by_phase(workload: Workload, choices: Choices, only: str | None = None) -> dict[str, int]:
     """The phases are load, rollout, inference, update and optimizer; a job may lack some."""
     models = [_Model(workload, choices, size) for size in workload.models]
     trained = [model for model in models if model.size.use.trained]
@@ -27,16 +27,19 @@ def bytes_by_phase(workload: Workload, choices: Choices) -> dict[str, int]:
     between_steps += sum(model.kept_for_graphs() for model in samplers)
     # Several models step together, so each keeps its gradients until all have theirs.
     in_a_step = between_steps + sum(model.gradients() for model in trained)
+    has_teacher = isinstance(workload.config, DistillConfig)
     extras = {
-        "load": (loaded, [model.while_loading() for model in models]),
-        "rollout": (between_steps, [model.while_sampling() for model in samplers]),
-        "inference": (between_steps, [model.while_inferring() for model in models]),
-        "update": (in_a_step, [model.while_training() for model in trained]),
-        "optimizer": (in_a_step, [model.while_stepping() for model in trained]),
+        "load": (loaded, _Model.while_loading, models),
+        "rollout": (between_steps, _Model.while_sampling, samplers),
+        "inference": (between_steps, _Model.while_inferring, models),
+        "update": (in_a_step, _Model.while_updating, models if has_teacher else trained),
+        "optimizer": (in_a_step, _Model.while_stepping, trained),
     }
-    if isinstance(workload.config, DistillConfig):
-        extras["update"][1].extend(x.while_teaching() for x in models if x not in trained)
-    return {phase: int(held + max(each)) for phase, (held, each) in extras.items() if each}
+    return {
+        phase: int(held + max(map(extra, each)))
+        for phase, (held, extra, each) in extras.items()
+        if each and only in (None, phase)
+    }
 
 
 def host_bytes(workload: Workload, choices: Choices) -> int:
@@ -159,12 +162,15 @@ class _Model:
         head = logits + 2 * FP32 * tokens * self.size.width
         return self._gathered(training=False) + max(self._forward(tokens), head)
 
-    def while_teaching(self) -> float:
+    def while_updating(self) -> float:
+        return self._training() if self.size.use.trained else self._teaching()
+
+    def _teaching(self) -> float:
         """A teacher's pass, which comes before each of the student's training passes."""
         tokens = self.workload.pass_tokens(self.choices.micro_batch_tokens, training=True)
         return self._gathered(training=False) + self._forward(tokens)
 
-    def while_training(self) -> float:
+    def _training(self) -> float:
         """The largest of three moments: in the head, in the top block, and at the embedding."""
         size, activations = self.size, self.size.activations
         tokens = self.workload.pass_tokens(self.choices.micro_batch_tokens, training=True)
@@ -266,8 +272,7 @@ class _Model:
         zero, size = self.zero, self.size
         if zero.stage < 3:
             return self.itemsize * size.largest_quantized
-        at_once = max(size.largest, size.largest_block[0] if self.choices.tiles else 0)
-        in_use = at_once + min(zero.prefetch_size, zero.max_live_parameters)
+        in_use = size.largest + min(zero.prefetch_size, zero.max_live_parameters)
         # The top layers stay for the backward pass. The distance counts both directions.
         kept = min(zero.max_reuse_distance / 2, zero.max_live_parameters) if training else 0
         if training:
@@ -275,6 +280,8 @@ class _Model:
             experts = size.experts_by_block or [0]
             is_recomputed = self.choices.gradient_checkpointing or size.adapted_experts
             kept = max(kept, max(experts) if is_recomputed else sum(experts))
+        if self.choices.tiles:  # a block is gathered all at once
+            kept = max(kept, size.largest_block[0] - size.largest)
         if size.trains_encoder:  # it is gathered all at once
             in_use += size.encoder.parameters
         sharded = size.parameters - size.parameters_below(zero.persistence_threshold)
@@ -297,7 +304,7 @@ class _Model:
         """The bytes of the language head's largest two chunks of fp32 logits."""
         if self.size.use.head != "language":
             return 0, 0
-        vocabulary = self.size.use.source.vocab_size
+        vocabulary = self.size.vocabulary
         scored = int(min(tokens, self.workload.rows_at_hand(training) * self.workload.new_tokens))
         first = min(scored, max(GPU_SIZES.logit_chunk // vocabulary, 1))
         return FP32 * vocabulary * first, FP32 * vocabulary * min(scored - first, first)
@@ -326,7 +333,7 @@ class _Model:
         workload = self.workload
         teacher = next(model for model in workload.models if not model.use.trained)
         scored = min(tokens, workload.rows_at_hand(training) * workload.new_tokens)
-        vocabulary = max(model.use.source.vocab_size for model in workload.models)
+        vocabulary = max(model.vocabulary for model in workload.models)
         size = min(scored, chunk_tokens(vocabulary, GPU_SIZES))
         logits = FP32 * vocabulary * size
         # The teacher's hidden states, and at stage 3 its gathered head, stay for the backward pass.

@@ -51,6 +51,7 @@ class ModelSize:
         )
         module, text = self.module, self.module.config.get_text_config()
         self.width: int = text.hidden_size
+        self.vocabulary = use.source.vocab_size
         self.heads: int = getattr(text, "num_attention_heads", None) or 1
         self._splits: dict[int, TensorSplit] = {}
         self.has_soft_cap = bool(getattr(text, "final_logit_softcapping", None))

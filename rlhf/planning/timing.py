@@ -180,7 +180,7 @@ class _Model:
         backward = size.multiplied_in_backward / size.multiplied
         again = backward if self.choices.gradient_checkpointing else 0
         # The head computes its logits again, except for the last chunk of each pass.
-        chunk = GPU_SIZES.logit_chunk // size.use.source.vocab_size
+        chunk = GPU_SIZES.logit_chunk // size.vocabulary
         logits_again = max(scored - count * chunk, 0)
         in_body = (1 + again + backward) * size.multiplied + size.multiplied_and_trained
         if self.choices.tiles and size.can_tile:

@@ -153,7 +153,7 @@ class Workload:
         return model.activations.state * slots / self.rows
 
     def logit_bytes(self, model: ModelSize) -> int:
-        return 16 * model.use.source.vocab_size
+        return 16 * model.vocabulary
 
     def cache_for(self, responses: int) -> int:
         """The sampler's budget that holds this many responses at once."""

@@ -174,8 +174,8 @@ def _plans_on_gpus(source):
     assert not plan(48, "deepspeed=zero2", "train.check_memory=false")["fits"]
     # A prompt that is too long is a reason to refuse. A response may end before its limit.
     with pytest.raises(rlhf.RLHFError, match=r"rows of up to [\d,]+ tokens \(see data.max_length"):
-        plan(100, "deepspeed=zero2", row=200_000)
-    assert not plan(100, "deepspeed=zero2", "rollout.max_new_tokens=199900", row=200_000)["fits"]
+        plan(100, "deepspeed=zero2", row=2_000_000)
+    assert not plan(100, "deepspeed=zero2", "rollout.max_new_tokens=1999900", row=2_000_000)["fits"]
     assert "may not fit" in said[-1]
     return resumed
 
@@ -290,7 +290,8 @@ def test_inference_gets_larger_passes_unless_the_user_has_set_a_limit(source):
 
 
 def test_a_long_prompt_gets_room_for_its_samples_and_the_estimate_counts_them(source):
-    config = rlhf.load_config("grpo", ["model.path=m", "rollout.max_new_tokens=1000"])
+    settings = ["model.path=m", "rollout.max_new_tokens=1000", "deepspeed.sequence_parallel=1"]
+    config = rlhf.load_config("grpo", settings)
     workload = Workload.of(config, ppo_models(source)[:1], torch.bfloat16, 4, 33000)
     card = Hardware.nominal(4, 80)
     choices = choose(workload, card)
