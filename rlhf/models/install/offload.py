@@ -28,6 +28,7 @@ class Offloader:
         """Call a checkpointed `forward`, which saves `hidden`."""
         if not torch.is_grad_enabled():
             return forward(hidden, *args, **kwargs)
+        hidden = hidden.contiguous()
         stored = _Stored(hidden, self._stream, below=self._newest)
         self._newest, place = weakref.ref(stored), (hidden.data_ptr(), hidden.shape)
         alive = self._newest  # a saved tensor keeps its hooks, so they must not hold another
@@ -46,11 +47,9 @@ class _Stored:
     def __init__(self, x: Tensor, stream: Any, below: Callable[[], "_Stored | None"]) -> None:
         self._stream, self._below, self._like = stream, below, (x.shape, x.dtype, x.device)
         self._fetched: Tensor | None = None
-        parts = _parts(x.detach().contiguous())
+        parts = _parts(x.detach())
         self._parts = [torch.empty(y.shape, dtype=y.dtype, pin_memory=True) for y in parts]
         self._copy(parts, self._parts)
-        if not x.is_contiguous():  # its copy is freed here
-            torch.cuda.current_stream().wait_stream(stream)
 
     def take(self) -> Tensor:
         """The tensor on its device. The one below it starts on its way."""
