@@ -365,3 +365,9 @@ def slices_of(lengths: Tensor) -> list[slice]:
 def _select(flat: Tensor, slices: list[slice], rows: Sequence[int]) -> Tensor:
     numbers = flat.numpy()  # slicing is several times faster in numpy
     return torch.from_numpy(np.concatenate([numbers[:0], *(numbers[slices[row]] for row in rows)]))
+
+
+def lengthened(x: Tensor, length: int) -> Tensor:
+    """With zeros appended along the first dimension, or `x` itself if it has that length."""
+    missing = length - len(x)
+    return torch.cat([x, x.new_zeros((missing, *x.shape[1:]))]) if missing else x

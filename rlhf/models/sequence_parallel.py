@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlhf.batch import Sequences
+from rlhf.batch import Sequences, lengthened
 from rlhf.engine.groups import Group
 from rlhf.images.table import is_image
 from rlhf.kernels.backend import AttentionSpec, Backend, Recurrence, select_tokens
@@ -35,7 +35,8 @@ class SplitLayout:
         self._tokens, self.packed_index = len(whole.ids), whole.packed_index
         each = math.ceil(self._tokens / group.size)
         self.own, self.width = slice(group.rank * each, (group.rank + 1) * each), each * group.size
-        self.ids, self.positions = (self._padded(x)[self.own] for x in (whole.ids, whole.positions))
+        self.ids = lengthened(whole.ids, self.width)[self.own]
+        self.positions = lengthened(whole.positions, self.width)[self.own]
         self._indices: dict[tuple[int, int], Tensor] = {}
 
     def share(self, places: Tensor) -> tuple["Share", Tensor]:
@@ -79,7 +80,9 @@ class SplitLayout:
         return self._group.exchange(by_rank).flatten(0, 1)[: self._tokens]
 
     def _by_token(self, x: Tensor, heads: int) -> Tensor:
-        by_rank = self._group.exchange(self._padded(x).unflatten(0, (self._group.size, -1)))
+        by_rank = self._group.exchange(
+            lengthened(x, self.width).unflatten(0, (self._group.size, -1))
+        )
         return by_rank.transpose(0, 1).flatten(1, 2)[:, :heads]
 
     def _own_heads(self, weight: Tensor | None, heads: int) -> Any:
@@ -91,10 +94,6 @@ class SplitLayout:
             index = torch.tensor(dealt_heads(heads, shared, self._group.size))
             self._indices[heads, shared] = to_device(index, self._device)
         return self._indices[heads, shared]
-
-    def _padded(self, x: Tensor) -> Tensor:
-        missing = self.width - len(x)
-        return torch.cat([x, x.new_zeros((missing, *x.shape[1:]))]) if missing else x
 
 
 def dealt_heads(heads: int, shared: int, ranks: int) -> list[int]:

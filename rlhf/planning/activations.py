@@ -42,8 +42,7 @@ class Activations:
 
     kept: float  # from the forward pass until the backward pass
     backward: float  # the peak of the backward pass, with `kept`
-    kept_checkpointed: float  # the same two with gradient checkpointing
-    backward_checkpointed: float
+    block_inputs: float  # what gradient checkpointing keeps, beside the last block's output
     inference: float  # the peak of a pass without gradients
     cache: float  # what generation keeps: keys, values, and a padded model's recurrent states
     stream: float  # one copy of the residual stream
@@ -131,12 +130,10 @@ def measure_activations(
     above = measured[is_trained.index(True) :] if any(is_trained) else measured
     stream = text.hidden_size * (4 if in_fp32 else dtype.itemsize)  # one copy of the residual
     *below, kept = accumulate((block.kept for block in above), initial=stream)
-    inputs = (len(above) + 1) * stream
     return Activations(
         kept=kept,
         backward=max(held + block.backward for held, block in zip(below, above, strict=True)),
-        kept_checkpointed=inputs,
-        backward_checkpointed=inputs + max(block.backward for block in above) - stream,
+        block_inputs=len(above) * stream,
         inference=max(block.inference for block in measured) + 2 * stream,
         cache=sum(block.cache for block in measured),
         stream=stream,

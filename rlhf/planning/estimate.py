@@ -47,7 +47,7 @@ def host_bytes(workload: Workload, choices: Choices) -> int:
     zero, total, activations = choices.deepspeed, 0.0, 0.0
     if choices.offload_activations:  # of one model at a time
         passes = workload.in_groups(choices.sequence_parallel)
-        each = (x.activations.kept_checkpointed - x.activations.stream for x in workload.trained)
+        each = (x.activations.block_inputs for x in workload.trained)
         tokens = passes.pass_tokens(choices.micro_batch_tokens, training=True)
         activations = tokens * max(each, default=0)
     if zero.offload_optimizer:  # master weights, gradients with their sum, and the moments
@@ -230,8 +230,8 @@ class _Model:
     def _checkpointed(self, tokens: int) -> tuple[float, float]:
         """For each token, what the forward pass keeps, and the peak of the backward pass."""
         activations, stream = self.size.activations, self.size.activations.stream
-        kept, in_block = activations.kept_checkpointed, activations.block_backward
-        inputs = kept - stream  # of the blocks
+        inputs, in_block = activations.block_inputs, activations.block_backward
+        kept = inputs + stream
         if self.choices.offload_activations:  # a block's own, and the next on its way back
             kept, inputs = stream, min(inputs, 2 * stream)
         if not self.is_tiled:

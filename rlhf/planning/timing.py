@@ -200,7 +200,7 @@ class _Model:
         # Each new gradient is written, checked for overflow, and added to its fp32 sum.
         summing = count * (3 * self.itemsize + 2 * FP32) * size.trained
         if self.choices.offload_activations:
-            offloaded += 2 * tokens * (size.activations.kept_checkpointed - size.activations.stream)
+            offloaded += 2 * tokens * size.activations.block_inputs
         exchanged = (1 + again + backward) * self._exchanged(tokens)
         hooks = 1 + again + backward if zero.stage == 3 else reduces
         return Work(

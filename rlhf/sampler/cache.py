@@ -18,6 +18,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rlhf.batch import lengthened
+
 # No request owns it. It fills up block tables, and takes the writes of a batch's padding rows.
 SCRATCH_BLOCK = 0
 # The same among the states. Zeroed, it is also the state that a row starts with.
@@ -131,7 +133,7 @@ class StatePool:
     def grow_to(self, total_slots: int) -> None:
         """Add slots. As with blocks, the tensors move."""
         for layer, stored in self.layers.items():
-            self.layers[layer] = _lengthened(stored, total_slots)
+            self.layers[layer] = lengthened(stored, total_slots)
         self.total_slots = total_slots
 
     def clear_scratch(self) -> None:
@@ -155,7 +157,7 @@ class PagedCache:
     def grow_to(self, total_blocks: int) -> None:
         """Add blocks. The tensors move, so CUDA graphs that read them are no longer valid."""
         for stored in self._layers.values():
-            stored[:] = [_lengthened(x, total_blocks) for x in stored]
+            stored[:] = [lengthened(x, total_blocks) for x in stored]
         self.total_blocks = total_blocks
 
     def clear(self) -> None:
@@ -183,7 +185,3 @@ class PagedCache:
     def slots(self, blocks: list[int]) -> np.ndarray:
         """All the slots of these blocks, in order."""
         return (np.array(blocks)[:, None] * self.block_size + np.arange(self.block_size)).ravel()
-
-
-def _lengthened(x: Tensor, length: int) -> Tensor:
-    return torch.cat([x, x.new_zeros((length - len(x), *x.shape[1:]))])

@@ -32,7 +32,7 @@ class EightBitAdamW(GatedAdamW):
         code = functional.create_dynamic_map(signed=key == "exp_avg").to(flat.device)
         for piece in self._pieces[flat]:
             moment, state = piece.of(value).clone(), self._state_of(flat, piece)
-            if piece.size >= _FEWEST and not _is_embedding(self._model, piece.name):
+            if _has_8_bits(self._model, piece.name, piece.size):
                 moment, scales = functional.quantize_blockwise(moment, code, blocksize=_BLOCK)
                 state.update({f"absmax{suffix}": scales.absmax, f"qmap{suffix}": code})
             state.update({f"state{suffix}": moment, "step": int(steps)})
@@ -48,8 +48,8 @@ class EightBitAdamW(GatedAdamW):
 
     @staticmethod
     def state_bytes(model: nn.Module, name: str) -> float:
-        is_small = torch.Size(full_shape(model.get_parameter(name))).numel() < _FEWEST
-        return 8 if is_small or _is_embedding(model, name) else 2 * (1 + 4 / _BLOCK)
+        size = torch.Size(full_shape(model.get_parameter(name))).numel()
+        return 2 * (1 + 4 / _BLOCK) if _has_8_bits(model, name, size) else 8
 
     def _update(self) -> None:
         for group in self.param_groups:
@@ -74,12 +74,17 @@ class EightBitAdamW(GatedAdamW):
 
 def moment_of(state: dict[str, Any], key: str) -> Tensor:
     """One of `shards.MOMENTS` in fp32, from a piece's state."""
-    stored, suffix = state[f"state{_SUFFIXES[key]}"], _SUFFIXES[key]
+    suffix = _SUFFIXES[key]
+    stored = state[f"state{suffix}"]
     if stored.is_floating_point():
         return stored
     return import_bitsandbytes().functional.dequantize_blockwise(
         stored, absmax=state[f"absmax{suffix}"], code=state[f"qmap{suffix}"], blocksize=_BLOCK
     )
+
+
+def _has_8_bits(model: nn.Module, name: str, size: int) -> bool:
+    return size >= _FEWEST and not _is_embedding(model, name)
 
 
 def _is_embedding(model: nn.Module, name: str) -> bool:
