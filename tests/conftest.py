@@ -28,7 +28,7 @@ gc.set_threshold(50_000)  # at the default of 700, a tenth of the tests' time go
 import pytest
 from hypothesis import settings
 
-from tests.support import preload, tiny  # noqa: F401
+from tests.support import preload, tiny, vision  # noqa: F401
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -47,6 +47,11 @@ def pytest_collection_finish():
 def world(tmp_path_factory):
     """Tiny models and data files, shared by all tests. Don't change them."""
     return tiny.World(tmp_path_factory.mktemp("world"))
+
+
+@pytest.fixture(scope="session")
+def gallery(tmp_path_factory):
+    return vision.Gallery(tmp_path_factory.mktemp("gallery"))
 
 
 @pytest.fixture

@@ -4,16 +4,11 @@ import pytest
 import torch
 
 from tests.cuda.observing import observe
-from tests.support import tiny, vision
+from tests.support import tiny
 from tests.support.cuda import on_virtual_gpus
 from tests.support.ranks import train_all
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture(scope="module")
-def gallery(tmp_path_factory):
-    return vision.Gallery(tmp_path_factory.mktemp("gallery"))
 
 
 def test_without_fla_a_hybrid_says_so_and_keeps_the_other_fast_paths(world, tmp_path):

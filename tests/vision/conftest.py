@@ -1,12 +1,6 @@
 import pytest
 
 from rlhf.models.vision import cache
-from tests.support import vision
-
-
-@pytest.fixture(scope="session")
-def gallery(tmp_path_factory):
-    return vision.Gallery(tmp_path_factory.mktemp("gallery"))
 
 
 @pytest.fixture(autouse=True)
